@@ -1,0 +1,92 @@
+#include "jit/compiler.h"
+
+#include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
+#include <nvrtc.h>
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "jit/disk_cache.h"
+
+namespace tgemm {
+namespace {
+
+std::atomic<int64_t> compiled_count{0};
+std::atomic<int64_t> loaded_count{0};
+
+void check(nvrtcResult result) {
+  TORCH_CHECK(result == NVRTC_SUCCESS, "tgemm: NVRTC failed: ", nvrtcGetErrorString(result));
+}
+
+// 1300 for 13.0.
+int nvrtc_version() {
+  int major = 0;
+  int minor = 0;
+  check(nvrtcVersion(&major, &minor));
+  return major * 100 + minor;
+}
+
+std::vector<std::string> options_for(int architecture) {
+  // The "a" unlocks wgmma and setmaxnreg. Functions without a mark are device functions, so abi/ needs no macros.
+  std::vector<std::string> options{c10::str("--gpu-architecture=sm_", architecture, architecture == 90 ? "a" : ""),
+                                   "--std=c++20", "--device-as-default-execution-space", "--fmad=false",
+                                   "--ptxas-options=--verbose"};
+  // NVRTC's own cache would start the driver, and return a cubin without its log.
+  if (nvrtc_version() >= 1209) options.emplace_back("--no-cache");
+  return options;
+}
+
+Binary run_nvrtc(const std::string& source, const std::vector<std::string>& options, std::span<const Header> headers) {
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const Header& header : headers) {
+    names.push_back(header.name);
+    texts.push_back(header.text);
+  }
+  std::vector<const char*> flags(options.size());
+  std::transform(options.begin(), options.end(), flags.begin(),
+                 [](const std::string& option) { return option.c_str(); });
+
+  nvrtcProgram program = nullptr;
+  check(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(),
+                           names.data()));
+  const auto destroy = c10::make_scope_exit([&] { nvrtcDestroyProgram(&program); });
+  const nvrtcResult result = nvrtcCompileProgram(program, static_cast<int>(flags.size()), flags.data());
+
+  Binary binary;
+  size_t size = 0;
+  check(nvrtcGetProgramLogSize(program, &size));
+  binary.log.resize(size);
+  check(nvrtcGetProgramLog(program, binary.log.data()));
+  binary.log.pop_back();  // the terminating zero
+  TORCH_CHECK(result == NVRTC_SUCCESS, "tgemm: a kernel did not compile: ", nvrtcGetErrorString(result), "\n",
+              binary.log);
+  check(nvrtcGetCUBINSize(program, &size));
+  binary.cubin.resize(size);
+  check(nvrtcGetCUBIN(program, binary.cubin.data()));
+  return binary;
+}
+
+}  // namespace
+
+Binary compile(const std::string& source, int architecture, std::span<const Header> headers) {
+  const std::vector<std::string> options = options_for(architecture);
+  std::string inputs = c10::str(nvrtc_version(), "\n", c10::Join(" ", options), "\n", source);
+  for (const Header& header : headers) inputs += c10::str("\n//// ", header.name, "\n", header.text);
+
+  const CacheEntry entry(inputs);
+  if (std::optional<Binary> stored = entry.read()) {
+    ++loaded_count;
+    return *std::move(stored);
+  }
+  Binary binary = run_nvrtc(source, options, headers);
+  ++compiled_count;
+  entry.write(binary);
+  return binary;
+}
+
+CompileCounts compile_counts() { return {compiled_count, loaded_count}; }
+
+}  // namespace tgemm

@@ -1,0 +1,126 @@
+#include "jit/source.h"
+
+#include <c10/util/StringUtil.h>
+
+#include "abi/names.h"
+
+namespace tgemm {
+namespace {
+
+using c10::str;
+
+std::string code(Type type) { return "Type::" + name_of(type); }
+const char* code(bool flag) { return flag ? "true" : "false"; }
+
+std::string code(const EpilogueSpec& spec) {
+  return str("{.accumulator = ", code(spec.accumulator), ", .out = ", code(spec.out), ", .c = ", code(spec.c),
+             ", .bias = ", code(spec.bias), ", .scale_a = ", code(spec.scale_a), ", .scale_b = ", code(spec.scale_b),
+             ", .out_scale = ", code(spec.out_scale), ", .activation = Activation::", name_of(spec.activation),
+             ", .gated = ", code(spec.gated), ", .exact = ", code(spec.exact), ", .alpha = ", code(spec.alpha),
+             ", .zero_a = ", code(spec.zero_a), ", .out_scale_by_column = ", code(spec.out_scale_by_column),
+             ", .out_zero = ", code(spec.out_zero), "}");
+}
+
+// The end of a kernel's name in a profile.
+std::string label(const EpilogueSpec& spec) {
+  const std::string activation = spec.activation == Activation::none ? "" : "_" + name_of(spec.activation);
+  return str(spec.gated ? "_gated" : "", activation, "_to_", name_of(spec.out));
+}
+
+// A kernel `name` that hands its one argument, a `<kind>Params`, to `body`, compiled for the `<kind>Spec` `spec`.
+struct Entry {
+  std::string name;
+  const char* header;
+  const char* kind;
+  std::string spec;
+  std::string launch_bounds;
+  const char* body;
+  std::string preamble;
+
+  Source source() const {
+    return {name, str("#include \"kernels/", header, "\"\nusing namespace tgemm;\n", preamble,  //
+                      "constexpr ", kind, "Spec kKernel", spec, ";\n",                          //
+                      "extern \"C\" __global__ void __launch_bounds__(", launch_bounds, ") ", name,
+                      "(const __grid_constant__ ", kind, "Params params) { ", body, "(params); }\n")};
+  }
+};
+
+std::string ptx_name(Type type) { return type == Type::i8 ? "s8" : type == Type::i32 ? "s32" : name_of(type); }
+
+// wgmma names each of up to 128 accumulator registers, and its last operands depend on the type.
+std::string wgmma_wrapper(const Sm90Spec& spec) {
+  const bool integer = is_integer(spec.a);
+  const int count = spec.tile.n / 2;
+  std::string registers;
+  std::string operands;
+  for (int i = 0; i < count; ++i) {
+    registers += str(i > 0 ? ", %" : "%", i);
+    operands += str(i > 0 ? ", " : "", integer ? "\"+r\"" : "\"+f\"", "(sums[", i, "])");
+  }
+  const char* const signs = integer ? "" : ", 1, 1";
+  const std::string transposes =
+      bits_of(spec.a) == 16 ? str(", ", int{spec.a_major == Major::mn}, ", ", int{spec.b_major == Major::mn}) : "";
+  return str("struct Instruction {\n  TGEMM_DEVICE static void start(", integer ? "int32_t" : "float", " (&sums)[",
+             count,
+             "], uint64_t a, uint64_t b, bool accumulate) {\n    asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %",
+             count + 2, ", 0; wgmma.mma_async.sync.aligned.m64n", spec.tile.n, "k", 32 / bytes_of(spec.a), ".",
+             ptx_name(spec.epilogue.accumulator), ".", ptx_name(spec.a), ".", ptx_name(spec.b), " {", registers, "}, %",
+             count, ", %", count + 1, ", p", signs, transposes, "; }\"\n        : ", operands,
+             "\n        : \"l\"(a), \"l\"(b), \"r\"(int{accumulate}));\n  }\n};\n");
+}
+
+}  // namespace
+
+Source source_of(const Sm90Spec& spec) {
+  const Tile& tile = spec.tile;
+  return Entry{
+      .name = str("tgemm_sm90_", name_of(spec.a), "_", tile.m, "x", tile.n, tile.teams == 2 ? "_pingpong" : "",
+                  spec.split == SplitMode::none ? "" : "_" + name_of(spec.split), label(spec.epilogue)),
+      .header = "sm90_gemm.cuh",
+      .kind = "Sm90",
+      .spec = str("{.tile = {", tile.m, ", ", tile.n, ", ", int{tile.warpgroups}, ", ", int{tile.teams},
+                  "}, .a = ", code(spec.a), ", .b = ", code(spec.b), ", .a_major = Major::", name_of(spec.a_major),
+                  ", .b_major = Major::", name_of(spec.b_major), ", .promote = ", code(spec.promote),
+                  ", .tma_store = ", code(spec.tma_store), ", .split = SplitMode::", name_of(spec.split),
+                  ", .max_stages = ", int{spec.max_stages}, ", .epilogue = ", code(spec.epilogue), "}"),
+      .launch_bounds = str(tile.threads(), ", 1"),
+      .body = "Sm90Gemm<kKernel, Instruction>::run",
+      .preamble = wgmma_wrapper(spec)}
+      .source();
+}
+
+Source source_of(const ReduceSpec& spec) {
+  return Entry{.name = str("tgemm_reduce_", name_of(spec.epilogue.accumulator), label(spec.epilogue)),
+               .header = "reduce.cuh",
+               .kind = "Reduce",
+               .spec = str("{", code(spec.epilogue), "}"),
+               .launch_bounds = "kReduceThreads",
+               .body = "reduce<kKernel>"}
+      .source();
+}
+
+Source source_of(const RepackSpec& spec) {
+  return Entry{
+      .name = str("tgemm_repack_", 8 * spec.element_bytes, "bit", spec.lanes_across_rows ? "_transposing" : ""),
+      .header = "repack.cuh",
+      .kind = "Repack",
+      .spec = str("{", int{spec.element_bytes}, ", ", code(spec.lanes_across_rows), "}"),
+      .launch_bounds = "kRepackThreads",
+      .body = "repack<kKernel>"}
+      .source();
+}
+
+Source source_of(const QuantizeSpec& spec) {
+  constexpr std::array kPassNames{"row", "tensor_max", "tensor_apply"};
+  const char* const pass = kPassNames.at(static_cast<size_t>(spec.pass));
+  return Entry{
+      .name = str("tgemm_quantize_", pass, "_", name_of(spec.x), "_to_", name_of(spec.q)),
+      .header = "quantize.cuh",
+      .kind = "Quantize",
+      .spec = str("{", code(spec.x), ", ", code(spec.q), ", QuantizePass::", pass, ", ", code(spec.in_vectors), "}"),
+      .launch_bounds = "kQuantizeMaxThreads",
+      .body = "Quantize<kKernel>::run"}
+      .source();
+}
+
+}  // namespace tgemm

@@ -1,0 +1,21 @@
+// KernelSpec -> a few lines of source. Only enumerations and numbers go in, never a caller's text.
+#pragma once
+
+#include <string>
+
+#include "abi/passes.h"
+#include "abi/sm90.h"
+
+namespace tgemm {
+
+struct Source {
+  std::string kernel_name;
+  std::string text;
+};
+
+Source source_of(const Sm90Spec& spec);
+Source source_of(const ReduceSpec& spec);
+Source source_of(const RepackSpec& spec);
+Source source_of(const QuantizeSpec& spec);
+
+}  // namespace tgemm

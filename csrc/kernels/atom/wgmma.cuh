@@ -1,0 +1,48 @@
+// One warpgroup's product of a 64-row block of a with a tile of b, both in shared memory.
+#pragma once
+
+#include "abi/sm90.h"
+#include "kernels/ptx/warpgroup.cuh"
+
+namespace tgemm {
+
+// Describes a tile as TMA's 128-byte swizzle leaves it. Addresses and distances count 16 bytes.
+template <Major kMajor>
+struct Descriptor {
+  static constexpr int kInstructions = kStepBytes / 32;  // each takes 32 bytes of K
+
+  // K-major: rows of 128 bytes of K. MN-major: boxes of 64 steps of K, each a row of 64 elements of M or N.
+  static constexpr uint64_t kToNextBox = kMajor == Major::k ? 1 : kMnMajorBox * kStepBytes / 16;
+  static constexpr uint64_t kToNextEightRows = 8 * kStepBytes / 16;
+  static constexpr uint64_t kSwizzle128 = 1;
+  static constexpr uint32_t kToNextInstruction = kMajor == Major::k ? 32 / 16 : 16 * kStepBytes / 16;
+
+  TGEMM_DEVICE static uint64_t of(uint32_t tile, int instruction) {
+    // In a cluster, the upper bits of an address name the block.
+    const uint32_t low = (tile & 0x3FFFF) / 16 + (kToNextBox << 16) + instruction * kToNextInstruction;
+    return low | kToNextEightRows << 32 | kSwizzle128 << 62;
+  }
+};
+
+// `Instruction` is the generated wrapper for this tile width and these types.
+template <Sm90Spec kSpec, class Instruction>
+struct WgmmaAtom {
+  using Sum = Select<is_integer(kSpec.a), int32_t, float>;
+  static constexpr int kRegisters = kSpec.tile.n / 2;
+  using Fragment = Sum[kRegisters];
+
+  // Starts `sums (+)= a @ b` over one step of K.
+  TGEMM_DEVICE static void start_step(Fragment& sums, uint32_t a, uint32_t b, bool accumulate) {
+    using A = Descriptor<kSpec.a_major>;
+    using B = Descriptor<kSpec.b_major>;
+#pragma unroll
+    for (int i = 0; i < A::kInstructions; ++i) Instruction::start(sums, A::of(a, i), B::of(b, i), accumulate || i > 0);
+  }
+
+  TGEMM_DEVICE static void pin(Fragment& sums) {
+#pragma unroll
+    for (Sum& sum : sums) ptx::pin(sum);
+  }
+};
+
+}  // namespace tgemm

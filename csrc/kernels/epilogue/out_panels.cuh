@@ -1,0 +1,84 @@
+#pragma once
+
+#include "kernels/ptx/memory.cuh"
+#include "kernels/ptx/tma.cuh"
+#include "kernels/tile/element.cuh"
+#include "kernels/tile/panel_layout.h"
+#include "kernels/tile/place.cuh"
+
+namespace tgemm {
+
+// A warp's way from fragments to the output. A fragment holds a few bytes of many rows, so it goes through a
+// swizzled panel, which leaves as whole rows. The panels are the warp's own: it waits for no other warp.
+template <Type kOut, int kTileColumns, int kPanels, bool kTma>
+class OutPanels {
+ public:
+  static constexpr int kRowBytes = panel_row_bytes(kOut, kTileColumns);
+  using Layout = PanelLayout<bits_of(kOut), kRowBytes>;
+  using Pairs = PairBits<kOut>[Layout::kGroups][2];
+
+  // `stored` counts the warp's panels across tiles: the oldest buffer is the one to wait for.
+  TGEMM_DEVICE OutPanels(uint8_t* memory, uint32_t& stored) : memory_(memory), stored_(stored) {}
+
+  TGEMM_DEVICE void store(const Pairs& pairs, const Place& place, const EpilogueParams& params, const TensorMap& map) {
+    uint8_t* const panel = memory_ + stored_++ % kPanels * kPanelBytes;
+    if (kTma && lane_index() == 0) ptx::tma_store_wait<kPanels - 1>();
+    __syncwarp();
+    write(panel, pairs);
+    if constexpr (kTma) ptx::fence_for_tma();
+    __syncwarp();
+    const Place in_units{place.batch, place.row, place.column / kColumnsPerUnit};
+    if constexpr (kTma) {
+      if (lane_index() == 0) ptx::tma_store(map, {in_units.column, place.row, place.batch}, shared_address(panel));
+    } else {
+      copy_out(panel, in_units, params);
+    }
+  }
+
+ private:
+  using Unit = Bits<kOut>;
+  static constexpr uint32_t kColumnsPerUnit = bits_of(kOut) == 4 ? 2 : 1;
+
+  TGEMM_DEVICE static void write(uint8_t* panel, const Pairs& pairs) {
+    const int lane = lane_index();
+    if constexpr (bits_of(kOut) == 16) {
+#pragma unroll
+      for (int group = 0; group < Layout::kGroups; group += 2) {
+        ptx::stmatrix(shared_address(panel) + Layout::stmatrix_offset(lane, group), pairs[group][0], pairs[group][1],
+                      pairs[group + 1][0], pairs[group + 1][1]);
+      }
+    } else {
+#pragma unroll
+      for (int group = 0; group < Layout::kGroups; ++group) {
+#pragma unroll
+        for (int lower = 0; lower < 2; ++lower) {
+          const PairBits<kOut> own = pairs[group][lower];
+          const PairBits<kOut> swapped = pairs[group ^ Layout::kGroupSwap][lower];
+          *reinterpret_cast<PairBits<kOut>*>(panel + Layout::pair_offset(lane, group, lower)) =
+              Layout::swaps_groups(lane) ? swapped : own;
+        }
+      }
+    }
+  }
+
+  // For an output that TMA cannot address. Neighbouring lanes take neighbouring columns.
+  TGEMM_DEVICE static void copy_out(const uint8_t* panel, const Place& place, const EpilogueParams& params) {
+    constexpr uint32_t kRowUnits = kRowBytes / sizeof(Unit);
+    const uint32_t units = ceil_div(params.n, kColumnsPerUnit);
+    Unit* const out = place.in<Unit>(params.out);
+#pragma unroll 4
+    for (uint32_t i = lane_index(); i < kStripRows * kRowUnits; i += kWarpThreads) {
+      const uint32_t row = i / kRowUnits;
+      const uint32_t unit = i % kRowUnits;
+      const Unit bits = *reinterpret_cast<const Unit*>(panel + Layout::byte_offset(row, unit * sizeof(Unit)));
+      if (place.row + row < params.m && place.column + unit < units) {
+        out[row * params.out.row_stride + unit * params.out.column_stride] = bits;
+      }
+    }
+  }
+
+  uint8_t* memory_;
+  uint32_t& stored_;
+};
+
+}  // namespace tgemm

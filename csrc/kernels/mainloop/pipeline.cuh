@@ -1,0 +1,102 @@
+// The barriers that hand shared memory between the roles of the warp-specialised kernel.
+#pragma once
+
+#include "abi/sm90.h"
+#include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/memory.cuh"
+
+namespace tgemm {
+
+extern __shared__ __align__(1024) uint8_t shared_memory[];
+
+constexpr int kTermLoaderWarps = kWarpgroupWarps - 1;
+
+template <Sm90Spec kSpec>
+struct Barriers {
+  static constexpr Sm90Memory kMemory{kSpec};
+  static constexpr int kStages = kMemory.stages;
+  static constexpr int kTeams = kSpec.tile.teams;
+  static_assert(kStages >= 2 && (2 * kStages + 3 * kTeams) * 8 <= Sm90Memory::kBarrierBytes);
+
+  TGEMM_DEVICE static uint32_t stage_full(uint32_t stage) { return at(stage); }
+  TGEMM_DEVICE static uint32_t stage_empty(uint32_t stage) { return at(kStages + stage); }
+  TGEMM_DEVICE static uint32_t terms_full(uint32_t team) { return at(2 * kStages + team); }
+  TGEMM_DEVICE static uint32_t terms_empty(uint32_t team) { return at(2 * kStages + kTeams + team); }
+  TGEMM_DEVICE static uint32_t turn(uint32_t team) { return at(2 * kStages + 2 * kTeams + team); }
+
+  // By one warp.
+  TGEMM_DEVICE static void initialise(Pairing pairing) {
+    constexpr int kTeamWarps = kSpec.tile.team_warps();
+    const int lane = lane_index();
+    if (lane < kStages) {
+      ptx::mbarrier_init(stage_full(lane), 1);
+      // A producer writes into both blocks of a pair, so it waits for the consumers of both.
+      ptx::mbarrier_init(stage_empty(lane), kTeamWarps * pair_size(pairing));
+    }
+    if (lane < kTeams) {
+      ptx::mbarrier_init(terms_full(lane), kTermLoaderWarps * kWarpThreads);
+      ptx::mbarrier_init(terms_empty(lane), kTeamWarps * kWarpThreads);
+      ptx::mbarrier_init(turn(lane), kTeamWarps);
+    }
+    ptx::fence_mbarrier_init();
+  }
+
+ private:
+  TGEMM_DEVICE static uint32_t at(uint32_t index) {
+    constexpr int kOffset = kMemory.barriers;
+    return shared_address(shared_memory) + kOffset + 8 * index;
+  }
+};
+
+// One role's position in the ring of stages.
+template <Sm90Spec kSpec>
+class Pipeline {
+ public:
+  TGEMM_DEVICE uint32_t stage() const { return stage_; }
+  TGEMM_DEVICE uint32_t a_tile() const { return shared_address(shared_memory) + stage_ * kStageBytes; }
+  TGEMM_DEVICE uint32_t b_tile() const { return a_tile() + kABytes; }
+
+  // The producer's side. Returns the barrier that counts the stage's bytes.
+  TGEMM_DEVICE uint32_t claim(uint32_t bytes) const {
+    ptx::mbarrier_wait(Barrier::stage_empty(stage_), lap_ ^ 1);
+    ptx::mbarrier_expect_bytes(Barrier::stage_full(stage_), bytes);
+    return Barrier::stage_full(stage_);
+  }
+
+  TGEMM_DEVICE void wait_until_full() const { ptx::mbarrier_wait(Barrier::stage_full(stage_), lap_); }
+
+  // By a whole warp: lane i tells block i of the pair.
+  TGEMM_DEVICE static void release(uint32_t stage, Pairing pairing) {
+    const uint32_t barrier = Barrier::stage_empty(stage);
+    const int lane = lane_index();
+    if constexpr (kSpec.split == SplitMode::cluster) {
+      if (lane == 0) ptx::mbarrier_arrive(barrier);
+    } else if (lane < pair_size(pairing)) {
+      ptx::mbarrier_arrive_in_cluster(ptx::cluster_address(barrier, lane));
+    }
+  }
+
+  TGEMM_DEVICE void advance() {
+    if (++stage_ == kStages) {
+      stage_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+  TGEMM_DEVICE void skip(uint32_t steps) {
+    stage_ += steps;
+    lap_ ^= stage_ / kStages % 2;
+    stage_ %= kStages;
+  }
+
+ private:
+  using Barrier = Barriers<kSpec>;
+  static constexpr uint32_t kStages = Barrier::kStages;
+  static constexpr uint32_t kABytes = Barrier::kMemory.a_bytes;
+  static constexpr uint32_t kStageBytes = Barrier::kMemory.stage_bytes;
+
+  uint32_t stage_ = 0;
+  uint32_t lap_ = 0;  // its parity
+};
+
+}  // namespace tgemm

@@ -1,0 +1,33 @@
+// Loads and stores that C++ cannot spell.
+#pragma once
+
+#include "kernels/device.cuh"
+
+namespace tgemm::ptx {
+
+// Four 8x8 matrices of 16-bit values. Lanes 8i to 8i+7 give the row addresses of matrix i.
+TGEMM_DEVICE void stmatrix(uint32_t row_address, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m0), "r"(m1),
+               "r"(m2), "r"(m3)
+               : "memory");
+}
+
+// The same shared-memory offset in the cluster's block `rank`.
+TGEMM_DEVICE uint32_t cluster_address(uint32_t address, uint32_t rank) {
+  uint32_t mapped = 0;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+TGEMM_DEVICE Bytes16 load_from_cluster(uint32_t address) {
+  Bytes16 bytes;
+  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bytes.at[0]), "=r"(bytes.at[1]), "=r"(bytes.at[2]), "=r"(bytes.at[3])
+               : "r"(address)
+               : "memory");
+  return bytes;
+}
+
+TGEMM_DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+}  // namespace tgemm::ptx

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "kernels/device.cuh"
+#include "kernels/scheduler/work.h"
+
+namespace tgemm {
+
+// The work of one block of a persistent grid, as a range. With several teams, it is one team's share.
+class BlockWork {
+ public:
+  TGEMM_DEVICE explicit BlockWork(const Schedule& schedule, uint32_t team = 0, uint32_t teams = 1)
+      : schedule_(schedule) {
+    const uint32_t shift = schedule.pairing == Pairing::none ? 0 : 1;
+    rank_ = blockIdx.x & shift;
+    unit_ = (blockIdx.x + team * gridDim.x) >> shift;
+    stride_ = (teams * gridDim.x) >> shift;
+  }
+
+  struct End {};
+  TGEMM_DEVICE BlockWork begin() const { return *this; }
+  TGEMM_DEVICE static End end() { return {}; }
+  TGEMM_DEVICE bool operator!=(End /*end*/) const { return unit_ < schedule_.units; }
+  TGEMM_DEVICE void operator++() { unit_ += stride_; }
+  TGEMM_DEVICE Work operator*() const { return locate(schedule_, unit_, rank_); }
+
+ private:
+  const Schedule& schedule_;
+  uint32_t rank_;
+  uint32_t unit_;
+  uint32_t stride_;
+};
+
+}  // namespace tgemm

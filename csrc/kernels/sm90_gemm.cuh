@@ -1,0 +1,140 @@
+// The Hopper kernel. A block stays on its SM and works through tiles, with its warps in three roles:
+//   the producer, one thread, keeps the pipeline of operand tiles full;
+//   the term loaders, the other warps of its warpgroup, fetch the scales and bias of each tile;
+//   the consumers, one or two teams of warpgroups, multiply and run the epilogue.
+#pragma once
+
+#include "kernels/atom/wgmma.cuh"
+#include "kernels/epilogue/strip.cuh"
+#include "kernels/epilogue/term_table.cuh"
+#include "kernels/mainloop/warp_specialised.cuh"
+#include "kernels/split_k/cluster.cuh"
+#include "kernels/split_k/workspace.cuh"
+
+namespace tgemm {
+
+template <Sm90Spec kSpec, class Instruction>
+class Sm90Gemm {
+ public:
+  TGEMM_DEVICE static void run(const Sm90Params& params) {
+    const int warp = warp_index();
+    set_up(params, warp);
+    if (warp >= kConsumerWarps) {
+      if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters>();
+      if (warp > kConsumerWarps) {
+        load_terms(params);
+      } else if (ptx::elect_lane()) {
+        produce<kSpec>(params);
+      }
+    } else {
+      if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
+      consume(params, warp / kTeamWarps, warp % kTeamWarps);
+    }
+  }
+
+ private:
+  static constexpr Tile kTile = kSpec.tile;
+  static constexpr EpilogueSpec kEpilogue = kSpec.epilogue;
+  static constexpr Sm90Memory kMemory{kSpec};
+  static constexpr int kTeams = kTile.teams;
+  static constexpr int kTeamWarps = kTile.team_warps();
+  static constexpr int kConsumerWarps = kTeams * kTeamWarps;
+  static constexpr bool kHasTerms = kMemory.table_bytes > 0 || kEpilogue.has_c();
+
+  // An SM has 512 registers for each thread of a warpgroup. A lone consumer gets enough of them at launch.
+  static constexpr bool kMovesRegisters = kTile.consumers() > 1;
+  static constexpr int kProducerRegisters = kTile.consumers() == 2 ? 40 : 56;
+  static constexpr int kConsumerRegisters = kTile.consumers() == 2 ? 232 : 152;
+
+  using Barrier = Barriers<kSpec>;
+  using Mainloop = Multiplier<kSpec, WgmmaAtom<kSpec, Instruction>>;
+  using Table = TermTable<kEpilogue, kTile.m, kTile.n>;
+  using Epilogue = StripEpilogue<kEpilogue, kTile.n, kMemory.out_panels, kSpec.tma_store>;
+
+  TGEMM_DEVICE static Place place_of(const Sm90Params& params, const Work& work) {
+    constexpr uint32_t kRows = kTile.m;
+    constexpr uint32_t kColumns = kSpec.out_columns();
+    return {params.epilogue.batch.index(work.matrix), work.tile_row * kRows, work.tile_column * kColumns};
+  }
+
+  TGEMM_DEVICE static Table table_of(uint32_t team) {
+    constexpr int kFirst = kMemory.tables;
+    constexpr int kBytes = kMemory.table_bytes;
+    return Table(shared_memory + kFirst + team * kBytes);
+  }
+
+  // Touches no tensor, so it overlaps the kernel before.
+  TGEMM_DEVICE static void set_up(const Sm90Params& params, int warp) {
+    if (warp == kConsumerWarps && ptx::elect_lane()) {
+      ptx::prefetch_tensor_map(params.b_map);
+      ptx::prefetch_tensor_map(params.a_map);
+      if constexpr (kSpec.tma_store) ptx::prefetch_tensor_map(params.out_map);
+    }
+    if (warp == 0) Barrier::initialise(params.schedule.pairing);
+    __syncthreads();
+    if (params.schedule.pairing != Pairing::none) ptx::meet_cluster();
+    ptx::let_next_kernel_start();
+  }
+
+  TGEMM_DEVICE static void load_terms(const Sm90Params& params) {
+    if constexpr (kHasTerms) {
+      constexpr int kThreads = kTermLoaderWarps * kWarpThreads;
+      const int thread = static_cast<int>(threadIdx.x) - (kConsumerWarps + 1) * kWarpThreads;
+      ptx::wait_for_previous_kernel();
+      uint32_t count = 0;
+      for (const Work work : BlockWork(params.schedule)) {
+        const uint32_t team = count % kTeams;
+        const Place tile = place_of(params, work);
+        ptx::mbarrier_wait(Barrier::terms_empty(team), (count / kTeams + 1) % 2);
+        table_of(team).template fill<kThreads>(params.epilogue, tile, thread);
+        ptx::mbarrier_arrive(Barrier::terms_full(team));
+        if constexpr (kEpilogue.has_c()) {
+          for (int half = 0; half < Arithmetic<kEpilogue>::kHalves; ++half) {
+            CPanel<kEpilogue.c, kSpec.out_columns()>::template prefetch<kTile.m, kThreads>(params.epilogue, tile, half,
+                                                                                           thread);
+          }
+        }
+        ++count;
+      }
+    }
+  }
+
+  TGEMM_DEVICE static void consume(const Sm90Params& params, int team, int team_warp) {
+    constexpr int kPanels = kMemory.panels;
+    constexpr int kWarpPanelBytes = kMemory.warp_panels * kPanelBytes;
+    Mainloop mainloop(params.schedule.pairing, team, team_warp / kWarpgroupWarps);
+    uint8_t* const panels = shared_memory + kPanels + (team * kTeamWarps + team_warp) * kWarpPanelBytes;
+    const Table terms = table_of(team);
+    uint32_t tiles_done = 0;
+    uint32_t panels_done = 0;
+    ptx::wait_for_previous_kernel();
+
+    for (const Work work : BlockWork(params.schedule, team, kTeams)) {
+      typename Mainloop::Accumulator sums;
+      mainloop.multiply(sums, work.steps);
+
+      const Place tile = place_of(params, work);
+      if constexpr (kHasTerms) ptx::mbarrier_wait(Barrier::terms_full(team), tiles_done++ % 2);
+      if constexpr (kSpec.split == SplitMode::batched) {
+        leave_in_workspace<kSpec>(sums, params, work, tile, team_warp);
+      } else if constexpr (kSpec.split == SplitMode::serial) {
+        meet_in_workspace<kSpec>(sums, params, work, tile, team_warp, terms);
+      } else if constexpr (kSpec.split == SplitMode::cluster) {
+        meet_in_cluster<kSpec>(sums, params, work, tile, team_warp, terms);
+      } else {
+        Epilogue epilogue(params.epilogue, params.out_map, panels, panels_done);
+#pragma unroll
+        for (int block = 0; block < Mainloop::kBlocks; ++block) {
+          epilogue.store(sums[block], tile, strip_row<kTile>(team_warp, block), terms);
+        }
+      }
+      if constexpr (kHasTerms) ptx::mbarrier_arrive(Barrier::terms_empty(team));
+    }
+
+    // A block's shared memory must outlive the stores that read it, and the other blocks' use of it.
+    if (kSpec.tma_store && lane_index() == 0) ptx::tma_store_wait<0>();
+    if (kSpec.split == SplitMode::cluster || params.schedule.pairing != Pairing::none) ptx::meet_cluster();
+  }
+};
+
+}  // namespace tgemm

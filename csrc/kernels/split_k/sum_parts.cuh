@@ -1,0 +1,44 @@
+#pragma once
+
+#include "kernels/epilogue/quad.cuh"
+
+namespace tgemm {
+
+template <class Sum>
+TGEMM_DEVICE Sum add(Sum a, Sum b) {
+  return a + b;
+}
+
+template <>
+TGEMM_DEVICE int32_t add(int32_t a, int32_t b) {
+  return static_cast<int32_t>(static_cast<uint32_t>(a) + static_cast<uint32_t>(b));
+}
+
+// Adds `load(part, i)` into sums[i], in the order of the parts: every split mode gives the same bits. The loads of
+// kPartsAtOnce parts are in flight together.
+template <int kPartsAtOnce, class Sum, int kCount, class Load>
+TGEMM_DEVICE void sum_parts(Vector<Sum, kQuad> (&sums)[kCount], uint32_t parts, Load load) {
+#pragma unroll
+  for (auto& sum : sums) sum = {};
+#pragma unroll 1
+  for (uint32_t first = 0; first < parts; first += kPartsAtOnce) {
+    Vector<Sum, kQuad> loaded[kPartsAtOnce][kCount] = {};
+#pragma unroll
+    for (int part = 0; part < kPartsAtOnce; ++part) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (first + part < parts) loaded[part][i] = load(first + part, i);
+      }
+    }
+#pragma unroll
+    for (int part = 0; part < kPartsAtOnce; ++part) {
+#pragma unroll
+      for (int i = 0; i < kCount * kQuad; ++i) {
+        Sum& sum = sums[i / kQuad].at[i % kQuad];
+        sum = add(sum, loaded[part][i / kQuad].at[i % kQuad]);
+      }
+    }
+  }
+}
+
+}  // namespace tgemm

@@ -1,0 +1,85 @@
+#include "plan/plan_text.h"
+
+#include <charconv>
+#include <stdexcept>
+#include <utility>
+
+namespace tgemm {
+namespace {
+
+constexpr int kMaxTileSide = 1024;
+constexpr size_t kMaxQuoted = 120;
+
+// What stands before and after the first `separator`.
+std::pair<std::string_view, std::optional<std::string_view>> cut(std::string_view text, char separator) {
+  const size_t at = text.find(separator);
+  if (at == std::string_view::npos) return {text, std::nullopt};
+  return {text.substr(0, at), text.substr(at + 1)};
+}
+
+bool read_number(std::string_view text, int highest, int& number) {
+  const char* const end = text.data() + text.size();
+  const auto result = std::from_chars(text.data(), end, number);
+  return result.ec == std::errc() && result.ptr == end && number >= 1 && number <= highest;
+}
+
+// False for an unknown key, a repeated one or a bad value.
+bool read_hint(std::string_view key, std::string_view value, Request& request) {
+  if (key == "tile" && request.tile_m == 0) {
+    const auto [m, n] = cut(value, 'x');
+    return read_number(m, kMaxTileSide, request.tile_m) && read_number(n.value_or(""), kMaxTileSide, request.tile_n);
+  }
+  if (key == "teams" && request.teams == 0) return read_number(value, 2, request.teams);
+  if (key == "split_k" && request.parts == 0) return read_number(value, kMaxParts, request.parts);
+  if (key == "pair" && !request.pairing) {
+    request.pairing = named<Pairing>(value, kPairingNames);
+    return request.pairing.has_value();
+  }
+  if (key == "split_k_mode" && request.split == SplitMode::none) {
+    request.split = named<SplitMode>(value, kSplitModeNames).value_or(SplitMode::none);
+    return request.split != SplitMode::none;
+  }
+  return false;
+}
+
+[[noreturn]] void refuse(std::string_view text, const char* expected) {
+  std::string quoted(text.substr(0, kMaxQuoted));
+  // The cut may fall inside a character, and the message must stay valid text.
+  std::replace_if(
+      quoted.begin(), quoted.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
+  throw std::runtime_error("tgemm: plan is '" + quoted + "', expected " + expected);
+}
+
+}  // namespace
+
+std::string to_text(const Plan& plan) {
+  const Tile& tile = plan.kernel.tile;
+  std::string text = name_of(plan.family) + ":tile=" + std::to_string(tile.m) + "x" + std::to_string(tile.n) +
+                     ",teams=" + std::to_string(tile.teams) + ",pair=" + name_of(plan.pairing) +
+                     ",split_k=" + std::to_string(plan.parts);
+  if (plan.parts > 1) text += ",split_k_mode=" + name_of(plan.kernel.split);
+  return text;
+}
+
+Request parse_plan(std::string_view text) {
+  Request request;
+  auto [family, hints] = cut(text, ':');
+  request.family = named<Family>(family, kFamilyNames);
+  if (!request.family)
+    refuse(text, "a family (simt, dp4a, wmma, sm70, sm75, sm80, sm90) or the text of a plan from explain");
+  while (hints) {
+    const auto [hint, rest] = cut(*hints, ',');
+    const auto [key, value] = cut(hint, '=');
+    if (!read_hint(key, value.value_or(""), request)) {
+      refuse(text,
+             "hints, each at most once, out of tile=MxN (1 to 1024), teams=1|2, pair=none|m|n, split_k=1..256 and "
+             "split_k_mode=serial|batched|cluster");
+    }
+    hints = rest;
+  }
+  if (request.split == SplitMode::cluster && request.parts > kMaxClusterParts)
+    refuse(text, "at most 8 parts in a cluster");
+  return request;
+}
+
+}  // namespace tgemm

@@ -1,0 +1,14 @@
+// Plans as text: "sm90:tile=128x256,teams=1,pair=m,split_k=4,split_k_mode=batched". Exported programs store it, so a
+// key keeps its meaning for good.
+#pragma once
+
+#include "plan/plan.h"
+
+namespace tgemm {
+
+std::string to_text(const Plan& plan);
+
+// Throws std::runtime_error for anything but a family's name, with or without well-formed hints.
+Request parse_plan(std::string_view text);
+
+}  // namespace tgemm

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "plan/plan.h"
+
+namespace tgemm {
+
+// Microseconds that the plan should take. Only its order among the plans of one problem matters.
+double modelled_time(const Problem& problem, const Plan& plan, const DeviceFacts& device);
+
+// How many clusters of `size` blocks run at once.
+int resident_clusters(const DeviceFacts& device, int size);
+
+}  // namespace tgemm

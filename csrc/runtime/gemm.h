@@ -1,0 +1,12 @@
+#pragma once
+
+#include "runtime/call.h"
+#include "runtime/stream.h"
+
+namespace tgemm {
+
+// Both take a simplified call.
+Problem problem_of(const Call& call, const Request& request);
+void run_gemm(Stream& stream, const Call& call, const Request& request);
+
+}  // namespace tgemm

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <shared_mutex>
+#include <string_view>
+#include <tuple>
+#include <unordered_map>
+
+#include "jit/source.h"
+#include "plan/plan.h"
+#include "runtime/driver.h"
+
+namespace tgemm {
+
+struct Kernel {
+  CUfunction function = nullptr;
+  int shared_bytes = 0;
+};
+
+// One device, and the kernels that are loaded on it. Both live as long as the process.
+class Gpu {
+ public:
+  static Gpu& at(int index);
+
+  const DeviceFacts& facts() const { return facts_; }
+
+  // Driver calls fail on a thread that has not used CUDA yet, until it has a context.
+  void bind_thread() const;
+
+  // Compiles or loads on first use. Only threads that want the same kernel wait for that.
+  template <class Spec>
+  const Kernel& kernel(const Spec& spec) {
+    Slot& slot = slot_of(spec);
+    if (!slot.ready.load(std::memory_order_acquire)) fill(slot, source_of(spec), shared_bytes_of(spec));
+    return slot.kernel;
+  }
+
+  // How many pairs of the Hopper kernel's blocks run at once. Each takes a whole SM, so any of the kernels will do.
+  int resident_pairs(const Kernel& kernel, int threads);
+
+ private:
+  struct Slot {
+    std::atomic<bool> ready{false};
+    std::mutex loading;
+    Kernel kernel;
+  };
+
+  struct HashBytes {
+    template <class Spec>
+    size_t operator()(const Spec& spec) const {
+      static_assert(std::has_unique_object_representations_v<Spec>);
+      return std::hash<std::string_view>()({reinterpret_cast<const char*>(&spec), sizeof(spec)});
+    }
+  };
+
+  template <class Spec>
+  using Table = std::unordered_map<Spec, Slot, HashBytes>;
+
+  explicit Gpu(int index);
+
+  template <class Spec>
+  Slot& slot_of(const Spec& spec) {
+    auto& table = std::get<Table<Spec>>(tables_);
+    {
+      const std::shared_lock reading(tables_mutex_);
+      if (const auto found = table.find(spec); found != table.end()) return found->second;
+    }
+    const std::unique_lock writing(tables_mutex_);
+    return table[spec];
+  }
+
+  template <class Spec>
+  static int shared_bytes_of(const Spec& spec) {
+    if constexpr (std::is_same_v<Spec, Sm90Spec>) return Sm90Memory(spec).total;
+    return 0;
+  }
+
+  void fill(Slot& slot, const Source& source, int shared_bytes) const;
+
+  CUdevice device_ = 0;
+  DeviceFacts facts_;
+  std::atomic<int> resident_pairs_{0};
+  std::shared_mutex tables_mutex_;
+  std::tuple<Table<Sm90Spec>, Table<ReduceSpec>, Table<RepackSpec>, Table<QuantizeSpec>> tables_;
+};
+
+}  // namespace tgemm

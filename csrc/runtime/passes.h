@@ -1,0 +1,27 @@
+// Launching the memory-bound kernels.
+#pragma once
+
+#include "runtime/call.h"
+#include "runtime/stream.h"
+
+namespace tgemm {
+
+// Slot kA holds the first of `call.k` partials, which lie `part_stride` elements apart.
+void run_reduce(Stream& stream, const Call& call, int64_t part_stride);
+
+// Points the slot at an aligned, K-major copy of its operand, and returns the copy.
+c10::DataPtr repack_operand(Stream& stream, Call& call, Slot slot);
+
+// `rows` rows of `length` elements. By tensor it has one row.
+struct QuantizeCall {
+  Matrix x;
+  Matrix q;
+  float* scale;
+  int64_t rows;
+  int64_t length;
+  bool by_row;
+};
+
+void run_quantize(Stream& stream, const QuantizeCall& call);
+
+}  // namespace tgemm

@@ -1,0 +1,125 @@
+"""The ops, typed and documented. docs/operators.md is the full reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    zero_a: Tensor | None = None,
+    b_sums: Tensor | None = None,
+    out_scale: Tensor | None = None,
+    out_zero: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    a_format: str | None = None,
+    b_format: str | None = None,
+    scale_block: int = 0,
+    out_format: str | None = None,
+    interleave: int = 0,
+    split_k: int | None = None,
+    split_k_mode: str | None = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+    plan: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.matmul(a, b)` with a fused epilogue, rounded once.
+
+        y      = activation(alpha * scale_a * scale_b * ((a - zero_a) @ b) + beta * c + bias)
+        result = convert(y / out_scale, + out_zero)
+
+    Args:
+        a: `[..., M, K]` or a vector, with any strides.
+        b: `[..., K, N]` or a vector. A linear layer passes `weight.t()`.
+        c: Broadcasts to the product's shape. It is not read if `beta` is 0.
+        bias: `[N]` or `[..., 1, N]`.
+        scale_a: One element, or one a row.
+        scale_b: One element, or one a column.
+        zero_a: The int32 zero point of an integer `a`, in `scale_a`'s shapes.
+        b_sums: The int32 column sums of `b`, which spare `zero_a` a pass over it.
+        out_scale: Divides the result: one element, one a row or one a column.
+        out_zero: One int32, added to an integer result before it saturates.
+        activation: `relu`, `gelu`, `gelu_tanh`, `silu`, `sigmoid` or `tanh`; or, on columns `[gate | up]`,
+            `swiglu`, `geglu` or `geglu_tanh`.
+        out_dtype: The result's type. By default the operands' own, bfloat16 for fp8 and for scaled integers,
+            and int32 for other integers.
+        out_format: `int4` or `uint4`, for two values a byte.
+        split_k: How many parts of K to sum separately, 1 to 256. By default the planner chooses.
+        split_k_mode: Where the parts meet: `serial`, `batched` or `cluster`.
+        fast_accum: Leave fp8 sums in the tensor cores' narrower accumulator.
+        batch_invariant: Give a row the same bits whatever other rows are in the call.
+        plan: A kernel family, or the text of a plan from `explain`.
+        out: Write the result here, and return it. It may be `c` itself.
+    """
+    tensors = (a, b, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero)
+    options: dict[str, Any] = {
+        "alpha": alpha,
+        "beta": beta,
+        "activation": activation,
+        "a_format": a_format,
+        "b_format": b_format,
+        "scale_block": scale_block,
+        "out_format": out_format,
+        "interleave": interleave,
+        "split_k": split_k,
+        "split_k_mode": split_k_mode,
+        "fast_accum": fast_accum,
+        "batch_invariant": batch_invariant,
+        "plan": plan,
+    }
+    if out is None:
+        result: Tensor = torch.ops.tgemm.gemm.default(*tensors, out_dtype=out_dtype, **options)
+        return result
+    if out_dtype not in (None, out.dtype):
+        raise RuntimeError(f"tgemm: out_dtype is {out_dtype}, expected None or out's dtype, {out.dtype}")
+    torch.ops.tgemm.gemm_out.default(out, *tensors, **options)
+    return out
+
+
+def gemm_quant(a: Tensor, b: Tensor, *tensors: Tensor | None, **arguments: Any) -> tuple[Tensor, Tensor]:
+    """`quantize(gemm(a, b, ...), out_dtype, "block")` in one kernel. Not built yet: it only checks its arguments.
+
+    It takes `gemm`'s arguments but `out_scale`, `out_zero`, `out_format`, `interleave` and `out`.
+    """
+    result: tuple[Tensor, Tensor] = torch.ops.tgemm.gemm_quant.default(a, b, *tensors, **arguments)
+    return result
+
+
+def reduce(
+    partials: Tensor,
+    c: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    out_scale: Tensor | None = None,
+    out_zero: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+) -> Tensor:
+    """Sum `partials` (`[parts, ..., M, N]`; float32, int32 or float64) in index order and apply `gemm`'s epilogue."""
+    tensors = (partials, c, bias, scale_a, scale_b, out_scale, out_zero)
+    result: Tensor = torch.ops.tgemm.reduce.default(
+        *tensors, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype, out_format=out_format
+    )
+    return result
+
+
+def quantize(x: Tensor, dtype: torch.dtype, granularity: str = "row") -> tuple[Tensor, Tensor]:
+    """`(q, scale)` with `x` close to `q * scale`, for int8 or fp8, with one float32 scale a `row` or a `tensor`."""
+    result: tuple[Tensor, Tensor] = torch.ops.tgemm.quantize.default(x, dtype, granularity)
+    return result
