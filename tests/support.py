@@ -1,0 +1,115 @@
+"""Inputs whose results are exact, buffers that show a stray access, and comparison bit for bit."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+
+import torch_gemm
+
+gemm = torch.ops.tgemm.gemm
+
+F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+I32, I8, U8 = torch.int32, torch.int8, torch.uint8
+
+OPERAND_PAIRS = [(BF16, BF16), (F16, F16), (E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
+OPERAND_PAIRS += [(I8, I8), (I8, U8), (U8, I8), (U8, U8)]
+DTYPES = [F64, F32, F16, BF16, E4M3, E5M2, I32, I8, U8]
+OUTPUTS = [*DTYPES, "int4", "uint4"]
+SPLIT_MODES = ["serial", "batched", "cluster"]
+
+# The planner's menu: (M, N, teams).
+TILES = [(64, 16, 1), (64, 32, 1), (64, 48, 1), (64, 64, 1), (64, 128, 1), (64, 256, 1), (128, 64, 1), (128, 128, 1), (128, 192, 1), (128, 256, 1), (192,128,1), (192,192,1), (256, 128, 1), (256,192,1), (128, 128, 2), (64,256,2)]  # fmt: skip
+
+
+def each(name, values):
+    return pytest.mark.parametrize(name, values, ids=lambda value: str(value).replace("torch.", "").replace(" ", ""))
+
+
+def needs_gpu(test):
+    return pytest.mark.gpu(pytest.mark.usefixtures("cuda")(test))
+
+
+def as_output(out):
+    return {"out_format": out} if isinstance(out, str) else {"out_dtype": out}
+
+
+def tile_hint(tile, pair=None):
+    return "sm90:tile={}x{},teams={}".format(*tile) + (f",pair={pair}" if pair else "")
+
+
+def whole(*shape, dtype=BF16, limit=2):
+    """Small whole numbers, whose products and sums are exact in every accumulator."""
+    return torch.randint(0 if dtype == U8 else -limit, limit + 1, shape).to(dtype)
+
+
+def powers_of_two(*shape, dtype=F32):
+    return (2.0 ** torch.randint(-2, 2, shape)).to(dtype)
+
+
+def poisoned(*shape, dtype):
+    return torch.full(shape, torch.nan if dtype.is_floating_point else 101).to(dtype)
+
+
+def surrounded(tensor, transposed=False, aligned=True):
+    """The same values with poison on all sides of each matrix, and the buffer that holds both."""
+    if transposed:
+        view, buffer = surrounded(tensor.mT, aligned=aligned)
+        return view.mT, buffer
+    *batch, rows, columns = tensor.shape
+    margin = 16 if aligned else 1
+    pitch = (columns + 47) // 16 * 16 + (0 if aligned else 3)
+    buffer = poisoned(*batch, rows + 2, pitch, dtype=tensor.dtype)
+    view = buffer[..., 1 : rows + 1, margin : margin + columns]
+    view.copy_(tensor)
+    return view, buffer
+
+
+def operands(m, n, k, dtypes=BF16, layout="nt", batch=(), aligned=True):
+    """`layout` is BLAS's: "nt" has K contiguous in both, as a linear layer does."""
+    a_dtype, b_dtype = dtypes if isinstance(dtypes, tuple) else (dtypes, dtypes)
+    a, _ = surrounded(whole(*batch, m, k, dtype=a_dtype), layout[0] == "t", aligned)
+    b, _ = surrounded(whole(*batch, k, n, dtype=b_dtype), layout[1] == "t", aligned)
+    return a, b
+
+
+def assert_same(actual, expected):
+    assert actual.dtype == expected.dtype
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=0, equal_nan=True)
+
+
+def check(a, b, **arguments):
+    """The op gives the reference's bits, in a new contiguous tensor."""
+    result = gemm(a, b, **arguments)
+    assert result.is_contiguous()
+    assert_same(result, reference.gemm(a, b, **arguments))
+    return result
+
+
+def check_out(a, b, transposed=False, aligned=True, **arguments):
+    """The op gives the reference's bits in `out`, and leaves what is around it."""
+    expected = reference.gemm(a, b, **arguments)
+    out, buffer = surrounded(poisoned(*expected.shape, dtype=expected.dtype), transposed, aligned)
+    torch_gemm.gemm(a, b, out=out, **arguments)
+    assert_same(out, expected)
+    assert_same(buffer, surrounded(expected, transposed, aligned)[1])
+
+
+def start_python(code, **environment):
+    environment = os.environ | {"PYTHONPATH": str(Path(torch_gemm.__file__).parents[1])} | environment
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(
+        [sys.executable, "-c", code], env=environment, cwd=Path(__file__).parent, text=True, **pipes
+    )
+
+
+def finish(process):
+    """Its output and its error output, once it has succeeded."""
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    return output, errors
