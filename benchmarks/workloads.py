@@ -1,0 +1,224 @@
+"""Each kind of work: its inputs, the PyTorch peers, the tgemm call and a float64 answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torch_gemm  # noqa: F401
+from benchmarks.timing import Inputs
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+
+Function = Callable[..., Tensor]
+
+
+class Shape(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+@dataclass
+class Work:
+    make: Callable[[], Inputs]
+    peers: dict[str, Function]
+    exact: Function
+    tolerance: float
+    names: tuple[str, ...] = ()  # of the inputs after a and b, as gemm's arguments
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def arguments(self, *inputs: Tensor) -> dict[str, Any]:
+        return dict(zip(("a", "b", *self.names), inputs, strict=True)) | self.options
+
+    def ours(self, *inputs: Tensor, **options: Any) -> Tensor:
+        result: Tensor = torch.ops.tgemm.gemm(**self.arguments(*inputs), **options)
+        return result
+
+
+Kind = Callable[[Shape], Work]
+
+
+def rand(*shape: int, dtype: torch.dtype = BF16, scale: float = 1.0) -> Tensor:
+    if dtype == torch.int8:
+        return torch.randint(-127, 128, shape, device="cuda", dtype=dtype)
+    return (torch.randn(*shape, device="cuda") * scale).to(dtype)
+
+
+def scales(*shape: int, size: float = 1.0) -> Tensor:
+    return (torch.rand(*shape, device="cuda") + 0.5) * size
+
+
+def layer(shape: Shape, dtype: torch.dtype = BF16, weight_scale: float = 1.0) -> Inputs:
+    return rand(shape.m, shape.k, dtype=dtype), rand(shape.n, shape.k, dtype=dtype, scale=weight_scale).T
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    return a.double() @ b.double()
+
+
+def matmul_from(library: str) -> Function:
+    def call(a: Tensor, b: Tensor) -> Tensor:
+        torch.backends.cuda.preferred_blas_library(library)
+        return torch.matmul(a, b)
+
+    return call
+
+
+def compiled(chain: Function) -> dict[str, Function]:
+    torch.compiler.reset()
+    return {"compile": torch.compile(chain, dynamic=False)}
+
+
+def dense(dtype: torch.dtype, layout: str = "nt", tf32: bool = False) -> Kind:
+    def build(shape: Shape) -> Work:
+        batch, m, n, k = shape
+        lead = (batch,) if batch > 1 else ()
+        torch.backends.cuda.matmul.allow_tf32 = tf32
+
+        def make() -> Inputs:
+            a = rand(*lead, m, k, dtype=dtype) if layout[0] == "n" else rand(*lead, k, m, dtype=dtype).mT
+            b = rand(*lead, k, n, dtype=dtype) if layout[1] == "n" else rand(*lead, n, k, dtype=dtype).mT
+            return a, b
+
+        tolerance = {torch.float32: 2e-3 if tf32 else 1e-5, torch.float64: 1e-12}.get(dtype, 4e-3)
+        return Work(make, {library: matmul_from(library) for library in ("cublas", "cublaslt")}, product, tolerance)
+
+    return build
+
+
+def fp8(rowwise: bool, fast: bool) -> Kind:
+    def build(shape: Shape) -> Work:
+        rows, columns = (shape.m, shape.n) if rowwise else (1, 1)
+        return Work(
+            lambda: (*layer(shape, FP8), scales(rows, 1), scales(1, columns)),
+            {"scaled_mm": lambda *inputs: torch._scaled_mm(*inputs, out_dtype=BF16, use_fast_accum=fast)},
+            lambda a, b, scale_a, scale_b: product(a, b) * scale_a * scale_b,
+            1e-2 if fast else 4e-3,
+            ("scale_a", "scale_b"),
+            {"out_dtype": BF16, "fast_accum": fast},
+        )
+
+    return build
+
+
+def fp8_block(shape: Shape) -> Work:
+    _, m, n, k = shape
+
+    def exact(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+        scale_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return product(a.double() * scale_a.repeat_interleave(128, 1), b.double() * scale_b)
+
+    return Work(
+        lambda: (*layer(shape, FP8), scales(k // 128, m).T, scales(n // 128, k // 128).T),
+        {"scaled_mm": lambda *inputs: torch._scaled_mm(*inputs, out_dtype=BF16)},
+        exact,
+        4e-3,
+        ("scale_a", "scale_b"),
+        {"scale_block": 128, "out_dtype": BF16},
+    )
+
+
+def int_mm(a: Tensor, b: Tensor) -> Tensor:
+    m = a.shape[0]  # torch._int_mm refuses M <= 16
+    return torch._int_mm(a, b) if m > 16 else torch._int_mm(F.pad(a, (0, 0, 0, 32 - m)), b)[:m]
+
+
+def int8(shape: Shape) -> Work:
+    return Work(lambda: layer(shape, torch.int8), {"int_mm": int_mm}, product, 0.0)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+REQUANTISING = ("scale_a", "scale_b", "bias", "out_scale")
+
+
+def int8_gelu_int8(shape: Shape) -> Work:
+    _, m, n, k = shape
+
+    def make() -> Inputs:
+        terms = scales(m, 1, size=1 / 73), scales(1, n, size=k**-0.5 / 73), rand(n, dtype=torch.float32)
+        return *layer(shape, torch.int8), *terms, scales(1, 1, size=0.04)
+
+    def finish(sums: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor, out_scale: Tensor) -> Tensor:
+        return (gelu(sums * scale_a * scale_b + bias) / out_scale).round().clamp(-128, 127)
+
+    return Work(
+        make,
+        compiled(lambda a, b, *terms: finish(int_mm(a, b), *terms).to(torch.int8)),
+        lambda a, b, *terms: finish(product(a, b), *terms),
+        1e-2,
+        REQUANTISING,
+        {"activation": "gelu_tanh", "out_dtype": torch.int8},
+    )
+
+
+def fp8_gelu_fp8(shape: Shape) -> Work:
+    _, m, n, k = shape
+
+    def finish(x: Tensor, out_scale: Tensor) -> Tensor:
+        return (gelu(x) / out_scale).clamp(-448, 448)
+
+    def chain(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor, out_scale: Tensor) -> Tensor:
+        return finish(torch._scaled_mm(a, b, scale_a, scale_b, bias=bias, out_dtype=BF16).float(), out_scale).to(FP8)
+
+    return Work(
+        lambda: (*layer(shape, FP8), scales(m, 1), scales(1, n, size=k**-0.5), rand(n), scales(1, 1, size=0.02)),
+        compiled(chain),
+        lambda a, b, scale_a, scale_b, bias, out_scale: finish(product(a, b) * scale_a * scale_b + bias, out_scale),
+        4e-2,
+        REQUANTISING,
+        {"activation": "gelu_tanh", "out_dtype": FP8},
+    )
+
+
+def bias_gelu(shape: Shape) -> Work:
+    peers = compiled(lambda a, b, bias: gelu(torch.addmm(bias, a, b)))
+    peers["cublaslt"] = lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=True)
+    return Work(
+        lambda: (*layer(shape, weight_scale=shape.k**-0.5), rand(shape.n)),
+        peers,
+        lambda a, b, bias: gelu(product(a, b) + bias),
+        4e-3,
+        ("bias",),
+        {"activation": "gelu_tanh"},
+    )
+
+
+def swiglu(shape: Shape) -> Work:
+    def chain(a: Tensor, b: Tensor) -> Tensor:
+        gate, up = (a @ b).chunk(2, -1)
+        return F.silu(gate) * up
+
+    return Work(
+        lambda: layer(shape, weight_scale=shape.k**-0.5),
+        compiled(chain),
+        lambda a, b: chain(a.double(), b.double()),
+        4e-3,
+        options={"activation": "swiglu"},
+    )
+
+
+KINDS: dict[str, Kind] = {
+    "bf16": dense(BF16),
+    "bf16_nn": dense(BF16, "nn"),
+    "bf16_tn": dense(BF16, "tn"),
+    "fp16": dense(torch.float16),
+    "tf32": dense(torch.float32, tf32=True),
+    "fp32": dense(torch.float32),
+    "fp64": dense(torch.float64),
+    "fp8_row": fp8(rowwise=True, fast=False),
+    "fp8_tensor_fast": fp8(rowwise=False, fast=True),
+    "fp8_block": fp8_block,
+    "int8": int8,
+    "int8_gelu_int8": int8_gelu_int8,
+    "fp8_gelu_fp8": fp8_gelu_fp8,
+    "bias_gelu": bias_gelu,
+    "swiglu": swiglu,
+}
