@@ -60,7 +60,7 @@ Binary run_nvrtc(const std::string& source, const std::vector<std::string>& opti
   check(nvrtcGetProgramLogSize(program, &size));
   binary.log.resize(size);
   check(nvrtcGetProgramLog(program, binary.log.data()));
-  binary.log.pop_back();  // the terminating zero
+  binary.log.resize(binary.log.find('\0'));  // NVRTC ends it with one zero byte or more
   TORCH_CHECK(result == NVRTC_SUCCESS, "tgemm: a kernel did not compile: ", nvrtcGetErrorString(result), "\n",
               binary.log);
   check(nvrtcGetCUBINSize(program, &size));
