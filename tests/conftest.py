@@ -15,6 +15,8 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="tgemm-tests-")
         config.add_cleanup(cache.cleanup)
         os.environ["TGEMM_CACHE_DIR"] = cache.name
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "worksteal"  # slow tests are neighbours, and would queue on one worker
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
 

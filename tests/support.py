@@ -21,6 +21,7 @@ OPERAND_PAIRS = [(BF16, BF16), (F16, F16), (E4M3, E4M3), (E4M3, E5M2), (E5M2, E4
 OPERAND_PAIRS += [(I8, I8), (I8, U8), (U8, I8), (U8, U8)]
 DTYPES = [F64, F32, F16, BF16, E4M3, E5M2, I32, I8, U8]
 OUTPUTS = [*DTYPES, "int4", "uint4"]
+PATCHES = ["1x1", "2x1", "1x2", "2x2", "3x1", "1x4"]
 SPLIT_MODES = ["serial", "batched", "cluster"]
 
 # The planner's menu: (M, N, teams).
@@ -39,8 +40,8 @@ def as_output(out):
     return {"out_format": out} if isinstance(out, str) else {"out_dtype": out}
 
 
-def tile_hint(tile, pair=None):
-    return "sm90:tile={}x{},teams={}".format(*tile) + (f",pair={pair}" if pair else "")
+def tile_hint(tile, patch=None):
+    return "sm90:tile={}x{},teams={}".format(*tile) + (f",patch={patch}" if patch else "")
 
 
 def whole(*shape, dtype=BF16, limit=2):

@@ -29,7 +29,9 @@ def compile_counting(**arguments):
     before = torch_gemm.cache_info()
     kernel = torch_gemm.explain(a, a, arch="sm_90", **arguments).compile()
     after = torch_gemm.cache_info()
-    return kernel, {(1, 0): "compiled", (0, 1): "loaded"}[after.compiled - before.compiled, after.loaded - before.loaded]
+    return kernel, {(1, 0): "compiled", (0, 1): "loaded"}[
+        after.compiled - before.compiled, after.loaded - before.loaded
+    ]
 
 
 def test_a_kernel_is_compiled_once_into_a_private_folder(cache):

@@ -9,6 +9,7 @@ from support import (
     I32,
     OPERAND_PAIRS,
     OUTPUTS,
+    PATCHES,
     SPLIT_MODES,
     TILES,
     as_output,
@@ -61,7 +62,7 @@ def calls(draw):
         "split_k_mode": lambda: one_of(*SPLIT_MODES),
         "fast_accum": lambda: True,
         "batch_invariant": lambda: True,
-        "plan": lambda: tile_hint(one_of(*TILES), one_of("none", "m", "n")),
+        "plan": lambda: tile_hint(one_of(*TILES), one_of(*PATCHES)),
     }
     if not a.dtype.is_floating_point:
         optional["zero_a"] = lambda: whole(*one_of(*rows), dtype=I32)

@@ -12,6 +12,7 @@ from support import (
     I32,
     OPERAND_PAIRS,
     OUTPUTS,
+    PATCHES,
     SPLIT_MODES,
     TILES,
     U8,
@@ -53,9 +54,9 @@ def test_every_output_type_with_the_whole_epilogue(device, mode, out):
 @each("tile", [tile for tile in TILES if tile[2] == 1])
 def test_every_tile(mode, tile):
     rows, columns, _ = tile
-    for pair in ("none", "m", "n"):
+    for patch in PATCHES:
         a, b = operands(2 * rows + 1, 2 * columns + 3, 700)
-        check_out(a, b, plan=tile_hint(tile, pair), split_k=5, split_k_mode=mode)
+        check_out(a, b, plan=tile_hint(tile, patch), split_k=5, split_k_mode=mode)
 
 
 @each("mode", [None, "serial", "batched"])

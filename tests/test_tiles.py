@@ -6,6 +6,7 @@ from support import (
     E4M3,
     F32,
     I8,
+    PATCHES,
     TILES,
     as_output,
     check,
@@ -18,8 +19,6 @@ from support import (
     whole,
 )
 
-PAIRINGS = ["none", "m", "n"]
-
 
 @needs_gpu
 @each("tile", TILES)
@@ -30,9 +29,9 @@ def test_edges(tile, kind):
     step = 128 // dtype.itemsize
     sizes = [(1, 8, 1), (2, columns, step), (rows - 1, columns + 8, step + 1), (rows + 1, 3 * columns - 8, 5 * step)]
     sizes.append((3 * rows, 2 * columns, 25 * step - 1))
-    for pair in PAIRINGS:
+    for patch in PATCHES:
         for m, n, k in sizes:
-            check_out(*operands(m, n, k, dtype, layout), plan=tile_hint(tile, pair), split_k=1)
+            check_out(*operands(m, n, k, dtype, layout), plan=tile_hint(tile, patch), split_k=1)
 
 
 @needs_gpu
@@ -41,8 +40,8 @@ def test_many_tiles_a_block_with_every_term(tile):
     m, n = 2100, 1552
     a, b = operands(m, n, 144, I8, batch=(3,))
     terms = {"scale_a": powers_of_two(3, m, 1), "scale_b": powers_of_two(3, 1, n), "bias": whole(n, dtype=F32)}
-    for pair in PAIRINGS:
-        check(a, b, c=whole(3, m, n), plan=tile_hint(tile, pair), split_k=1, **terms)
+    for patch in PATCHES:
+        check(a, b, c=whole(3, m, n), plan=tile_hint(tile, patch), split_k=1, **terms)
 
 
 @needs_gpu
@@ -63,5 +62,5 @@ def test_gate_and_up_meet_in_every_tile(tile, layout):
     a, b = operands(2 * rows + 1, n, 72, layout=layout)
     # silu is the identity, in float32, for gates this large.
     bias = torch.cat([torch.full((n // 2,), 512.0), whole(n // 2, dtype=F32)])
-    for pair in PAIRINGS:
-        check_out(a, b, bias=bias, activation="swiglu", out_dtype=F32, plan=tile_hint(tile, pair), split_k=1)
+    for patch in PATCHES:
+        check_out(a, b, bias=bias, activation="swiglu", out_dtype=F32, plan=tile_hint(tile, patch), split_k=1)

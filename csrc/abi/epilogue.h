@@ -49,13 +49,13 @@ struct Factor {
 };
 
 struct EpilogueParams {
-  View out, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero;
-  Factor alpha, beta;
   BatchShape batch;
   uint32_t m;
   uint32_t n;         // columns of the output: half of the product's under a gated activation
   bool c_in_vectors;  // rows of c are contiguous and start on 16 bytes
   bool out_in_quads;  // rows of out are contiguous and start on a whole quad
+  Factor alpha, beta;
+  View out, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero;
 };
 
 // Partial sums are read, and finished, four columns at a time.

@@ -4,16 +4,24 @@
 
 namespace tgemm {
 
-// Two blocks of a cluster can take neighbouring tiles and share the operand tile that both need.
-enum class Pairing : uint8_t { none, along_m, along_n };
+// The blocks of a cluster can take a patch of m x n neighbouring tiles. Each operand tile is then read from L2 once,
+// and multicast to the row or column of blocks that needs it.
+struct Patch {
+  uint32_t m = 1;
+  uint32_t n = 1;
 
-constexpr int pair_size(Pairing pairing) { return pairing == Pairing::none ? 1 : 2; }
+  constexpr bool operator==(const Patch&) const = default;
+  constexpr uint32_t blocks() const { return m * n; }
+};
 
-// A unit of work is one part of K of one tile, or of one pair of tiles. Units are numbered with the part fastest,
-// then down a band of a few tile rows, then across, so that the blocks running at one time share operands in L2.
+// A unit of work is one part of K of one patch. Units are numbered with the part fastest, then down a band of a few
+// tile rows, then across, so that the blocks running at one time share operands in L2.
 struct Schedule {
   uint32_t units;
-  Pairing pairing;
+  uint32_t clusters;  // in the grid, which take the units in turn
+  Patch patch;
+  Divisor patch_blocks;
+  Divisor patch_rows;
   Divisor parts;
   Divisor per_matrix;
   Divisor per_band;
@@ -31,21 +39,23 @@ struct TileCounts {
   int64_t columns;
   int64_t steps;  // along K
 
-  constexpr int64_t unit_rows(Pairing pairing) const { return pairing == Pairing::along_m ? ceil_div(rows, 2) : rows; }
-  constexpr int64_t unit_columns(Pairing pairing) const {
-    return pairing == Pairing::along_n ? ceil_div(columns, 2) : columns;
-  }
-  constexpr int64_t units(Pairing pairing, int parts) const {
-    return matrices * unit_rows(pairing) * unit_columns(pairing) * parts;
+  constexpr int64_t unit_rows(Patch patch) const { return ceil_div(rows, patch.m); }
+  constexpr int64_t unit_columns(Patch patch) const { return ceil_div(columns, patch.n); }
+  constexpr int64_t units(Patch patch, int parts) const {
+    return matrices * unit_rows(patch) * unit_columns(patch) * parts;
   }
 };
 
-constexpr Schedule make_schedule(const TileCounts& tiles, Pairing pairing, int parts, int64_t band_tiles) {
-  const int64_t rows = tiles.unit_rows(pairing);
-  const int64_t columns = tiles.unit_columns(pairing);
-  const int64_t band = lesser(rows, pairing == Pairing::along_m ? ceil_div(band_tiles, 2) : band_tiles);
-  return {.units = static_cast<uint32_t>(tiles.units(pairing, parts)),
-          .pairing = pairing,
+constexpr Schedule make_schedule(const TileCounts& tiles, Patch patch, int parts, int64_t band_tiles,
+                                 int64_t most_clusters) {
+  const int64_t rows = tiles.unit_rows(patch);
+  const int64_t columns = tiles.unit_columns(patch);
+  const int64_t band = lesser(rows, ceil_div(band_tiles, patch.m));
+  return {.units = static_cast<uint32_t>(tiles.units(patch, parts)),
+          .clusters = static_cast<uint32_t>(lesser(tiles.units(patch, parts), most_clusters)),
+          .patch = patch,
+          .patch_blocks = Divisor::of(patch.blocks()),
+          .patch_rows = Divisor::of(patch.m),
           .parts = Divisor::of(parts),
           .per_matrix = Divisor::of(rows * columns),
           .per_band = Divisor::of(band * columns),

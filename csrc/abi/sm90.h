@@ -9,7 +9,7 @@ namespace tgemm {
 constexpr int kStepBytes = 128;  // of K in each pipeline stage: one swizzled row
 constexpr int kWgmmaRows = 64;
 constexpr int kMnMajorBox = 64;  // an M- or N-major operand arrives in boxes of 64 x 64 16-bit elements
-constexpr int kMaxClusterParts = 8;
+constexpr int kMaxCluster = 8;   // blocks: the tiles of a patch, or the parts of one tile
 
 // A team of warpgroups computes one tile. Two teams take turns on the tensor cores ("ping-pong"), so that one's
 // epilogue runs behind the other's math.
@@ -40,18 +40,13 @@ struct Sm90Spec {
   SplitMode split = SplitMode::none;
   uint8_t max_stages = 24;  // the pipeline has as many as fit, up to this
   EpilogueSpec epilogue;
+  uint16_t variant = 0;
 
   constexpr bool operator==(const Sm90Spec&) const = default;
 
   constexpr int step_k() const { return kStepBytes / bytes_of(a); }
   constexpr int out_columns() const { return tile.n / epilogue.halves(); }
 };
-
-// How many TMA boxes bring an operand tile of `rows`. A shared tile comes half from each block of the pair.
-constexpr int boxes_per_tile(int rows, Major major, int halves, bool shared) {
-  if (major == Major::mn) return rows / kMnMajorBox;
-  return shared ? 2 : halves;
-}
 
 // Byte offsets: [stages | each warp's panels | each team's term table | barriers].
 struct Sm90Memory {
@@ -75,7 +70,7 @@ struct Sm90Memory {
         tables(0),
         barriers(0),
         total(0) {
-    const int warps = spec.split == SplitMode::none ? spec.tile.consumers() * kWarpgroupWarps : 0;
+    const int warps = spec.split == SplitMode::none || spec.tma_store ? spec.tile.consumers() * kWarpgroupWarps : 0;
     const int all_panels = warps * warp_panels * kPanelBytes;
     const int all_tables = spec.tile.teams * table_bytes;
     stages = lesser<int>(spec.max_stages, (kCapacity - all_panels - all_tables - kBarrierBytes) / stage_bytes);
@@ -90,17 +85,26 @@ struct alignas(64) TensorMap {
   uint64_t opaque[16];
 };
 
+// A K-major operand's last tile, if it is ragged, has a map of its own, whose box has only the rows that exist.
+struct OperandMaps {
+  TensorMap whole, edge;
+};
+
 struct OperandParams {
+  uint32_t rows;          // M, or the N of one half
   BatchIndex batch_mask;  // all ones, or 0 along a dimension that the operand broadcasts
-  bool read_once;         // no other block wants these bytes, so L2 may drop them first
+  uint64_t policy;
 };
 
 struct Sm90Params {
-  TensorMap a_map, b_map, out_map;
+  OperandMaps a_maps, b_maps;
+  TensorMap out_map;
   Schedule schedule;
   OperandParams a, b;
-  uint32_t stage_bytes;  // that TMA delivers: less than a stage holds where a has fewer rows than the tile
+  uint32_t patch_row_ranks;  // a bit for each block in the first row of a patch
   uint32_t prefetch_steps;
+  uint32_t matrices;
+  int64_t* trace;
   EpilogueParams epilogue;
   Partials partials;
   uint32_t* counters;  // serial split-K: how many parts of each tile have arrived

@@ -17,5 +17,6 @@ Source source_of(const Sm90Spec& spec);
 Source source_of(const ReduceSpec& spec);
 Source source_of(const RepackSpec& spec);
 Source source_of(const QuantizeSpec& spec);
+Source empty_kernel_source();
 
 }  // namespace tgemm

@@ -1,6 +1,6 @@
 // The Hopper kernel. A block stays on its SM and works through tiles, with its warps in three roles:
-//   the producer, one thread, keeps the pipeline of operand tiles full;
-//   the term loaders, the other warps of its warpgroup, fetch the scales and bias of each tile;
+//   the producers, one thread for each operand, keep the pipeline of operand tiles full;
+//   the term loaders, the other warps of their warpgroup, fetch the scales and bias of each tile;
 //   the consumers, one or two teams of warpgroups, multiply and run the epilogue.
 #pragma once
 
@@ -17,14 +17,22 @@ template <Sm90Spec kSpec, class Instruction>
 class Sm90Gemm {
  public:
   TGEMM_DEVICE static void run(const Sm90Params& params) {
+    if (threadIdx.x == 0) {
+      TRACE(0);
+    }
     const int warp = warp_index();
     set_up(params, warp);
+    if (threadIdx.x == 0) {
+      TRACE(1);
+    }
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters>();
-      if (warp > kConsumerWarps) {
+      if (warp >= kConsumerWarps + kProducerWarps) {
         load_terms(params);
-      } else if (ptx::elect_lane()) {
-        produce<kSpec>(params);
+      } else if (warp == kConsumerWarps) {
+        if (ptx::elect_lane()) produce<kSpec, true>(params);
+      } else {
+        if (ptx::elect_lane()) produce<kSpec, false>(params);
       }
     } else {
       if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
@@ -66,20 +74,21 @@ class Sm90Gemm {
   // Touches no tensor, so it overlaps the kernel before.
   TGEMM_DEVICE static void set_up(const Sm90Params& params, int warp) {
     if (warp == kConsumerWarps && ptx::elect_lane()) {
-      ptx::prefetch_tensor_map(params.b_map);
-      ptx::prefetch_tensor_map(params.a_map);
+      ptx::prefetch_tensor_map(params.b_maps.whole);
+      ptx::prefetch_tensor_map(params.a.rows < kSpec.tile.m ? params.a_maps.edge : params.a_maps.whole);
       if constexpr (kSpec.tma_store) ptx::prefetch_tensor_map(params.out_map);
     }
-    if (warp == 0) Barrier::initialise(params.schedule.pairing);
+    const uint32_t patch_blocks = params.schedule.patch_blocks.value;
+    if (warp == 0 && ptx::elect_lane()) Barrier::initialise(patch_blocks);
     __syncthreads();
-    if (params.schedule.pairing != Pairing::none) ptx::meet_cluster();
+    if (patch_blocks > 1) ptx::meet_cluster();
     ptx::let_next_kernel_start();
   }
 
   TGEMM_DEVICE static void load_terms(const Sm90Params& params) {
     if constexpr (kHasTerms) {
       constexpr int kThreads = kTermLoaderWarps * kWarpThreads;
-      const int thread = static_cast<int>(threadIdx.x) - (kConsumerWarps + 1) * kWarpThreads;
+      const int thread = static_cast<int>(threadIdx.x) - (kConsumerWarps + kProducerWarps) * kWarpThreads;
       ptx::wait_for_previous_kernel();
       uint32_t count = 0;
       for (const Work work : BlockWork(params.schedule)) {
@@ -102,7 +111,8 @@ class Sm90Gemm {
   TGEMM_DEVICE static void consume(const Sm90Params& params, int team, int team_warp) {
     constexpr int kPanels = kMemory.panels;
     constexpr int kWarpPanelBytes = kMemory.warp_panels * kPanelBytes;
-    Mainloop mainloop(params.schedule.pairing, team, team_warp / kWarpgroupWarps);
+    const uint32_t patch_blocks = params.schedule.patch_blocks.value;
+    Mainloop mainloop(patch_blocks, team, team_warp / kWarpgroupWarps);
     uint8_t* const panels = shared_memory + kPanels + (team * kTeamWarps + team_warp) * kWarpPanelBytes;
     const Table terms = table_of(team);
     uint32_t tiles_done = 0;
@@ -111,17 +121,30 @@ class Sm90Gemm {
 
     for (const Work work : BlockWork(params.schedule, team, kTeams)) {
       typename Mainloop::Accumulator sums;
-      mainloop.multiply(sums, work.steps);
 
-      const Place tile = place_of(params, work);
+#if VARIANT & 8
+      if (threadIdx.x < 32 && tiles_done++ == 0) {
+        ptx::mbarrier_wait(Barrier::stage_full(0), 0);
+        TRACE(5);
+      }
+#endif
+      mainloop.multiply(sums, work.steps);
+      if (threadIdx.x == 0) {
+        TRACE(6);
+      }
+
+      Place tile = place_of(params, work);
       if constexpr (kHasTerms) ptx::mbarrier_wait(Barrier::terms_full(team), tiles_done++ % 2);
-      if constexpr (kSpec.split == SplitMode::batched) {
+      if constexpr (kSpec.split == SplitMode::batched && !kSpec.tma_store) {
         leave_in_workspace<kSpec>(sums, params, work, tile, team_warp);
       } else if constexpr (kSpec.split == SplitMode::serial) {
         meet_in_workspace<kSpec>(sums, params, work, tile, team_warp, terms);
       } else if constexpr (kSpec.split == SplitMode::cluster) {
         meet_in_cluster<kSpec>(sums, params, work, tile, team_warp, terms);
       } else {
+        // Under batched split-K the output is the workspace, with a matrix for each part.
+        if constexpr (kSpec.split == SplitMode::batched)
+          tile.batch = {{work.matrix + work.part * params.matrices, 0, 0}};
         Epilogue epilogue(params.epilogue, params.out_map, panels, panels_done);
 #pragma unroll
         for (int block = 0; block < Mainloop::kBlocks; ++block) {
@@ -131,9 +154,15 @@ class Sm90Gemm {
       if constexpr (kHasTerms) ptx::mbarrier_arrive(Barrier::terms_empty(team));
     }
 
+    if (threadIdx.x == 0) {
+      TRACE(7);
+    }
     // A block's shared memory must outlive the stores that read it, and the other blocks' use of it.
     if (kSpec.tma_store && lane_index() == 0) ptx::tma_store_wait<0>();
-    if (kSpec.split == SplitMode::cluster || params.schedule.pairing != Pairing::none) ptx::meet_cluster();
+    if (kSpec.split == SplitMode::cluster || patch_blocks > 1) ptx::meet_cluster();
+    if (threadIdx.x == 0) {
+      TRACE(8);
+    }
   }
 };
 

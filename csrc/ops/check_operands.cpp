@@ -99,11 +99,11 @@ Request check_request(const GemmArguments& args, const Checked& checked) {
     TGEMM_REQUIRE(request.split != SplitMode::none, "split_k_mode is '", *mode,
                   "', expected 'serial', 'batched' or 'cluster'");
   }
-  if (request.split == SplitMode::cluster && request.parts > kMaxClusterParts) {
-    TGEMM_REQUIRE(!args.split_k || !args.split_k_mode, "split_k is ", request.parts, ", expected at most ",
-                  kMaxClusterParts, " with split_k_mode='cluster'");
+  if (request.split == SplitMode::cluster && request.parts > kMaxCluster) {
+    TGEMM_REQUIRE(!args.split_k || !args.split_k_mode, "split_k is ", request.parts, ", expected at most ", kMaxCluster,
+                  " with split_k_mode='cluster'");
     if (args.split_k) request.split = SplitMode::none;
-    if (args.split_k_mode) request.parts = kMaxClusterParts;
+    if (args.split_k_mode) request.parts = kMaxCluster;
   }
   return request;
 }

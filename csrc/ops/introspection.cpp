@@ -8,11 +8,13 @@
 #include "ops/operators.h"
 #include "plan/plan_text.h"
 #include "runtime/gemm.h"
+#include "runtime/knob.h"
 
 namespace tgemm {
 namespace {
 
-constexpr int kH100Multiprocessors = 132;
+// A plan for an architecture alone is made for an H100 SXM.
+constexpr std::array kH100Clusters{0, 132, 66, 39, 30, 22, 17, 15, 15};
 
 struct Explained {
   Plan plan;
@@ -28,7 +30,7 @@ Explained explained(c10::ArrayRef<c10::IValue> values) {
   TORCH_CHECK(architecture != 0 || args.a.is_cuda(), "tgemm: a is on ", args.a.device(),
               " and arch is None, expected CUDA tensors or an arch such as 'sm_90'");
   const DeviceFacts device =
-      architecture != 0 ? DeviceFacts{architecture, kH100Multiprocessors} : Gpu::at(args.a.device().index()).facts();
+      architecture != 0 ? DeviceFacts{architecture, kH100Clusters} : Stream(args.a.device()).gpu().facts();
   require_built(checked, device);
   const at::Tensor out =
       at::empty_symint(checked.out_shape, at::dtype(dtype_of(checked.epilogue.out)).device(at::kMeta));
@@ -45,7 +47,11 @@ void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void compile_plan(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto [plan, device] = explained(arguments_of(op, *stack));
-  const Binary binary = compile(source_of(plan.kernel).text, device.architecture);
+  Sm90Spec spec = plan.kernel;
+  spec.variant = knob("VAR", 0);
+  if (knob("DIRECT", 0)) spec.tma_store = false;
+  spec.max_stages = knob("STAGES", 24);
+  const Binary binary = compile(source_of(spec).text, device.architecture);
   const at::Tensor cubin = at::empty({static_cast<int64_t>(binary.cubin.size())}, at::kByte);
   std::copy(binary.cubin.begin(), binary.cubin.end(), cubin.mutable_data_ptr<uint8_t>());
   return_from(op, *stack, cubin, binary.log);

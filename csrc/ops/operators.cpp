@@ -19,7 +19,7 @@ at::Tensor new_output(const Checked& checked, const at::Tensor& like) {
 bool has_work(const at::Tensor& out) { return !out.is_meta() && out.numel() > 0; }
 
 void require_hopper(const char* op, const Stream& stream) {
-  const int architecture = stream.gpu().facts().architecture;
+  const int architecture = stream.gpu().architecture();
   TORCH_CHECK_NOT_IMPLEMENTED(architecture == 90, "tgemm: ", op, " has kernels for sm_90 alone, and the GPU is sm_",
                               architecture);
 }

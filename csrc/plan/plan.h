@@ -14,7 +14,7 @@ struct Request {
   int tile_m = 0;
   int tile_n = 0;
   int teams = 0;
-  std::optional<Pairing> pairing;
+  std::optional<Patch> patch;
   int parts = 0;
   SplitMode split = SplitMode::none;
   bool fast_accum = false;
@@ -42,7 +42,9 @@ struct Problem {
 
 struct DeviceFacts {
   int architecture = 0;  // 90 for sm_90
-  int multiprocessors = 0;
+  // How many clusters of each size run at once, if a block takes a whole SM. A cluster cannot span two of the
+  // GPU's groups of SMs, so sizes above 2 leave some idle.
+  std::array<int, kMaxCluster + 1> resident_clusters{};
 
   bool operator==(const DeviceFacts&) const = default;
 };
@@ -50,7 +52,7 @@ struct DeviceFacts {
 struct Plan {
   Family family = Family::sm90;
   Sm90Spec kernel;
-  Pairing pairing = Pairing::none;
+  Patch patch;
   int parts = 1;
 };
 

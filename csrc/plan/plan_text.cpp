@@ -23,17 +23,22 @@ bool read_number(std::string_view text, int highest, int& number) {
   return result.ec == std::errc() && result.ptr == end && number >= 1 && number <= highest;
 }
 
+bool read_sides(std::string_view text, int highest, int& m, int& n) {
+  const auto [first, second] = cut(text, 'x');
+  return read_number(first, highest, m) && read_number(second.value_or(""), highest, n);
+}
+
 // False for an unknown key, a repeated one or a bad value.
 bool read_hint(std::string_view key, std::string_view value, Request& request) {
-  if (key == "tile" && request.tile_m == 0) {
-    const auto [m, n] = cut(value, 'x');
-    return read_number(m, kMaxTileSide, request.tile_m) && read_number(n.value_or(""), kMaxTileSide, request.tile_n);
-  }
+  if (key == "tile" && request.tile_m == 0) return read_sides(value, kMaxTileSide, request.tile_m, request.tile_n);
   if (key == "teams" && request.teams == 0) return read_number(value, 2, request.teams);
   if (key == "split_k" && request.parts == 0) return read_number(value, kMaxParts, request.parts);
-  if (key == "pair" && !request.pairing) {
-    request.pairing = named<Pairing>(value, kPairingNames);
-    return request.pairing.has_value();
+  if (key == "patch" && !request.patch) {
+    int m = 0;
+    int n = 0;
+    if (!read_sides(value, kMaxCluster, m, n) || m * n > kMaxCluster) return false;
+    request.patch = Patch{static_cast<uint32_t>(m), static_cast<uint32_t>(n)};
+    return true;
   }
   if (key == "split_k_mode" && request.split == SplitMode::none) {
     request.split = named<SplitMode>(value, kSplitModeNames).value_or(SplitMode::none);
@@ -55,8 +60,8 @@ bool read_hint(std::string_view key, std::string_view value, Request& request) {
 std::string to_text(const Plan& plan) {
   const Tile& tile = plan.kernel.tile;
   std::string text = name_of(plan.family) + ":tile=" + std::to_string(tile.m) + "x" + std::to_string(tile.n) +
-                     ",teams=" + std::to_string(tile.teams) + ",pair=" + name_of(plan.pairing) +
-                     ",split_k=" + std::to_string(plan.parts);
+                     ",teams=" + std::to_string(tile.teams) + ",patch=" + std::to_string(plan.patch.m) + "x" +
+                     std::to_string(plan.patch.n) + ",split_k=" + std::to_string(plan.parts);
   if (plan.parts > 1) text += ",split_k_mode=" + name_of(plan.kernel.split);
   return text;
 }
@@ -72,13 +77,13 @@ Request parse_plan(std::string_view text) {
     const auto [key, value] = cut(hint, '=');
     if (!read_hint(key, value.value_or(""), request)) {
       refuse(text,
-             "hints, each at most once, out of tile=MxN (1 to 1024), teams=1|2, pair=none|m|n, split_k=1..256 and "
+             "hints, each at most once, out of tile=MxN (1 to 1024), teams=1|2, patch=MxN (up to 8 tiles), "
+             "split_k=1..256 and "
              "split_k_mode=serial|batched|cluster");
     }
     hints = rest;
   }
-  if (request.split == SplitMode::cluster && request.parts > kMaxClusterParts)
-    refuse(text, "at most 8 parts in a cluster");
+  if (request.split == SplitMode::cluster && request.parts > kMaxCluster) refuse(text, "at most 8 parts in a cluster");
   return request;
 }
 

@@ -1,4 +1,4 @@
-// Plans as text: "sm90:tile=128x256,teams=1,pair=m,split_k=4,split_k_mode=batched". Exported programs store it, so a
+// Plans as text: "sm90:tile=128x256,teams=1,patch=2x1,split_k=4,split_k_mode=batched". Exported programs store it, so a
 // key keeps its meaning for good.
 #pragma once
 

@@ -1,5 +1,6 @@
 #include <cmath>
 #include <limits>
+#include <span>
 #include <stdexcept>
 #include <vector>
 
@@ -22,6 +23,14 @@ constexpr MenuEntry kMenu[] = {
     {{64, 48, 1, 1}},
     {{64, 64, 1, 1}, true, true},
     {{64, 96, 1, 1}},
+    {{64, 80, 1, 1}},
+    {{64, 160, 1, 1}},
+    {{64, 192, 1, 1}},
+    {{128, 80, 2, 1}},
+    {{128, 112, 2, 1}},
+    {{128, 144, 2, 1}},
+    {{256, 64, 2, 1}},
+    {{192, 96, 3, 1}},
     {{64, 112, 1, 1}},
     {{64, 128, 1, 1}, true, true},
     {{64, 224, 1, 1}},
@@ -48,16 +57,19 @@ constexpr MenuEntry kMenu[] = {
     {{128, 192, 1, 2}},
 };
 
+constexpr Patch kPatches[] = {{1, 1}, {2, 1}, {1, 2}};
+
 Sm90Spec kernel_for(const Problem& problem, const Tile& tile, SplitMode split) {
   // Under batched split-K the epilogue belongs to the reduce kernel, so all epilogues share one main kernel.
-  const EpilogueSpec sums_only{.accumulator = problem.epilogue.accumulator, .out = problem.epilogue.accumulator};
+  const EpilogueSpec sums_only{
+      .accumulator = problem.epilogue.accumulator, .out = problem.epilogue.accumulator, .exact = is_integer(problem.a)};
   return {.tile = tile,
           .a = problem.a,
           .b = problem.b,
           .a_major = problem.a_major,
           .b_major = problem.b_major,
           .promote = is_fp8(problem.a) && !problem.request.fast_accum,
-          .tma_store = split == SplitMode::none && problem.out_takes_tma,
+          .tma_store = split == SplitMode::none ? problem.out_takes_tma : split == SplitMode::batched,
           .split = split,
           .epilogue = split == SplitMode::batched ? sums_only : problem.epilogue};
 }
@@ -121,24 +133,23 @@ class Search {
   void try_tile(const Tile& tile, SplitMode split) {
     const Sm90Spec kernel = kernel_for(problem_, tile, split);
     if (!can_run(kernel)) return;
-    for (const Pairing pairing : {Pairing::none, Pairing::along_m, Pairing::along_n}) {
-      // A cluster holds either a pair or the parts of one tile.
-      if (split == SplitMode::cluster ? pairing != Pairing::none : pairing != request_.pairing.value_or(pairing))
-        continue;
-      for (const int parts : part_counts(kernel, pairing)) consider({Family::sm90, kernel, pairing, parts});
+    // A cluster holds either a patch or the parts of one tile.
+    const std::optional<Patch> fixed = split == SplitMode::cluster ? Patch{} : request_.patch;
+    for (const Patch patch : fixed ? std::span(&*fixed, 1) : std::span<const Patch>(kPatches)) {
+      for (const int parts : part_counts(kernel, patch)) consider({Family::sm90, kernel, patch, parts});
     }
   }
 
-  std::vector<int> part_counts(const Sm90Spec& kernel, Pairing pairing) const {
+  std::vector<int> part_counts(const Sm90Spec& kernel, Patch patch) const {
     if (kernel.split == SplitMode::none) return {1};
-    const int64_t most = lesser<int64_t>(steps_, kernel.split == SplitMode::cluster ? kMaxClusterParts : kMaxParts);
+    const int64_t most = lesser<int64_t>(steps_, kernel.split == SplitMode::cluster ? kMaxCluster : kMaxParts);
     if (parts_ != 0) return parts_ <= most ? std::vector{parts_} : std::vector<int>{};
     // Beyond a few parts, the only count worth trying is the one that fills the GPU once.
     const TileCounts tiles = count_tiles(kernel, problem_.matrices, problem_.m, problem_.n, problem_.k);
-    const int64_t filling = lesser(most, resident_clusters(device_, pair_size(pairing)) / tiles.units(pairing, 1));
+    const int64_t filling = lesser(most, device_.resident_clusters.at(patch.blocks()) / tiles.units(patch, 1));
     std::vector<int> counts;
-    for (int parts = 2; parts <= lesser<int64_t>(most, kMaxClusterParts); ++parts) counts.push_back(parts);
-    if (filling > kMaxClusterParts) counts.push_back(static_cast<int>(filling));
+    for (int parts = 2; parts <= lesser<int64_t>(most, kMaxCluster); ++parts) counts.push_back(parts);
+    if (filling > kMaxCluster) counts.push_back(static_cast<int>(filling));
     return counts;
   }
 

@@ -7,7 +7,4 @@ namespace tgemm {
 // Microseconds that the plan should take. Only its order among the plans of one problem matters.
 double modelled_time(const Problem& problem, const Plan& plan, const DeviceFacts& device);
 
-// How many clusters of `size` blocks run at once.
-int resident_clusters(const DeviceFacts& device, int size);
-
 }  // namespace tgemm

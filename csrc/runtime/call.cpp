@@ -94,22 +94,22 @@ BatchShape Call::batch_shape() const {
 EpilogueParams Call::epilogue_params() const {
   const bool up_aligned = !epilogue.gated || out_columns() * bytes_of(epilogue.c) % kVectorBytes == 0;
   const int quad_bytes = lesser(kQuad * bits_of(epilogue.out) / 8, kVectorBytes);
-  return {view(kOut),
-          view(kC),
-          view(kBias),
-          view(kScaleA),
-          view(kScaleB),
-          view(kZeroA),
-          view(kBSums),
-          view(kOutScale),
-          view(kOutZero),
-          factor_of(alpha, epilogue.exact),
-          factor_of(beta, epilogue.exact),
-          batch_shape(),
-          static_cast<uint32_t>(m),
-          static_cast<uint32_t>(out_columns()),
-          tensors[kC].column_stride == 1 && rows_aligned(kC, kVectorBytes) && up_aligned,
-          tensors[kOut].column_stride == 1 && rows_aligned(kOut, quad_bytes)};
+  return {.batch = batch_shape(),
+          .m = static_cast<uint32_t>(m),
+          .n = static_cast<uint32_t>(out_columns()),
+          .c_in_vectors = tensors[kC].column_stride == 1 && rows_aligned(kC, kVectorBytes) && up_aligned,
+          .out_in_quads = tensors[kOut].column_stride == 1 && rows_aligned(kOut, quad_bytes),
+          .alpha = factor_of(alpha, epilogue.exact),
+          .beta = factor_of(beta, epilogue.exact),
+          .out = view(kOut),
+          .c = view(kC),
+          .bias = view(kBias),
+          .scale_a = view(kScaleA),
+          .scale_b = view(kScaleB),
+          .zero_a = view(kZeroA),
+          .b_sums = view(kBSums),
+          .out_scale = view(kOutScale),
+          .out_zero = view(kOutZero)};
 }
 
 std::array<Call, 2> Call::halves() const {

@@ -28,9 +28,10 @@ Gpu::Gpu(int index) {
     TGEMM_DRIVER(cuDeviceGetAttribute, &value, which, device_);
     return value;
   };
-  facts_.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                        attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  facts_.multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  architecture_ = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                  attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  facts_.architecture = architecture_;
+  facts_.resident_clusters[1] = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 }
 
 void Gpu::bind_thread() const {
@@ -41,22 +42,27 @@ void Gpu::bind_thread() const {
   TGEMM_DRIVER(cuCtxSetCurrent, context);
 }
 
-int Gpu::resident_pairs(const Kernel& kernel, int threads) {
-  int pairs = resident_pairs_;
-  if (pairs == 0) {
-    CUlaunchAttribute pair{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value = {.clusterDim = {2, 1, 1}}};
-    const auto shared_bytes = static_cast<unsigned>(kernel.shared_bytes);
-    const CUlaunchConfig config{2, 1, 1, static_cast<unsigned>(threads), 1, 1, shared_bytes, nullptr, &pair, 1};
-    TGEMM_DRIVER(cuOccupancyMaxActiveClusters, &pairs, kernel.function, &config);
-    resident_pairs_ = pairs;
-  }
-  return pairs;
+const DeviceFacts& Gpu::facts() {
+  std::call_once(facts_known_, [&] {
+    if (architecture_ != 90) return;
+    // The occupancy query needs a kernel. Any will do that takes as much shared memory as a Hopper block.
+    Slot probe;
+    fill(probe, empty_kernel_source(), Sm90Memory::kCapacity);
+    for (unsigned size = 2; size <= kMaxCluster; ++size) {
+      CUlaunchAttribute cluster{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value = {.clusterDim = {size, 1, 1}}};
+      const CUlaunchConfig config{size, 1, 1, kWarpgroupThreads, 1, 1, Sm90Memory::kCapacity, nullptr, &cluster, 1};
+      TGEMM_DRIVER(cuOccupancyMaxActiveClusters, &facts_.resident_clusters.at(size), probe.kernel.function, &config);
+    }
+    if (getenv("SHOW"))
+      for (int c : facts_.resident_clusters) fprintf(stderr, "clusters %d\n", c);
+  });
+  return facts_;
 }
 
 void Gpu::fill(Slot& slot, const Source& source, int shared_bytes) const {
   const std::lock_guard lock(slot.loading);
   if (slot.ready) return;
-  const Binary binary = compile(source.text, facts_.architecture);
+  const Binary binary = compile(source.text, architecture_);
 
   // Loading allocates device memory, which a graph capture on any thread would otherwise forbid.
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;

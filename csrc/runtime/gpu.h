@@ -23,7 +23,10 @@ class Gpu {
  public:
   static Gpu& at(int index);
 
-  const DeviceFacts& facts() const { return facts_; }
+  int architecture() const { return architecture_; }
+
+  // The thread must be bound.
+  const DeviceFacts& facts();
 
   // Driver calls fail on a thread that has not used CUDA yet, until it has a context.
   void bind_thread() const;
@@ -35,9 +38,6 @@ class Gpu {
     if (!slot.ready.load(std::memory_order_acquire)) fill(slot, source_of(spec), shared_bytes_of(spec));
     return slot.kernel;
   }
-
-  // How many pairs of the Hopper kernel's blocks run at once. Each takes a whole SM, so any of the kernels will do.
-  int resident_pairs(const Kernel& kernel, int threads);
 
  private:
   struct Slot {
@@ -79,8 +79,9 @@ class Gpu {
   void fill(Slot& slot, const Source& source, int shared_bytes) const;
 
   CUdevice device_ = 0;
+  int architecture_ = 0;
+  std::once_flag facts_known_;
   DeviceFacts facts_;
-  std::atomic<int> resident_pairs_{0};
   std::shared_mutex tables_mutex_;
   std::tuple<Table<Sm90Spec>, Table<ReduceSpec>, Table<RepackSpec>, Table<QuantizeSpec>> tables_;
 };

@@ -34,6 +34,14 @@ struct WorkspaceShape {
         part_stride(call.matrices() * call.m * row_pitch),
         bytes(plan.parts * part_stride * bytes_of(call.epilogue.accumulator)) {}
 
+  // A call whose output is this workspace, with one batch dimension for the parts of all matrices.
+  Call as_output(const Call& product, const c10::DataPtr& memory, int parts) const {
+    Call call{.m = product.m, .n = row_pitch, .epilogue = {.out = product.epilogue.accumulator}};
+    call.tensors[kOut] = {reinterpret_cast<uintptr_t>(memory.get()), call.epilogue.out, row_pitch, 1};
+    call.batch.emplace_back(BatchDim{parts * product.matrices()}).stride[kOut] = call.m * row_pitch;
+    return call;
+  }
+
   // The call of a reduce over this workspace.
   Call as_partials(Call call, const c10::DataPtr& memory, int parts) const {
     call.tensors[kA] = {reinterpret_cast<uintptr_t>(memory.get()), call.epilogue.accumulator, row_pitch, 1};
@@ -43,57 +51,64 @@ struct WorkspaceShape {
   }
 };
 
-OperandParams operand_params(const Call& call, Slot slot, bool one_reader) {
-  OperandParams params{.read_once = one_reader};
+// `half_rows` is the tile's size along the operand's rows: of each half, for a gated weight.
+void describe_operand(const Call& call, Slot slot, Major major, int64_t rows, int half_rows, bool one_reader,
+                      OperandMaps& maps, OperandParams& params) {
+  params.rows = static_cast<uint32_t>(rows);
   for (size_t i = 0; i < call.batch.size(); ++i) {
     const bool broadcast = call.batch[i].stride[slot] == 0;
     params.batch_mask.at[i] = broadcast ? 0 : ~0U;
-    if (broadcast) params.read_once = false;
+    if (broadcast) one_reader = false;
   }
-  return params;
+  constexpr uint64_t kPolicies[] = {0x1000000000000000, 0x12F0000000000000, 0x16F0000000000000, 0x10F0000000000000,
+                                    0x14F0000000000000};
+  params.policy = kPolicies[one_reader ? knob("SPOL", 1) : knob("POL", 0)];
+  const int whole_rows = major == Major::k ? half_rows : kMnMajorBox;
+  const int edge_rows = major == Major::k ? static_cast<int>(rows % half_rows) : 0;
+  if (edge_rows != 0) maps.edge = operand_map(call, slot, major, edge_rows, one_reader);
+  maps.whole = edge_rows == rows ? maps.edge : operand_map(call, slot, major, whole_rows, one_reader);
 }
 
-Sm90Params params_of(const Call& call, const Plan& plan) {
+Sm90Params params_of(const Call& call, const Plan& plan, const DeviceFacts& device) {
   const Sm90Spec& spec = plan.kernel;
-  const Tile& tile = spec.tile;
   const TileCounts tiles = tiles_of(call, plan);
-  const bool a_shared = plan.pairing == Pairing::along_n;
-  const bool b_shared = plan.pairing == Pairing::along_m;
-
-  // With few rows, TMA brings those alone. wgmma multiplies whatever the rest of the stage holds, and the epilogue
-  // drops those rows of the result.
-  const int a_boxes = boxes_per_tile(tile.m, spec.a_major, 1, a_shared);
-  const int a_rows = a_boxes == 1 && spec.a_major == Major::k && knob("SHORT", 1)
-                         ? static_cast<int>(lesser<int64_t>(tile.m, call.m))
-                         : tile.m;
-  const int b_boxes = boxes_per_tile(tile.n, spec.b_major, spec.epilogue.halves(), b_shared);
+  // A kernel that leaves the epilogue to `reduce` covers the whole product, gated or not.
+  const int64_t columns = call.n / spec.epilogue.halves();
+  // The blocks of a cluster split have one unit each.
+  const int64_t most_clusters =
+      spec.split == SplitMode::cluster ? kMaxIndex : device.resident_clusters.at(plan.patch.blocks());
 
   Sm90Params params{};
-  params.a_map = operand_map(call, kA, spec.a_major, a_rows / a_boxes);
-  params.b_map = operand_map(call, kB, spec.b_major, tile.n / b_boxes);
-  if (spec.tma_store) params.out_map = out_map(call, panel_row_bytes(spec.epilogue.out, spec.out_columns()));
-  params.schedule = make_schedule(tiles, plan.pairing, plan.parts, knob("BAND", kBandRows) / tile.m);
-  params.a = operand_params(call, kA, knob("EVICT", 1) && tiles.unit_columns(plan.pairing) == 1);
-  params.b = operand_params(call, kB, knob("EVICT", 1) && tiles.unit_rows(plan.pairing) == 1);
-  params.stage_bytes = (a_rows + tile.n) * kStepBytes;
-  params.prefetch_steps = b_shared ? 0 : lesser<uint32_t>(params.schedule.steps_per_part, knob("PREFETCH", 0) / tile.n);
+  params.schedule =
+      make_schedule(tiles, plan.patch, plan.parts, std::max(1, knob("BAND", kBandRows) / spec.tile.m), most_clusters);
+  describe_operand(call, kA, spec.a_major, call.m, spec.tile.m, tiles.unit_columns(plan.patch) == 1, params.a_maps,
+                   params.a);
+  describe_operand(call, kB, spec.b_major, columns, spec.out_columns(), tiles.unit_rows(plan.patch) == 1, params.b_maps,
+                   params.b);
+  if (spec.tma_store && spec.split == SplitMode::none)
+    params.out_map = out_map(call, panel_row_bytes(spec.epilogue.out, spec.out_columns()));
+  for (uint32_t column = 0; column < plan.patch.n; ++column) params.patch_row_ranks |= 1U << column * plan.patch.m;
+  params.prefetch_steps = lesser<uint32_t>(params.schedule.steps_per_part, knob("PREFETCH", 0) / spec.tile.n);
+  params.matrices = static_cast<uint32_t>(tiles.matrices);
+  if (const char* trace = getenv("TRACE")) params.trace = reinterpret_cast<int64_t*>(atol(trace));
   params.epilogue = call.epilogue_params();
-  // A kernel that leaves the epilogue to `reduce` covers the whole product, gated or not.
-  params.epilogue.n = call.n / spec.epilogue.halves();
+  params.epilogue.n = static_cast<uint32_t>(columns);
   return params;
 }
 
-Grid grid_of(Gpu& gpu, const Kernel& kernel, const Plan& plan, int64_t units) {
-  const int threads = plan.kernel.tile.threads();
-  if (plan.kernel.split == SplitMode::cluster) return {units, threads, plan.parts};
-  if (plan.pairing == Pairing::none) return {lesser<int64_t>(units, gpu.facts().multiprocessors), threads};
-  return {2 * lesser<int64_t>(units, gpu.resident_pairs(kernel, threads)), threads, 2};
+Grid grid_of(const Plan& plan, const Schedule& schedule) {
+  const auto blocks = static_cast<int>(plan.patch.blocks());
+  return {int64_t{schedule.clusters} * blocks, plan.kernel.tile.threads(),
+          plan.kernel.split == SplitMode::cluster ? plan.parts : blocks};
 }
 
-void launch(Stream& stream, const Call& call, const Plan& plan) {
+void launch(Stream& stream, const Call& call, Plan plan) {
+  plan.kernel.variant = knob("VAR", 0);
+  if (knob("DIRECT", 0)) plan.kernel.tma_store = false;
+  plan.kernel.max_stages = knob("STAGES", 24);
   const Kernel& kernel = stream.gpu().kernel(plan.kernel);
-  Sm90Params params = params_of(call, plan);
-  const Grid grid = grid_of(stream.gpu(), kernel, plan, params.schedule.units);
+  Sm90Params params = params_of(call, plan, stream.gpu().facts());
+  const Grid grid = grid_of(plan, params.schedule);
   if (!uses_workspace(plan)) return stream.launch(kernel, grid, &params);
 
   const WorkspaceShape shape(call, plan);
@@ -101,11 +116,13 @@ void launch(Stream& stream, const Call& call, const Plan& plan) {
   const Call partials = shape.as_partials(call, workspace, plan.parts);
   params.partials = {partials.view(kA), shape.part_stride, shape.half_pitch, static_cast<uint32_t>(plan.parts), true};
   if (plan.kernel.split == SplitMode::batched) {
+    params.out_map = out_map(shape.as_output(call, workspace, plan.parts),
+                             panel_row_bytes(plan.kernel.epilogue.out, plan.kernel.tile.n));
     stream.launch(kernel, grid, &params);
     run_reduce(stream, partials, shape.part_stride);
   } else {
     // The counters are this launch's own and are zeroed for it, so no other launch, whole or cut short, affects them.
-    const int64_t tiles = tiles_of(call, plan).units(plan.pairing, 1) * pair_size(plan.pairing);
+    const int64_t tiles = tiles_of(call, plan).units(plan.patch, 1) * plan.patch.blocks();
     const c10::DataPtr counters = stream.filled_workspace(tiles * int64_t{sizeof(uint32_t)}, 0);
     params.counters = static_cast<uint32_t*>(counters.get());
     stream.launch(kernel, grid, &params);
@@ -116,7 +133,7 @@ void launch(Stream& stream, const Call& call, const Plan& plan) {
 
 void run_sm90(Stream& stream, const Call& whole, const Plan& plan) {
   const auto too_big = [&](const Call& call) {
-    return tiles_of(call, plan).units(plan.pairing, plan.parts) > kMaxIndex / 2 ||
+    return tiles_of(call, plan).units(plan.patch, plan.parts) > kMaxIndex / kMaxCluster ||
            (uses_workspace(plan) && WorkspaceShape(call, plan).bytes > kWorkspaceLimit);
   };
   whole.for_each_slice(too_big, [&](const Call& call) { launch(stream, call, plan); });

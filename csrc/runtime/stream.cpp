@@ -2,6 +2,8 @@
 
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
+#include "runtime/knob.h"
+
 namespace tgemm {
 
 Stream::Stream(c10::Device device) : guard_(device), gpu_(Gpu::at(device.index())) {
@@ -26,7 +28,7 @@ void Stream::launch(const Kernel& kernel, const Grid& grid, void* params) {
   // Every kernel waits for the one before it by itself, so it may start early. That is defined only after a kernel.
   std::array<CUlaunchAttribute, 2> attributes{
       CUlaunchAttribute{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                        .value = {.programmaticStreamSerializationAllowed = follows_fill_ ? 0 : 1}},
+                        .value = {.programmaticStreamSerializationAllowed = follows_fill_ ? 0 : knob("PDL", 1)}},
       CUlaunchAttribute{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
                         .value = {.clusterDim = {narrow(grid.cluster), 1, 1}}}};
   const CUlaunchConfig config{narrow(grid.blocks),         1,       1,

@@ -4,64 +4,78 @@
 
 namespace tgemm {
 
+// The blocks of a cluster that need the same tile of an operand. They take turns, a step each, to load it for all.
+struct Sharers {
+  uint32_t count;
+  uint32_t own_turn;
+  uint32_t ranks;  // a bit for each
+};
+
 // Brings the tiles of one operand, kRows of M or N by one step of K, into pipeline stages. A tile of a gated weight
 // has two halves, from the gate and the up columns, so that one thread ends up with both sums of an output.
+//
+// TMA fills rows past the edge with zeros, but the whole GPU manages only about six such rows a nanosecond. So they
+// are not loaded: wgmma multiplies whatever the stage holds there, and the epilogue drops those results.
 template <int kRows, int kStepK, Major kMajor, int kHalves>
 class OperandLoader {
  public:
-  TGEMM_DEVICE OperandLoader(const TensorMap& map, const OperandParams& params, bool shared, uint32_t half_distance)
-      : map_(map),
-        params_(params),
-        policy_(ptx::l2_policy(params.read_once)),
-        half_distance_(half_distance),
-        shared_(shared) {}
+  TGEMM_DEVICE OperandLoader(const OperandMaps& maps, const OperandParams& params, const Sharers& sharers)
+      : maps_(maps), params_(params), sharers_(sharers) {}
 
-  TGEMM_DEVICE void aim(const BatchIndex& batch, uint32_t tile) {
+  // Returns how many bytes each step of this tile brings.
+  TGEMM_DEVICE uint32_t aim(const BatchIndex& batch, uint32_t tile) {
 #pragma unroll
     for (int i = 0; i < kBatchDims; ++i) batch_.at[i] = batch.at[i] & params_.batch_mask.at[i];
     first_row_ = tile * kHalfRows;
+    rows_ = min(kHalfRows, params_.rows - min(first_row_, params_.rows));
+    map_ = kMajor == Major::k && rows_ < kHalfRows ? &maps_.edge : &maps_.whole;
+    return kHalves * (kMajor == Major::k ? rows_ : round_up(rows_, kBoxRows)) * kStepBytes;
   }
 
-  TGEMM_DEVICE void load(uint32_t target, uint32_t step, uint32_t barrier) const {
-    if (shared_) {
-      constexpr int kBoxRows = kRows / boxes_per_tile(kRows, kMajor, kHalves, true);
-#pragma unroll
-      for (uint32_t first = 0; first < kRows; first += 2 * kBoxRows) {
-        const uint32_t row = first + blockIdx.x % 2 * kBoxRows;
-        if (row < kRows) ptx::tma_load_to_pair(target + row * kStepBytes, map_, box(row, step), barrier, policy_);
-      }
-    } else {
-#pragma unroll
-      for (uint32_t row = 0; row < kRows; row += kOwnBoxRows) {
-        ptx::tma_load(target + row * kStepBytes, map_, box(row, step), barrier, policy_);
-      }
+  TGEMM_DEVICE void load(uint32_t target, uint32_t step, uint32_t barrier) {
+    if (sharers_.count == 1) {
+      for_each_box(step, [&](uint32_t offset, const ptx::Box& box) {
+        ptx::tma_load(target + offset, *map_, box, barrier, params_.policy);
+      });
+      return;
     }
+    if (turn_ == sharers_.own_turn) {
+      for_each_box(step, [&](uint32_t offset, const ptx::Box& box) {
+        ptx::tma_multicast(target + offset, *map_, box, barrier, sharers_.ranks, params_.policy);
+      });
+    }
+    if (++turn_ == sharers_.count) turn_ = 0;
   }
 
-  // For a tile that is not shared.
   TGEMM_DEVICE void prefetch(uint32_t step) const {
-#pragma unroll
-    for (uint32_t row = 0; row < kRows; row += kOwnBoxRows) ptx::tma_prefetch(map_, box(row, step), policy_);
+    for_each_box(step,
+                 [&](uint32_t /*offset*/, const ptx::Box& box) { ptx::tma_prefetch(*map_, box, params_.policy); });
   }
 
  private:
   static constexpr uint32_t kHalfRows = kRows / kHalves;
-  static constexpr uint32_t kOwnBoxRows = kRows / boxes_per_tile(kRows, kMajor, kHalves, false);
+  static constexpr uint32_t kBoxRows = kMajor == Major::k ? kHalfRows : kMnMajorBox;
 
-  TGEMM_DEVICE ptx::Box box(uint32_t tile_row, uint32_t step) const {
-    const bool up = kHalves == 2 && tile_row >= kHalfRows;
-    const uint32_t row = first_row_ + tile_row + (up ? half_distance_ - kHalfRows : 0);
+  template <class Visit>
+  TGEMM_DEVICE void for_each_box(uint32_t step, Visit visit) const {
     const uint32_t k = step * kStepK;
-    return kMajor == Major::k ? ptx::Box{k, row, batch_} : ptx::Box{row, k, batch_};
+#pragma unroll
+    for (uint32_t in_tile = 0; in_tile < kRows; in_tile += kBoxRows) {
+      const uint32_t in_half = in_tile % kHalfRows;
+      const uint32_t row = first_row_ + in_half + in_tile / kHalfRows * params_.rows;
+      if (in_half >= rows_) continue;
+      visit(in_tile * kStepBytes, kMajor == Major::k ? ptx::Box{k, row, batch_} : ptx::Box{row, k, batch_});
+    }
   }
 
-  const TensorMap& map_;
+  const OperandMaps& maps_;
   const OperandParams& params_;
-  uint64_t policy_;
-  uint32_t half_distance_;
-  bool shared_;
+  Sharers sharers_;
+  uint32_t turn_ = 0;
+  const TensorMap* map_ = nullptr;
   BatchIndex batch_{};
   uint32_t first_row_ = 0;
+  uint32_t rows_ = 0;  // of each half that lie inside the operand
 };
 
 }  // namespace tgemm

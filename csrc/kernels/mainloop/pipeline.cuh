@@ -9,7 +9,14 @@ namespace tgemm {
 
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
-constexpr int kTermLoaderWarps = kWarpgroupWarps - 1;
+#if VARIANT & 8
+#define TRACE(i) \
+  if (blockIdx.x == 0 && threadIdx.x % 128 == 0) params.trace[i] = clock64()
+#else
+#define TRACE(i)
+#endif
+constexpr int kProducerWarps = 2;
+constexpr int kTermLoaderWarps = kWarpgroupWarps - kProducerWarps;
 
 template <Sm90Spec kSpec>
 struct Barriers {
@@ -24,19 +31,20 @@ struct Barriers {
   TGEMM_DEVICE static uint32_t terms_empty(uint32_t team) { return at(2 * kStages + kTeams + team); }
   TGEMM_DEVICE static uint32_t turn(uint32_t team) { return at(2 * kStages + 2 * kTeams + team); }
 
-  // By one warp.
-  TGEMM_DEVICE static void initialise(Pairing pairing) {
+  // By one thread: the instruction takes one address for a whole warp.
+  TGEMM_DEVICE static void initialise(uint32_t patch_blocks) {
     constexpr int kTeamWarps = kSpec.tile.team_warps();
-    const int lane = lane_index();
-    if (lane < kStages) {
-      ptx::mbarrier_init(stage_full(lane), 1);
-      // A producer writes into both blocks of a pair, so it waits for the consumers of both.
-      ptx::mbarrier_init(stage_empty(lane), kTeamWarps * pair_size(pairing));
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      ptx::mbarrier_init(stage_full(stage), kProducerWarps);
+      // A producer writes into other blocks of its patch, so it waits for the consumers of all.
+      ptx::mbarrier_init(stage_empty(stage), kTeamWarps * patch_blocks);
     }
-    if (lane < kTeams) {
-      ptx::mbarrier_init(terms_full(lane), kTermLoaderWarps * kWarpThreads);
-      ptx::mbarrier_init(terms_empty(lane), kTeamWarps * kWarpThreads);
-      ptx::mbarrier_init(turn(lane), kTeamWarps);
+#pragma unroll
+    for (int team = 0; team < kTeams; ++team) {
+      ptx::mbarrier_init(terms_full(team), kTermLoaderWarps * kWarpThreads);
+      ptx::mbarrier_init(terms_empty(team), kTeamWarps * kWarpThreads);
+      ptx::mbarrier_init(turn(team), kTeamWarps);
     }
     ptx::fence_mbarrier_init();
   }
@@ -56,7 +64,7 @@ class Pipeline {
   TGEMM_DEVICE uint32_t a_tile() const { return shared_address(shared_memory) + stage_ * kStageBytes; }
   TGEMM_DEVICE uint32_t b_tile() const { return a_tile() + kABytes; }
 
-  // The producer's side. Returns the barrier that counts the stage's bytes.
+  // A producer's side. Returns the barrier that counts the stage's bytes.
   TGEMM_DEVICE uint32_t claim(uint32_t bytes) const {
     ptx::mbarrier_wait(Barrier::stage_empty(stage_), lap_ ^ 1);
     ptx::mbarrier_expect_bytes(Barrier::stage_full(stage_), bytes);
@@ -65,13 +73,13 @@ class Pipeline {
 
   TGEMM_DEVICE void wait_until_full() const { ptx::mbarrier_wait(Barrier::stage_full(stage_), lap_); }
 
-  // By a whole warp: lane i tells block i of the pair.
-  TGEMM_DEVICE static void release(uint32_t stage, Pairing pairing) {
+  // By a whole warp: lane i tells block i of the patch.
+  TGEMM_DEVICE static void release(uint32_t stage, uint32_t patch_blocks) {
     const uint32_t barrier = Barrier::stage_empty(stage);
-    const int lane = lane_index();
+    const uint32_t lane = lane_index();
     if constexpr (kSpec.split == SplitMode::cluster) {
       if (lane == 0) ptx::mbarrier_arrive(barrier);
-    } else if (lane < pair_size(pairing)) {
+    } else if (lane < patch_blocks) {
       ptx::mbarrier_arrive_in_cluster(ptx::cluster_address(barrier, lane));
     }
   }

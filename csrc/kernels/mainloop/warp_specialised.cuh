@@ -1,4 +1,4 @@
-// The Hopper mainloop: one thread feeds a ring of stages through TMA, and warpgroups multiply them.
+// The Hopper mainloop: two threads feed a ring of stages through TMA, and warpgroups multiply them.
 #pragma once
 
 #include "kernels/mainloop/operand_loader.cuh"
@@ -8,34 +8,40 @@
 
 namespace tgemm {
 
-// Run by a single thread.
-template <Sm90Spec kSpec>
+// One thread's work: loading one of the two operands. A thread of its own for each shortens the time between steps,
+// which bounds a narrow tile.
+template <Sm90Spec kSpec, bool kIsB>
 TGEMM_DEVICE void produce(const Sm90Params& params) {
-  const Pairing pairing = params.schedule.pairing;
-  OperandLoader<kSpec.tile.m, kSpec.step_k(), kSpec.a_major, 1> a(params.a_map, params.a, pairing == Pairing::along_n,
-                                                                  0);
-  OperandLoader<kSpec.tile.n, kSpec.step_k(), kSpec.b_major, kSpec.epilogue.halves()> b(
-      params.b_map, params.b, pairing == Pairing::along_m, params.epilogue.n);
+  const Patch patch = params.schedule.patch;
+  const Seat seat = seat_of(params.schedule, blockIdx.x);
+  const Sharers in_row{patch.n, seat.column, params.patch_row_ranks << seat.row};
+  const Sharers in_column{patch.m, seat.row, ((1U << patch.m) - 1) << seat.column * patch.m};
+  using ALoader = OperandLoader<kSpec.tile.m, kSpec.step_k(), kSpec.a_major, 1>;
+  using BLoader = OperandLoader<kSpec.tile.n, kSpec.step_k(), kSpec.b_major, kSpec.epilogue.halves()>;
+  Select<kIsB, BLoader, ALoader> loader(kIsB ? params.b_maps : params.a_maps, kIsB ? params.b : params.a,
+                                        kIsB ? in_column : in_row);
 
   Pipeline<kSpec> pipeline;
   bool first = true;
   for (const Work work : BlockWork(params.schedule)) {
-    const BatchIndex batch = params.epilogue.batch.index(work.matrix);
-    a.aim(batch, work.tile_row);
-    b.aim(batch, work.tile_column);
+    const uint32_t bytes =
+        loader.aim(params.epilogue.batch.index(work.matrix), kIsB ? work.tile_column : work.tile_row);
     if (first) {
+      TRACE(2);
       // The kernel before may still be writing b. L2 is coherent, so fetching into it, and no further, is safe.
-      for (uint32_t i = 0; i < params.prefetch_steps; ++i) b.prefetch(work.first_step + i);
+#pragma unroll 1
+      for (uint32_t i = 0; kIsB && i < params.prefetch_steps; ++i) loader.prefetch(work.first_step + i);
       ptx::wait_for_previous_kernel();
+      TRACE(3);
       first = false;
     }
 #pragma unroll 1
     for (uint32_t step = work.first_step; step < work.first_step + work.steps; ++step) {
-      const uint32_t barrier = pipeline.claim(params.stage_bytes);
-      b.load(pipeline.b_tile(), step, barrier);
-      a.load(pipeline.a_tile(), step, barrier);
+      const uint32_t barrier = pipeline.claim(bytes);
+      loader.load(kIsB ? pipeline.b_tile() : pipeline.a_tile(), step, barrier);
       pipeline.advance();
     }
+    TRACE(4);
   }
 }
 
@@ -46,8 +52,8 @@ class Multiplier {
   static constexpr int kBlocks = kSpec.tile.blocks();
   using Accumulator = typename Atom::Fragment[kBlocks];
 
-  TGEMM_DEVICE Multiplier(Pairing pairing, uint32_t team, uint32_t warpgroup)
-      : pairing_(pairing), team_(team), a_offset_(warpgroup * kBlocks * kBlockBytes), turn_(team ^ 1) {}
+  TGEMM_DEVICE Multiplier(uint32_t patch_blocks, uint32_t team, uint32_t warpgroup)
+      : patch_blocks_(patch_blocks), team_(team), a_offset_(warpgroup * kBlocks * kBlockBytes), turn_(team ^ 1) {}
 
   TGEMM_DEVICE void multiply(Accumulator& sums, uint32_t steps) {
     // The other team's tile lies before this one in the ring. Teams never split K, so it has as many steps.
@@ -91,13 +97,13 @@ class Multiplier {
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
-      if (step > 0) pipeline_.release(in_flight, pairing_);
+      if (step > 0) pipeline_.release(in_flight, patch_blocks_);
       in_flight = pipeline_.stage();
       pipeline_.advance();
     }
     pass_turn();
     ptx::wgmma_wait<0>();
-    pipeline_.release(in_flight, pairing_);
+    pipeline_.release(in_flight, patch_blocks_);
 #pragma unroll
     for (auto& block : sums) Atom::pin(block);
   }
@@ -121,7 +127,7 @@ class Multiplier {
         ptx::wgmma_commit();
         ptx::wgmma_wait<0>();
         Atom::pin(partial);
-        if (block == kBlocks - 1) pipeline_.release(pipeline_.stage(), pairing_);
+        if (block == kBlocks - 1) pipeline_.release(pipeline_.stage(), patch_blocks_);
 #pragma unroll
         for (int i = 0; i < Atom::kRegisters; ++i) sums[block][i] += partial[i];
         Atom::pin(sums[block]);
@@ -132,7 +138,7 @@ class Multiplier {
   }
 
   Pipeline<kSpec> pipeline_;
-  Pairing pairing_;
+  uint32_t patch_blocks_;
   uint32_t team_;
   uint32_t a_offset_;
   uint32_t turn_;  // the parity to wait for: team 0 goes first

@@ -52,11 +52,19 @@ TGEMM_DEVICE bool sync_threads_any(bool vote) {
   return any != 0;
 }
 
-// Waits for the cluster's threads that have not exited, and makes their writes visible.
-TGEMM_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// The same wait without the cost of flushing this thread's writes.
+// Waits for the cluster's threads that have not exited. It orders no memory access.
 TGEMM_DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+
+// The same wait, after which each block sees what the others wrote to their own shared memory.
+TGEMM_DEVICE void sync_cluster_shared_memory() {
+#if (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208) && !(VARIANT & 16)
+  // A full release would wait for a round trip to L2.
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  meet_cluster();
+#else
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+}
 
 // Programmatic dependent launch: a kernel starts early, and touches no global memory before this wait.
 TGEMM_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

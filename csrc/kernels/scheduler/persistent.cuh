@@ -9,23 +9,21 @@ namespace tgemm {
 class BlockWork {
  public:
   TGEMM_DEVICE explicit BlockWork(const Schedule& schedule, uint32_t team = 0, uint32_t teams = 1)
-      : schedule_(schedule) {
-    const uint32_t shift = schedule.pairing == Pairing::none ? 0 : 1;
-    rank_ = blockIdx.x & shift;
-    unit_ = (blockIdx.x + team * gridDim.x) >> shift;
-    stride_ = (teams * gridDim.x) >> shift;
-  }
+      : schedule_(schedule),
+        seat_(seat_of(schedule, blockIdx.x)),
+        unit_(seat_.cluster + team * schedule.clusters),
+        stride_(teams * schedule.clusters) {}
 
   struct End {};
   TGEMM_DEVICE BlockWork begin() const { return *this; }
   TGEMM_DEVICE static End end() { return {}; }
   TGEMM_DEVICE bool operator!=(End /*end*/) const { return unit_ < schedule_.units; }
   TGEMM_DEVICE void operator++() { unit_ += stride_; }
-  TGEMM_DEVICE Work operator*() const { return locate(schedule_, unit_, rank_); }
+  TGEMM_DEVICE Work operator*() const { return locate(schedule_, unit_, seat_); }
 
  private:
   const Schedule& schedule_;
-  uint32_t rank_;
+  Seat seat_;
   uint32_t unit_;
   uint32_t stride_;
 };
