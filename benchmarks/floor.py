@@ -1,11 +1,11 @@
 """The least time that a product can take, from two ceilings measured on this GPU."""
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import torch
 
-from benchmarks.timing import input_sets, race
+from benchmarks.timing import Contender, input_sets, race
 from benchmarks.workloads import KINDS, Shape, rand
 
 # Deep, and a whole number of waves on 132 SMs.
@@ -17,7 +17,9 @@ PEAK_KIND = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn:
 def bytes_per_microsecond() -> float:
     """Of a device copy, counting what it reads and what it writes."""
     source, target = rand(256 << 20), rand(256 << 20)
-    return 2 * source.nbytes / race({"copy": torch.Tensor.copy_}, [(target, source)])["copy"]
+    # In a graph, copy_ goes to a copy engine, which can be slower than a kernel that moves the same bytes.
+    copies: dict[str, Contender] = {"engine": target.copy_, "kernel": partial(torch.neg, out=target)}
+    return 2 * source.nbytes / min(race(copies, [(source,)]).values())
 
 
 @cache

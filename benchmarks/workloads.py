@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -96,7 +97,7 @@ def fp8(rowwise: bool, fast: bool) -> Kind:
         rows, columns = (shape.m, shape.n) if rowwise else (1, 1)
         return Work(
             lambda: (*layer(shape, FP8), scales(rows, 1), scales(1, columns)),
-            {"scaled_mm": lambda *inputs: torch._scaled_mm(*inputs, out_dtype=BF16, use_fast_accum=fast)},
+            {"scaled_mm": partial(torch._scaled_mm, out_dtype=BF16, use_fast_accum=fast)},
             lambda a, b, scale_a, scale_b: product(a, b) * scale_a * scale_b,
             1e-2 if fast else 4e-3,
             ("scale_a", "scale_b"),
@@ -115,7 +116,7 @@ def fp8_block(shape: Shape) -> Work:
 
     return Work(
         lambda: (*layer(shape, FP8), scales(k // 128, m).T, scales(n // 128, k // 128).T),
-        {"scaled_mm": lambda *inputs: torch._scaled_mm(*inputs, out_dtype=BF16)},
+        {"scaled_mm": partial(torch._scaled_mm, out_dtype=BF16)},
         exact,
         4e-3,
         ("scale_a", "scale_b"),

@@ -25,7 +25,8 @@ PATCHES = ["1x1", "2x1", "1x2", "2x2", "3x1", "1x4"]
 SPLIT_MODES = ["serial", "batched", "cluster"]
 
 # The planner's menu: (M, N, teams).
-TILES = [(64, 16, 1), (64, 32, 1), (64, 48, 1), (64, 64, 1), (64, 128, 1), (64, 256, 1), (128, 64, 1), (128, 128, 1), (128, 192, 1), (128, 256, 1), (192,128,1), (192,192,1), (256, 128, 1), (256,192,1), (128, 128, 2), (64,256,2)]  # fmt: skip
+TILES = [(64, n, 1) for n in (32, 48, 64, 96, 128)] + [(128, n, 1) for n in (64, 96, 128, 192, 224, 256)]
+TILES += [(192, 128, 1), (192, 192, 1), (256, 128, 1), (128, 128, 2), (128, 160, 2), (128, 192, 2)]
 
 
 def each(name, values):
@@ -51,6 +52,17 @@ def whole(*shape, dtype=BF16, limit=2):
 
 def powers_of_two(*shape, dtype=F32):
     return (2.0 ** torch.randint(-2, 2, shape)).to(dtype)
+
+
+def meta(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def explain(m, n, k, dtype=BF16, layout="nt", **arguments):
+    """The plan on an H100, without one."""
+    a = meta(m, k, dtype=dtype) if layout[0] == "n" else meta(k, m, dtype=dtype).t()
+    b = meta(k, n, dtype=dtype) if layout[1] == "n" else meta(n, k, dtype=dtype).t()
+    return torch_gemm.explain(a, b, arch="sm_90", **arguments)
 
 
 def poisoned(*shape, dtype):

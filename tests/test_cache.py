@@ -1,17 +1,18 @@
 """The kernel cache. None of this needs a GPU."""
 
+import shutil
 import stat
+from pathlib import Path
 
 import pytest
-import torch
-from support import BF16, finish, start_python
+from support import explain, finish, start_python
 
 import torch_gemm
 
 COMPILE = """
 import hashlib, torch, torch_gemm
 a = torch.empty(256, 256, dtype=torch.bfloat16, device="meta")
-kernel = torch_gemm.explain(a, a, arch="sm_90").compile()
+kernel = torch_gemm.explain(a, a.t(), arch="sm_90").compile()
 assert kernel.cubin.startswith(b"\\x7fELF")
 print(hashlib.sha1(kernel.cubin).hexdigest())
 """
@@ -25,9 +26,8 @@ def cache(tmp_path, monkeypatch):
 
 def compile_counting(**arguments):
     """A kernel, and whether it was "compiled" or "loaded"."""
-    a = torch.empty(256, 256, dtype=BF16, device="meta")
     before = torch_gemm.cache_info()
-    kernel = torch_gemm.explain(a, a, arch="sm_90", **arguments).compile()
+    kernel = explain(256, 256, 256, **arguments).compile()
     after = torch_gemm.cache_info()
     return kernel, {(1, 0): "compiled", (0, 1): "loaded"}[
         after.compiled - before.compiled, after.loaded - before.loaded
@@ -51,6 +51,16 @@ def test_a_damaged_entry_is_compiled_again(cache, damage):
     again, source = compile_counting()
     assert (again.cubin, source) == (kernel.cubin, "compiled")
     assert compile_counting()[1] == "loaded"
+
+
+def test_a_changed_header_is_compiled_again(cache, tmp_path):
+    compile_counting()
+    package = shutil.copytree(Path(torch_gemm.__file__).parent, tmp_path / "torch_gemm")
+    count = COMPILE + "print(torch_gemm.cache_info().compiled)"
+    assert finish(start_python(count, PYTHONPATH=str(tmp_path)))[0].split()[-1] == "0"
+    library = package / "_C.abi3.so"
+    library.write_bytes(library.read_bytes().replace(b"// Activations.", b"// ACTIVATIONS."))
+    assert finish(start_python(count, PYTHONPATH=str(tmp_path)))[0].split()[-1] == "1"
 
 
 def test_eight_processes_at_once(cache):

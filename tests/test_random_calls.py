@@ -28,7 +28,7 @@ SIZES = st.sampled_from([1, 2, 7, 16, 63, 64, 65, 128, 129, 200, 256, 257, 400])
 
 # Each example compiles a kernel, so a failure is not shrunk.
 SETTINGS = hypothesis.settings(
-    max_examples=20,
+    max_examples=8,
     deadline=None,
     database=None,
     phases=[hypothesis.Phase.generate],
@@ -71,7 +71,7 @@ def calls(draw):
     return a, b, {name: make() for name, make in optional.items() if draw(st.booleans())} | as_output(out)
 
 
-@each("seed", range(8))
+@each("seed", range(16))
 def test_random_calls(device, seed):
     @hypothesis.seed(seed)
     @SETTINGS

@@ -40,7 +40,6 @@ struct Sm90Spec {
   SplitMode split = SplitMode::none;
   uint8_t max_stages = 24;  // the pipeline has as many as fit, up to this
   EpilogueSpec epilogue;
-  uint16_t variant = 0;
 
   constexpr bool operator==(const Sm90Spec&) const = default;
 
@@ -93,7 +92,7 @@ struct OperandMaps {
 struct OperandParams {
   uint32_t rows;          // M, or the N of one half
   BatchIndex batch_mask;  // all ones, or 0 along a dimension that the operand broadcasts
-  uint64_t policy;
+  bool streamed;          // all who want these bytes want them at one time, so L2 may drop them first
 };
 
 struct Sm90Params {
@@ -102,9 +101,9 @@ struct Sm90Params {
   Schedule schedule;
   OperandParams a, b;
   uint32_t patch_row_ranks;  // a bit for each block in the first row of a patch
-  uint32_t prefetch_steps;
+
   uint32_t matrices;
-  int64_t* trace;
+
   EpilogueParams epilogue;
   Partials partials;
   uint32_t* counters;  // serial split-K: how many parts of each tile have arrived

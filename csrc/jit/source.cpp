@@ -73,23 +73,20 @@ std::string wgmma_wrapper(const Sm90Spec& spec) {
 
 Source source_of(const Sm90Spec& spec) {
   const Tile& tile = spec.tile;
-  Source source =
-      Entry{
-          .name = str("tgemm_sm90_", name_of(spec.a), "_", tile.m, "x", tile.n, tile.teams == 2 ? "_pingpong" : "",
-                      spec.split == SplitMode::none ? "" : "_" + name_of(spec.split), label(spec.epilogue)),
-          .header = "sm90_gemm.cuh",
-          .kind = "Sm90",
-          .spec = str("{.tile = {", tile.m, ", ", tile.n, ", ", int{tile.warpgroups}, ", ", int{tile.teams},
-                      "}, .a = ", code(spec.a), ", .b = ", code(spec.b), ", .a_major = Major::", name_of(spec.a_major),
-                      ", .b_major = Major::", name_of(spec.b_major), ", .promote = ", code(spec.promote),
-                      ", .tma_store = ", code(spec.tma_store), ", .split = SplitMode::", name_of(spec.split),
-                      ", .max_stages = ", int{spec.max_stages}, ", .epilogue = ", code(spec.epilogue), "}"),
-          .launch_bounds = str(tile.threads(), ", 1"),
-          .body = "Sm90Gemm<kKernel, Instruction>::run",
-          .preamble = wgmma_wrapper(spec)}
-          .source();
-  source.text = str("#define VARIANT ", spec.variant, "\n", source.text);
-  return source;
+  return Entry{
+      .name = str("tgemm_sm90_", name_of(spec.a), "_", tile.m, "x", tile.n, tile.teams == 2 ? "_pingpong" : "",
+                  spec.split == SplitMode::none ? "" : "_" + name_of(spec.split), label(spec.epilogue)),
+      .header = "sm90_gemm.cuh",
+      .kind = "Sm90",
+      .spec = str("{.tile = {", tile.m, ", ", tile.n, ", ", int{tile.warpgroups}, ", ", int{tile.teams},
+                  "}, .a = ", code(spec.a), ", .b = ", code(spec.b), ", .a_major = Major::", name_of(spec.a_major),
+                  ", .b_major = Major::", name_of(spec.b_major), ", .promote = ", code(spec.promote),
+                  ", .tma_store = ", code(spec.tma_store), ", .split = SplitMode::", name_of(spec.split),
+                  ", .max_stages = ", int{spec.max_stages}, ", .epilogue = ", code(spec.epilogue), "}"),
+      .launch_bounds = str(tile.threads(), ", 1"),
+      .body = "Sm90Gemm<kKernel, Instruction>::run",
+      .preamble = wgmma_wrapper(spec)}
+      .source();
 }
 
 Source empty_kernel_source() { return {"tgemm_empty", "extern \"C\" __global__ void tgemm_empty() {}\n"}; }
@@ -99,7 +96,7 @@ Source source_of(const ReduceSpec& spec) {
                .header = "reduce.cuh",
                .kind = "Reduce",
                .spec = str("{", code(spec.epilogue), "}"),
-               .launch_bounds = "kReduceThreads",
+               .launch_bounds = "kReduceThreads, 1",
                .body = "reduce<kKernel>"}
       .source();
 }

@@ -9,7 +9,7 @@
 #include "kernels/epilogue/term_table.cuh"
 #include "kernels/mainloop/warp_specialised.cuh"
 #include "kernels/split_k/cluster.cuh"
-#include "kernels/split_k/workspace.cuh"
+#include "kernels/split_k/serial.cuh"
 
 namespace tgemm {
 
@@ -17,24 +17,22 @@ template <Sm90Spec kSpec, class Instruction>
 class Sm90Gemm {
  public:
   TGEMM_DEVICE static void run(const Sm90Params& params) {
-    if (threadIdx.x == 0) {
-      TRACE(0);
-    }
     const int warp = warp_index();
-    set_up(params, warp);
-    if (threadIdx.x == 0) {
-      TRACE(1);
-    }
+
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters>();
       if (warp >= kConsumerWarps + kProducerWarps) {
+        join_block(params);
         load_terms(params);
       } else if (warp == kConsumerWarps) {
-        if (ptx::elect_lane()) produce<kSpec, true>(params);
+        produce<kSpec, true>(params);
       } else {
-        if (ptx::elect_lane()) produce<kSpec, false>(params);
+        produce<kSpec, false>(params);
       }
     } else {
+      if (warp == 1 && ptx::elect_lane()) prefetch_maps(params);
+      if (warp == 0 && ptx::elect_lane()) Barrier::initialise(params.schedule.patch_blocks.value);
+      join_block(params);
       if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
       consume(params, warp / kTeamWarps, warp % kTeamWarps);
     }
@@ -71,18 +69,11 @@ class Sm90Gemm {
     return Table(shared_memory + kFirst + team * kBytes);
   }
 
-  // Touches no tensor, so it overlaps the kernel before.
-  TGEMM_DEVICE static void set_up(const Sm90Params& params, int warp) {
-    if (warp == kConsumerWarps && ptx::elect_lane()) {
-      ptx::prefetch_tensor_map(params.b_maps.whole);
-      ptx::prefetch_tensor_map(params.a.rows < kSpec.tile.m ? params.a_maps.edge : params.a_maps.whole);
-      if constexpr (kSpec.tma_store) ptx::prefetch_tensor_map(params.out_map);
-    }
-    const uint32_t patch_blocks = params.schedule.patch_blocks.value;
-    if (warp == 0 && ptx::elect_lane()) Barrier::initialise(patch_blocks);
-    __syncthreads();
-    if (patch_blocks > 1) ptx::meet_cluster();
-    ptx::let_next_kernel_start();
+  TGEMM_DEVICE static void prefetch_maps(const Sm90Params& params) {
+    ptx::prefetch_tensor_map(params.b_maps.whole);
+    ptx::prefetch_tensor_map(params.a_maps.whole);
+    ptx::prefetch_tensor_map(params.a_maps.edge);
+    if constexpr (kSpec.tma_store) ptx::prefetch_tensor_map(params.out_map);
   }
 
   TGEMM_DEVICE static void load_terms(const Sm90Params& params) {
@@ -122,22 +113,11 @@ class Sm90Gemm {
     for (const Work work : BlockWork(params.schedule, team, kTeams)) {
       typename Mainloop::Accumulator sums;
 
-#if VARIANT & 8
-      if (threadIdx.x < 32 && tiles_done++ == 0) {
-        ptx::mbarrier_wait(Barrier::stage_full(0), 0);
-        TRACE(5);
-      }
-#endif
       mainloop.multiply(sums, work.steps);
-      if (threadIdx.x == 0) {
-        TRACE(6);
-      }
 
       Place tile = place_of(params, work);
       if constexpr (kHasTerms) ptx::mbarrier_wait(Barrier::terms_full(team), tiles_done++ % 2);
-      if constexpr (kSpec.split == SplitMode::batched && !kSpec.tma_store) {
-        leave_in_workspace<kSpec>(sums, params, work, tile, team_warp);
-      } else if constexpr (kSpec.split == SplitMode::serial) {
+      if constexpr (kSpec.split == SplitMode::serial) {
         meet_in_workspace<kSpec>(sums, params, work, tile, team_warp, terms);
       } else if constexpr (kSpec.split == SplitMode::cluster) {
         meet_in_cluster<kSpec>(sums, params, work, tile, team_warp, terms);
@@ -154,15 +134,9 @@ class Sm90Gemm {
       if constexpr (kHasTerms) ptx::mbarrier_arrive(Barrier::terms_empty(team));
     }
 
-    if (threadIdx.x == 0) {
-      TRACE(7);
-    }
     // A block's shared memory must outlive the stores that read it, and the other blocks' use of it.
     if (kSpec.tma_store && lane_index() == 0) ptx::tma_store_wait<0>();
     if (kSpec.split == SplitMode::cluster || patch_blocks > 1) ptx::meet_cluster();
-    if (threadIdx.x == 0) {
-      TRACE(8);
-    }
   }
 };
 

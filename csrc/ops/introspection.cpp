@@ -8,7 +8,6 @@
 #include "ops/operators.h"
 #include "plan/plan_text.h"
 #include "runtime/gemm.h"
-#include "runtime/knob.h"
 
 namespace tgemm {
 namespace {
@@ -47,11 +46,7 @@ void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void compile_plan(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto [plan, device] = explained(arguments_of(op, *stack));
-  Sm90Spec spec = plan.kernel;
-  spec.variant = knob("VAR", 0);
-  if (knob("DIRECT", 0)) spec.tma_store = false;
-  spec.max_stages = knob("STAGES", 24);
-  const Binary binary = compile(source_of(spec).text, device.architecture);
+  const Binary binary = compile(source_of(plan.kernel).text, device.architecture);
   const at::Tensor cubin = at::empty({static_cast<int64_t>(binary.cubin.size())}, at::kByte);
   std::copy(binary.cubin.begin(), binary.cubin.end(), cubin.mutable_data_ptr<uint8_t>());
   return_from(op, *stack, cubin, binary.log);

@@ -1,92 +1,17 @@
 #include <cmath>
-#include <limits>
 #include <span>
 #include <stdexcept>
 #include <vector>
 
-#include "plan/plan.h"
+#include "plan/menu.h"
 #include "plan/time_model.h"
 
 namespace tgemm {
 namespace {
 
-// Each entry is a kernel to compile, and one more for each split mode that it is marked for.
-struct MenuEntry {
-  Tile tile;
-  bool splits_in_cluster = false;
-  bool splits_in_batches = false;
-};
-
-constexpr MenuEntry kMenu[] = {
-    {{64, 16, 1, 1}},
-    {{64, 32, 1, 1}},
-    {{64, 48, 1, 1}},
-    {{64, 64, 1, 1}, true, true},
-    {{64, 96, 1, 1}},
-    {{64, 80, 1, 1}},
-    {{64, 160, 1, 1}},
-    {{64, 192, 1, 1}},
-    {{128, 80, 2, 1}},
-    {{128, 112, 2, 1}},
-    {{128, 144, 2, 1}},
-    {{256, 64, 2, 1}},
-    {{192, 96, 3, 1}},
-    {{64, 112, 1, 1}},
-    {{64, 128, 1, 1}, true, true},
-    {{64, 224, 1, 1}},
-    {{64, 256, 1, 1}},
-    {{128, 32, 2, 1}},
-    {{128, 48, 2, 1}},
-    {{128, 64, 2, 1}},
-    {{128, 96, 2, 1}},
-    {{128, 128, 2, 1}, true, true},
-    {{128, 160, 2, 1}},
-    {{128, 192, 2, 1}},
-    {{128, 224, 2, 1}},
-    {{128, 256, 2, 1}, true, true},
-    {{192, 128, 3, 1}},
-    {{192, 192, 3, 1}},
-    {{256, 128, 2, 1}},
-    {{256, 160, 2, 1}},
-    {{256, 192, 2, 1}},
-    {{64, 128, 1, 2}},
-    {{64, 256, 1, 2}},
-    {{128, 64, 1, 2}},
-    {{128, 128, 1, 2}},
-    {{128, 160, 1, 2}},
-    {{128, 192, 1, 2}},
-};
-
+// Larger patches leave SMs idle. They pay only where K is split finely enough to fill those that remain.
 constexpr Patch kPatches[] = {{1, 1}, {2, 1}, {1, 2}};
-
-Sm90Spec kernel_for(const Problem& problem, const Tile& tile, SplitMode split) {
-  // Under batched split-K the epilogue belongs to the reduce kernel, so all epilogues share one main kernel.
-  const EpilogueSpec sums_only{
-      .accumulator = problem.epilogue.accumulator, .out = problem.epilogue.accumulator, .exact = is_integer(problem.a)};
-  return {.tile = tile,
-          .a = problem.a,
-          .b = problem.b,
-          .a_major = problem.a_major,
-          .b_major = problem.b_major,
-          .promote = is_fp8(problem.a) && !problem.request.fast_accum,
-          .tma_store = split == SplitMode::none ? problem.out_takes_tma : split == SplitMode::batched,
-          .split = split,
-          .epilogue = split == SplitMode::batched ? sums_only : problem.epilogue};
-}
-
-bool fits_in_registers(const Sm90Spec& kernel) {
-  const Tile& tile = kernel.tile;
-  const int sums = (tile.blocks() + int{kernel.promote}) * tile.n / 2;
-  return sums <= (tile.consumers() == 3 ? 128 : 192);
-}
-
-bool can_run(const Sm90Spec& kernel) {
-  const int columns = kernel.out_columns();
-  const bool whole_boxes = kernel.b_major == Major::k || columns % kMnMajorBox == 0;
-  const bool whole_panels = columns % 16 == 0 && columns * bits_of(kernel.epilogue.out) % (8 * kVectorBytes) == 0;
-  const bool splittable = kernel.split == SplitMode::none || kernel.tile.teams == 1;
-  return whole_boxes && whole_panels && splittable && fits_in_registers(kernel) && Sm90Memory(kernel).stages >= 3;
-}
+constexpr Patch kSplitPatches[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
 
 // The parts that the request fixes, or 0.
 int fixed_parts(const Problem& problem, int64_t steps) {
@@ -113,7 +38,7 @@ class Search {
         parts_(fixed_parts(problem, steps_)) {}
 
   Plan best() {
-    for (const MenuEntry& entry : kMenu) {
+    for (const MenuEntry& entry : menu()) {
       if (parts_ <= 1) try_tile(entry.tile, SplitMode::none);
       if (parts_ == 1) continue;
       for (const SplitMode split : {SplitMode::cluster, SplitMode::batched, SplitMode::serial}) {
@@ -127,29 +52,44 @@ class Search {
   bool may_split(const MenuEntry& entry, SplitMode split) const {
     // Serial split-K is batched split-K with one block doing all of a tile's adding, so it runs only on request.
     if (request_.split == SplitMode::none ? split == SplitMode::serial : split != request_.split) return false;
-    return request_.tile_m != 0 || (split == SplitMode::cluster ? entry.splits_in_cluster : entry.splits_in_batches);
+    const bool asked = request_.tile_m != 0 || request_.split != SplitMode::none;
+    return asked || (split == SplitMode::cluster ? entry.cluster : entry.batched);
   }
 
   void try_tile(const Tile& tile, SplitMode split) {
-    const Sm90Spec kernel = kernel_for(problem_, tile, split);
-    if (!can_run(kernel)) return;
+    const std::optional<Sm90Spec> kernel = kernel_for(problem_, tile, split);
+    if (!kernel) return;
+    const TileCounts tiles = count_tiles(*kernel, problem_.matrices, problem_.m, problem_.n, problem_.k);
+    const auto try_patch = [&](Patch patch) {
+      for (const int parts : part_counts(tiles, split, patch)) consider({Family::sm90, *kernel, patch, parts});
+    };
     // A cluster holds either a patch or the parts of one tile.
-    const std::optional<Patch> fixed = split == SplitMode::cluster ? Patch{} : request_.patch;
-    for (const Patch patch : fixed ? std::span(&*fixed, 1) : std::span<const Patch>(kPatches)) {
-      for (const int parts : part_counts(kernel, patch)) consider({Family::sm90, kernel, patch, parts});
+    if (split == SplitMode::cluster) return try_patch({});
+    if (request_.patch) return try_patch(*request_.patch);
+    for (const Patch patch : split == SplitMode::none ? std::span<const Patch>(kPatches) : kSplitPatches) {
+      if (patch.m <= tiles.rows && patch.n <= tiles.columns) try_patch(patch);
     }
   }
 
-  std::vector<int> part_counts(const Sm90Spec& kernel, Patch patch) const {
-    if (kernel.split == SplitMode::none) return {1};
-    const int64_t most = lesser<int64_t>(steps_, kernel.split == SplitMode::cluster ? kMaxCluster : kMaxParts);
+  std::vector<int> part_counts(const TileCounts& tiles, SplitMode split, Patch patch) const {
+    if (split == SplitMode::none) return {1};
+    const int most = split == SplitMode::cluster ? kMaxCluster : kMaxParts;
     if (parts_ != 0) return parts_ <= most ? std::vector{parts_} : std::vector<int>{};
-    // Beyond a few parts, the only count worth trying is the one that fills the GPU once.
-    const TileCounts tiles = count_tiles(kernel, problem_.matrices, problem_.m, problem_.n, problem_.k);
-    const int64_t filling = lesser(most, device_.resident_clusters.at(patch.blocks()) / tiles.units(patch, 1));
+
+    // Unasked, a split only fills SMs that would be idle, and leaves each part at least two steps.
     std::vector<int> counts;
-    for (int parts = 2; parts <= lesser<int64_t>(most, kMaxCluster); ++parts) counts.push_back(parts);
-    if (filling > kMaxCluster) counts.push_back(static_cast<int>(filling));
+    const auto offer = [&](int64_t parts) {
+      if (parts > 1 && parts <= lesser<int64_t>(most, steps_ / 2)) counts.push_back(static_cast<int>(parts));
+    };
+    const int64_t units = tiles.units(patch, 1);
+    if (split == SplitMode::cluster) {
+      for (int parts = 2; parts <= kMaxCluster; ++parts) {
+        if (units <= device_.resident_clusters.at(parts)) offer(parts);
+      }
+    } else {
+      const int64_t resident = device_.resident_clusters.at(patch.blocks());
+      for (const int64_t to_fill : {resident / 2, resident * 3 / 4, resident, resident * 2}) offer(to_fill / units);
+    }
     return counts;
   }
 

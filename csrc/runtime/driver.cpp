@@ -8,7 +8,8 @@ namespace {
 
 void* find(void* library, const char* name) {
   void* const function = dlsym(library, name);
-  TORCH_CHECK(function != nullptr, "tgemm: the CUDA driver has no ", name, ": it needs a driver for CUDA 12 or later");
+  TORCH_CHECK(function != nullptr, "tgemm: the CUDA driver has no ", name,
+              ": it needs a driver for CUDA 12.3 or later");
   return function;
 }
 

@@ -19,6 +19,7 @@ namespace tgemm {
   X(cuModuleGetFunction)          \
   X(cuModuleLoadData)             \
   X(cuOccupancyMaxActiveClusters) \
+  X(cuStreamGetCaptureInfo_v3)    \
   X(cuTensorMapEncodeTiled)       \
   X(cuThreadExchangeStreamCaptureMode)
 

@@ -52,9 +52,9 @@ const DeviceFacts& Gpu::facts() {
       CUlaunchAttribute cluster{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value = {.clusterDim = {size, 1, 1}}};
       const CUlaunchConfig config{size, 1, 1, kWarpgroupThreads, 1, 1, Sm90Memory::kCapacity, nullptr, &cluster, 1};
       TGEMM_DRIVER(cuOccupancyMaxActiveClusters, &facts_.resident_clusters.at(size), probe.kernel.function, &config);
+      // On a GPU too small for this size, a plan that insists on it fails at its launch.
+      facts_.resident_clusters.at(size) = std::max(facts_.resident_clusters.at(size), 1);
     }
-    if (getenv("SHOW"))
-      for (int c : facts_.resident_clusters) fprintf(stderr, "clusters %d\n", c);
   });
   return facts_;
 }

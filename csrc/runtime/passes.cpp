@@ -13,6 +13,7 @@ int64_t quads_of(const Call& call) { return call.matrices() * call.m * ceil_div(
 
 void run_reduce(Stream& stream, const Call& whole, int64_t part_stride) {
   const Kernel& kernel = stream.gpu().kernel(ReduceSpec{whole.epilogue});
+
   const auto too_big = [](const Call& call) { return call.batch.size() > kBatchDims || quads_of(call) > kMaxIndex; };
   whole.for_each_slice(too_big, [&](const Call& call) {
     const int64_t size = bytes_of(call.epilogue.accumulator);

@@ -1,6 +1,5 @@
 #include "runtime/sm90_launch.h"
 
-#include "runtime/knob.h"
 #include "runtime/passes.h"
 #include "runtime/tensor_map.h"
 
@@ -12,6 +11,9 @@ constexpr int64_t kWorkspaceLimit = 256L << 20;
 
 // Rows of the output in one band of the schedule: what the blocks of a wave cover is then about square.
 constexpr int kBandRows = 2048;
+
+// More readers than this drift too far apart to count on finding a streamed operand in L2.
+constexpr int kFewReaders = 6;
 
 bool uses_workspace(const Plan& plan) {
   return plan.kernel.split == SplitMode::serial || plan.kernel.split == SplitMode::batched;
@@ -52,21 +54,19 @@ struct WorkspaceShape {
 };
 
 // `half_rows` is the tile's size along the operand's rows: of each half, for a gated weight.
-void describe_operand(const Call& call, Slot slot, Major major, int64_t rows, int half_rows, bool one_reader,
+void describe_operand(const Call& call, Slot slot, Major major, int64_t rows, int half_rows, bool streamed,
                       OperandMaps& maps, OperandParams& params) {
   params.rows = static_cast<uint32_t>(rows);
   for (size_t i = 0; i < call.batch.size(); ++i) {
     const bool broadcast = call.batch[i].stride[slot] == 0;
     params.batch_mask.at[i] = broadcast ? 0 : ~0U;
-    if (broadcast) one_reader = false;
+    if (broadcast) streamed = false;
   }
-  constexpr uint64_t kPolicies[] = {0x1000000000000000, 0x12F0000000000000, 0x16F0000000000000, 0x10F0000000000000,
-                                    0x14F0000000000000};
-  params.policy = kPolicies[one_reader ? knob("SPOL", 1) : knob("POL", 0)];
+  params.streamed = streamed;
   const int whole_rows = major == Major::k ? half_rows : kMnMajorBox;
   const int edge_rows = major == Major::k ? static_cast<int>(rows % half_rows) : 0;
-  if (edge_rows != 0) maps.edge = operand_map(call, slot, major, edge_rows, one_reader);
-  maps.whole = edge_rows == rows ? maps.edge : operand_map(call, slot, major, whole_rows, one_reader);
+  maps.whole = operand_map(call, slot, major, edge_rows == rows ? edge_rows : whole_rows);
+  maps.edge = edge_rows == 0 || edge_rows == rows ? maps.whole : operand_map(call, slot, major, edge_rows);
 }
 
 Sm90Params params_of(const Call& call, const Plan& plan, const DeviceFacts& device) {
@@ -79,18 +79,21 @@ Sm90Params params_of(const Call& call, const Plan& plan, const DeviceFacts& devi
       spec.split == SplitMode::cluster ? kMaxIndex : device.resident_clusters.at(plan.patch.blocks());
 
   Sm90Params params{};
-  params.schedule =
-      make_schedule(tiles, plan.patch, plan.parts, std::max(1, knob("BAND", kBandRows) / spec.tile.m), most_clusters);
-  describe_operand(call, kA, spec.a_major, call.m, spec.tile.m, tiles.unit_columns(plan.patch) == 1, params.a_maps,
-                   params.a);
-  describe_operand(call, kB, spec.b_major, columns, spec.out_columns(), tiles.unit_rows(plan.patch) == 1, params.b_maps,
-                   params.b);
-  if (spec.tma_store && spec.split == SplitMode::none)
+  params.schedule = make_schedule(tiles, plan.patch, plan.parts, kBandRows / spec.tile.m, most_clusters);
+  // The clusters that read one tile of b run side by side. Those that read one of a do if there is a single wave.
+  const int64_t a_readers = tiles.unit_columns(plan.patch);
+  const bool one_wave = params.schedule.units == params.schedule.clusters;
+  const bool a_streamed = a_readers <= (one_wave ? kFewReaders : 1);
+  const bool b_streamed = tiles.unit_rows(plan.patch) <= kFewReaders;
+  describe_operand(call, kA, spec.a_major, call.m, spec.tile.m, a_streamed, params.a_maps, params.a);
+  describe_operand(call, kB, spec.b_major, columns, spec.out_columns(), b_streamed, params.b_maps, params.b);
+  if (spec.tma_store && spec.split == SplitMode::none) {
     params.out_map = out_map(call, panel_row_bytes(spec.epilogue.out, spec.out_columns()));
+  }
   for (uint32_t column = 0; column < plan.patch.n; ++column) params.patch_row_ranks |= 1U << column * plan.patch.m;
-  params.prefetch_steps = lesser<uint32_t>(params.schedule.steps_per_part, knob("PREFETCH", 0) / spec.tile.n);
+
   params.matrices = static_cast<uint32_t>(tiles.matrices);
-  if (const char* trace = getenv("TRACE")) params.trace = reinterpret_cast<int64_t*>(atol(trace));
+
   params.epilogue = call.epilogue_params();
   params.epilogue.n = static_cast<uint32_t>(columns);
   return params;
@@ -102,10 +105,7 @@ Grid grid_of(const Plan& plan, const Schedule& schedule) {
           plan.kernel.split == SplitMode::cluster ? plan.parts : blocks};
 }
 
-void launch(Stream& stream, const Call& call, Plan plan) {
-  plan.kernel.variant = knob("VAR", 0);
-  if (knob("DIRECT", 0)) plan.kernel.tma_store = false;
-  plan.kernel.max_stages = knob("STAGES", 24);
+void launch(Stream& stream, const Call& call, const Plan& plan) {
   const Kernel& kernel = stream.gpu().kernel(plan.kernel);
   Sm90Params params = params_of(call, plan, stream.gpu().facts());
   const Grid grid = grid_of(plan, params.schedule);
@@ -114,7 +114,7 @@ void launch(Stream& stream, const Call& call, Plan plan) {
   const WorkspaceShape shape(call, plan);
   const c10::DataPtr workspace = Stream::workspace(shape.bytes);
   const Call partials = shape.as_partials(call, workspace, plan.parts);
-  params.partials = {partials.view(kA), shape.part_stride, shape.half_pitch, static_cast<uint32_t>(plan.parts), true};
+
   if (plan.kernel.split == SplitMode::batched) {
     params.out_map = out_map(shape.as_output(call, workspace, plan.parts),
                              panel_row_bytes(plan.kernel.epilogue.out, plan.kernel.tile.n));
@@ -123,6 +123,7 @@ void launch(Stream& stream, const Call& call, Plan plan) {
   } else {
     // The counters are this launch's own and are zeroed for it, so no other launch, whole or cut short, affects them.
     const int64_t tiles = tiles_of(call, plan).units(plan.patch, 1) * plan.patch.blocks();
+    params.partials = {partials.view(kA), shape.part_stride, shape.half_pitch, static_cast<uint32_t>(plan.parts), true};
     const c10::DataPtr counters = stream.filled_workspace(tiles * int64_t{sizeof(uint32_t)}, 0);
     params.counters = static_cast<uint32_t*>(counters.get());
     stream.launch(kernel, grid, &params);

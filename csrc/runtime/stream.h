@@ -30,6 +30,9 @@ class Stream {
   void launch(const Kernel& kernel, const Grid& grid, void* params);
 
  private:
+  // Nothing outside a graph capture, and null unless the next kernel will follow exactly one node.
+  std::optional<CUgraphNode> last_captured_node() const;
+
   c10::DeviceGuard guard_;
   Gpu& gpu_;
   CUstream stream_ = nullptr;

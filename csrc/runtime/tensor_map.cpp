@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "runtime/driver.h"
-#include "runtime/knob.h"
 
 namespace tgemm {
 namespace {
@@ -39,7 +38,7 @@ bool is_addressable(const Call& call, Slot slot, const Lines& matrix) {
                      [&](const BatchDim& dim) { return valid(dim.stride[slot]); });
 }
 
-TensorMap encode(const Call& call, Slot slot, const Lines& matrix, int box_bytes, int box_lines, int promotion) {
+TensorMap encode(const Call& call, Slot slot, const Lines& matrix, int box_bytes, int box_lines) {
   constexpr std::array kTypeBySize{CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                    CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
   constexpr std::array kSwizzleByVectors{CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_32B,
@@ -61,14 +60,11 @@ TensorMap encode(const Call& call, Slot slot, const Lines& matrix, int box_bytes
   const std::array<cuuint32_t, kRank> every_element{1, 1, 1, 1, 1};
 
   CUtensorMap map;
-  TGEMM_DRIVER(cuTensorMapEncodeTiled, &map, kTypeBySize.at(std::countr_zero(size)),
-               knob("VAR", 0) & 2   ? 2
-               : knob("VAR", 0) & 4 ? 3
-                                    : kRank,
+  TGEMM_DRIVER(cuTensorMapEncodeTiled, &map, kTypeBySize.at(std::countr_zero(size)), kRank,
                reinterpret_cast<void*>(call.tensors[slot].address), sizes.data(), strides.data(), box.data(),
                every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                kSwizzleByVectors.at(std::countr_zero(static_cast<unsigned>(box_bytes / kVectorBytes))),
-               static_cast<CUtensorMapL2promotion>(promotion), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+               CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return std::bit_cast<TensorMap>(map);
 }
 
@@ -95,13 +91,12 @@ bool out_takes_tma(const Call& call) {
   return is_addressable(call, kOut, lines) && lines.length * bytes_of(call.epilogue.out) % kVectorBytes == 0;
 }
 
-TensorMap operand_map(const Call& call, Slot slot, Major major, int box_rows, bool streamed) {
-  return encode(call, slot, lines_of(operand_of(call, slot), call.k, major), kStepBytes, box_rows,
-                streamed ? knob("SPROMO", 3) : knob("PROMO", 2));
+TensorMap operand_map(const Call& call, Slot slot, Major major, int box_rows) {
+  return encode(call, slot, lines_of(operand_of(call, slot), call.k, major), kStepBytes, box_rows);
 }
 
 TensorMap out_map(const Call& call, int panel_row_bytes) {
-  return encode(call, kOut, out_lines(call), panel_row_bytes, kStripRows, 2);
+  return encode(call, kOut, out_lines(call), panel_row_bytes, kStripRows);
 }
 
 }  // namespace tgemm

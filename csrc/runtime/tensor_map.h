@@ -22,7 +22,7 @@ std::optional<Major> direct_major(const Call& call, Slot slot);
 
 bool out_takes_tma(const Call& call);
 
-TensorMap operand_map(const Call& call, Slot slot, Major major, int box_rows, bool streamed);
+TensorMap operand_map(const Call& call, Slot slot, Major major, int box_rows);
 TensorMap out_map(const Call& call, int panel_row_bytes);
 
 }  // namespace tgemm

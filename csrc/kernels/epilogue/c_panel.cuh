@@ -29,9 +29,9 @@ class CPanel {
   }
 
   template <class Value>
-  TGEMM_DEVICE Value at(int row, int column, int element) const {
-    const auto pair =
-        *reinterpret_cast<const Vector<Element, 2>*>(memory_ + Layout::offset(row, column % Layout::kColumns));
+  TGEMM_DEVICE Value at(int group, int lower, int element) const {
+    const int offset = Layout::pair_offset(lane_index(), group % Layout::kGroups, lower);
+    const auto pair = *reinterpret_cast<const Vector<Element, 2>*>(memory_ + offset);
     return decode<kC, Value>(pair.at[element]);
   }
 

@@ -54,7 +54,7 @@ class OutPanels {
         for (int lower = 0; lower < 2; ++lower) {
           const PairBits<kOut> own = pairs[group][lower];
           const PairBits<kOut> swapped = pairs[group ^ Layout::kGroupSwap][lower];
-          *reinterpret_cast<PairBits<kOut>*>(panel + Layout::pair_offset(lane, group, lower)) =
+          *reinterpret_cast<PairBits<kOut>*>(panel + Layout::store_offset(lane, group, lower)) =
               Layout::swaps_groups(lane) ? swapped : own;
         }
       }
@@ -64,15 +64,20 @@ class OutPanels {
   // For an output that TMA cannot address. Neighbouring lanes take neighbouring columns.
   TGEMM_DEVICE static void copy_out(const uint8_t* panel, const Place& place, const EpilogueParams& params) {
     constexpr uint32_t kRowUnits = kRowBytes / sizeof(Unit);
-    const uint32_t units = ceil_div(params.n, kColumnsPerUnit);
-    Unit* const out = place.in<Unit>(params.out);
-#pragma unroll 4
-    for (uint32_t i = lane_index(); i < kStripRows * kRowUnits; i += kWarpThreads) {
-      const uint32_t row = i / kRowUnits;
-      const uint32_t unit = i % kRowUnits;
-      const Unit bits = *reinterpret_cast<const Unit*>(panel + Layout::byte_offset(row, unit * sizeof(Unit)));
-      if (place.row + row < params.m && place.column + unit < units) {
-        out[row * params.out.row_stride + unit * params.out.column_stride] = bits;
+    constexpr uint32_t kRowLanes = lesser<uint32_t>(kRowUnits, kWarpThreads);
+    constexpr uint32_t kRowsAtOnce = kWarpThreads / kRowLanes;
+    const uint32_t first_row = lane_index() / kRowLanes;
+    const uint32_t rows = params.m - place.row;
+#pragma unroll 1
+    for (uint32_t unit = lane_index() % kRowLanes; unit < kRowUnits; unit += kRowLanes) {
+      if (place.column + unit >= ceil_div(params.n, kColumnsPerUnit)) return;
+      Unit* out = place.moved(first_row, unit).in<Unit>(params.out);
+#pragma unroll 8
+      for (uint32_t above = 0; above < kStripRows; above += kRowsAtOnce) {
+        const uint32_t row = above + first_row;
+        const Unit bits = *reinterpret_cast<const Unit*>(panel + Layout::byte_offset(row, unit * sizeof(Unit)));
+        if (row < rows) *out = bits;
+        out += kRowsAtOnce * params.out.row_stride;
       }
     }
   }

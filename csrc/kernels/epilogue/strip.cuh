@@ -69,8 +69,7 @@ class StripEpilogue {
         input.sum = sums[fragment_register(half * kGroups + group, lower, element)];
         input.column = terms.column(column + element, half);
         if constexpr (kSpec.has_c()) {
-          input.c = C(c_panels_ + half * kPanelBytes)
-                        .template at<Term<kSpec>>(fragment_row(lane_index(), lower), column, element);
+          input.c = C(c_panels_ + half * kPanelBytes).template at<Term<kSpec>>(group, lower, element);
         }
       }
     }

@@ -20,7 +20,7 @@ template <int kRows, int kStepK, Major kMajor, int kHalves>
 class OperandLoader {
  public:
   TGEMM_DEVICE OperandLoader(const OperandMaps& maps, const OperandParams& params, const Sharers& sharers)
-      : maps_(maps), params_(params), sharers_(sharers) {}
+      : maps_(maps), params_(params), sharers_(sharers), policy_(ptx::l2_policy(params.streamed)) {}
 
   // Returns how many bytes each step of this tile brings.
   TGEMM_DEVICE uint32_t aim(const BatchIndex& batch, uint32_t tile) {
@@ -35,21 +35,16 @@ class OperandLoader {
   TGEMM_DEVICE void load(uint32_t target, uint32_t step, uint32_t barrier) {
     if (sharers_.count == 1) {
       for_each_box(step, [&](uint32_t offset, const ptx::Box& box) {
-        ptx::tma_load(target + offset, *map_, box, barrier, params_.policy);
+        ptx::tma_load(target + offset, *map_, box, barrier, policy_);
       });
       return;
     }
     if (turn_ == sharers_.own_turn) {
       for_each_box(step, [&](uint32_t offset, const ptx::Box& box) {
-        ptx::tma_multicast(target + offset, *map_, box, barrier, sharers_.ranks, params_.policy);
+        ptx::tma_multicast(target + offset, *map_, box, barrier, sharers_.ranks, policy_);
       });
     }
     if (++turn_ == sharers_.count) turn_ = 0;
-  }
-
-  TGEMM_DEVICE void prefetch(uint32_t step) const {
-    for_each_box(step,
-                 [&](uint32_t /*offset*/, const ptx::Box& box) { ptx::tma_prefetch(*map_, box, params_.policy); });
   }
 
  private:
@@ -71,6 +66,7 @@ class OperandLoader {
   const OperandMaps& maps_;
   const OperandParams& params_;
   Sharers sharers_;
+  uint64_t policy_;
   uint32_t turn_ = 0;
   const TensorMap* map_ = nullptr;
   BatchIndex batch_{};

@@ -9,12 +9,6 @@ namespace tgemm {
 
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
-#if VARIANT & 8
-#define TRACE(i) \
-  if (blockIdx.x == 0 && threadIdx.x % 128 == 0) params.trace[i] = clock64()
-#else
-#define TRACE(i)
-#endif
 constexpr int kProducerWarps = 2;
 constexpr int kTermLoaderWarps = kWarpgroupWarps - kProducerWarps;
 
@@ -55,6 +49,13 @@ struct Barriers {
     return shared_address(shared_memory) + kOffset + 8 * index;
   }
 };
+
+// Every warp calls this once, before it uses a barrier.
+TGEMM_DEVICE void join_block(const Sm90Params& params) {
+  ptx::sync_block();
+  if (params.schedule.patch_blocks.value > 1) ptx::meet_cluster();
+  ptx::let_next_kernel_start();
+}
 
 // One role's position in the ring of stages.
 template <Sm90Spec kSpec>

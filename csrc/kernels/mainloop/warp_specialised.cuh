@@ -8,7 +8,7 @@
 
 namespace tgemm {
 
-// One thread's work: loading one of the two operands. A thread of its own for each shortens the time between steps,
+// A warp's work, of which one lane does most: loading one operand. A warp for each shortens the time between steps,
 // which bounds a narrow tile.
 template <Sm90Spec kSpec, bool kIsB>
 TGEMM_DEVICE void produce(const Sm90Params& params) {
@@ -22,26 +22,29 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
                                         kIsB ? in_column : in_row);
 
   Pipeline<kSpec> pipeline;
-  bool first = true;
-  for (const Work work : BlockWork(params.schedule)) {
-    const uint32_t bytes =
-        loader.aim(params.epilogue.batch.index(work.matrix), kIsB ? work.tile_column : work.tile_row);
-    if (first) {
-      TRACE(2);
-      // The kernel before may still be writing b. L2 is coherent, so fetching into it, and no further, is safe.
-#pragma unroll 1
-      for (uint32_t i = 0; kIsB && i < params.prefetch_steps; ++i) loader.prefetch(work.first_step + i);
-      ptx::wait_for_previous_kernel();
-      TRACE(3);
-      first = false;
-    }
+  BlockWork works(params.schedule);
+  Work work{};
+  uint32_t bytes = 0;
+  const auto aim = [&] {
+    work = *works;
+    bytes = loader.aim(params.epilogue.batch.index(work.matrix), kIsB ? work.tile_column : work.tile_row);
+  };
+  // Every block has work. Finding it takes as long as the block's set-up, so the two overlap.
+  aim();
+
+  join_block(params);
+  if (!ptx::elect_lane()) return;
+  ptx::wait_for_previous_kernel();
+  while (true) {
 #pragma unroll 1
     for (uint32_t step = work.first_step; step < work.first_step + work.steps; ++step) {
       const uint32_t barrier = pipeline.claim(bytes);
       loader.load(kIsB ? pipeline.b_tile() : pipeline.a_tile(), step, barrier);
       pipeline.advance();
     }
-    TRACE(4);
+    ++works;
+    if (!(works != BlockWork::end())) return;
+    aim();
   }
 }
 

@@ -34,6 +34,9 @@ TGEMM_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
+// __syncthreads for warps that reach it at different places in the code.
+TGEMM_DEVICE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 template <int kBarrier, int kThreads>
 TGEMM_DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
@@ -57,7 +60,7 @@ TGEMM_DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed;
 
 // The same wait, after which each block sees what the others wrote to their own shared memory.
 TGEMM_DEVICE void sync_cluster_shared_memory() {
-#if (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208) && !(VARIANT & 16)
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   // A full release would wait for a round trip to L2.
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   meet_cluster();

@@ -17,59 +17,38 @@ struct Box {
 
 TGEMM_DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+// Not evict_normal: under that policy, reads of one line by many SMs at once were a quarter slower.
 TGEMM_DEVICE uint64_t l2_policy(bool evict_first) {
   uint64_t policy = 0;
   if (evict_first) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
   }
   return policy;
 }
 
-#if VARIANT & 2
-#define DIM "2d"
-#define CO(a, b, c, d, e) "{" a "," b "}"
-#elif VARIANT & 4
-#define DIM "3d"
-#define CO(a, b, c, d, e) "{" a "," b "," c "}"
-#else
-#define DIM "5d"
-#define CO(a, b, c, d, e) "{" a "," b "," c "," d "," e "}"
-#endif
-#if VARIANT & 1
-#define HINT ""
-#define POL(x) ""
-#else
-#define HINT ".L2::cache_hint"
-#define POL(x) ", " x
-#endif
-TGEMM_DEVICE void tma_prefetch(const TensorMap& map, const Box& box, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor." DIM ".L2.global" HINT
-               " [%0, " CO("%1", "%2", "%3", "%4", "%5") "]" POL("%6") ";" ::"l"(&map),
-               TGEMM_BOX(box), "l"(policy));
-}
-
 TGEMM_DEVICE void tma_load(uint32_t target, const TensorMap& map, const Box& box, uint32_t barrier, uint64_t policy) {
-  asm volatile("cp.async.bulk.tensor." DIM ".shared::cluster.global.mbarrier::complete_tx::bytes" HINT
-               " [%0], [%1, " CO("%2", "%3", "%4", "%5", "%6") "], [%7]" POL("%8") ";" ::"r"(target),
-               "l"(&map), TGEMM_BOX(box), "r"(barrier), "l"(policy)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(target),
+      "l"(&map), TGEMM_BOX(box), "r"(barrier), "l"(policy)
+      : "memory");
 }
 
 // Delivers the box, and counts its bytes, at the same offsets in each block of the cluster that has a bit in `ranks`.
 TGEMM_DEVICE void tma_multicast(uint32_t target, const TensorMap& map, const Box& box, uint32_t barrier, uint16_t ranks,
                                 uint64_t policy) {
-  asm volatile("cp.async.bulk.tensor." DIM
-               ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster" HINT
-               " [%0], [%1, " CO("%2", "%3", "%4", "%5", "%6") "], [%7], %8" POL("%9") ";" ::"r"(target),
-               "l"(&map), TGEMM_BOX(box), "r"(barrier), "h"(ranks), "l"(policy)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8, %9;" ::"r"(target),
+      "l"(&map), TGEMM_BOX(box), "r"(barrier), "h"(ranks), "l"(policy)
+      : "memory");
 }
 
 TGEMM_DEVICE void tma_store(const TensorMap& map, const Box& box, uint32_t source) {
   asm volatile(
-      "cp.async.bulk.tensor." DIM ".global.shared::cta.bulk_group [%0, " CO("%1", "%2", "%3", "%4", "%5") "], [%6];\n"
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
       TGEMM_BOX(box), "r"(source)
       : "memory");

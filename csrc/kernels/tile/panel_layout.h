@@ -25,14 +25,26 @@ struct PanelLayout {
 
   static constexpr int offset(int row, int column) { return byte_offset(row, column * kBits / 8); }
 
-  // A 32-bit group is two vectors wide, and the swizzle leaves two rows of each half warp on the same banks.
+  // A group of 32 bits or more spans several vectors, and the swizzle leaves two neighbouring rows on the same banks.
   // One of the two therefore writes its groups in another order.
-  static constexpr int kGroupSwap = kBits == 32 ? kGroups / 2 : 0;
+  static constexpr int kGroupSwap = kBits >= 32 ? kGroups / 2 : 0;
   static constexpr bool swaps_groups(int lane) { return fragment_row(lane, 0) * kRowBytes / 128 % 2 == 1; }
 
-  // Where a lane's pair goes in the store that most lanes use for `group`.
+  // Where a lane's pair of `group` lies, given where its pair of group 0 does. Spelt this way, the groups of a vector
+  // and both rows share an address register.
+  static constexpr int moved_to(int first, int group, int lower) {
+    const int byte = group * kGroupColumns * kBits / 8;
+    return (first ^ (byte - byte % kVectorBytes)) + byte % kVectorBytes + fragment_row(0, lower) * kRowBytes;
+  }
+
   static constexpr int pair_offset(int lane, int group, int lower) {
-    return offset(fragment_row(lane, lower), fragment_column(lane, swaps_groups(lane) ? group ^ kGroupSwap : group));
+    return moved_to(offset(fragment_row(lane, 0), fragment_column(lane, 0)), group, lower);
+  }
+
+  // Where a lane's pair goes in the store that most lanes use for `group`.
+  static constexpr int store_offset(int lane, int group, int lower) {
+    const int first = swaps_groups(lane) ? pair_offset(lane, kGroupSwap, 0) : pair_offset(lane, 0, 0);
+    return moved_to(first, group, lower);
   }
 
   // The row that a lane names in the stmatrix of `group` and the next one.

@@ -1,4 +1,4 @@
-// The split modes whose parts meet in global memory.
+
 #pragma once
 
 #include "kernels/ptx/barrier.cuh"
@@ -7,24 +7,16 @@
 
 namespace tgemm {
 
-// Batched: every part leaves its sums in the workspace, and the reduce kernel does the rest.
-template <Sm90Spec kSpec, class Accumulator>
-TGEMM_DEVICE void leave_in_workspace(const Accumulator& sums, const Sm90Params& params, const Work& work,
-                                     const Place& tile, int team_warp) {
-  const Partials& partials = params.partials;
-  auto* const target = tile.in<Sum<kSpec.epilogue>>(partials.view) + work.part * partials.part_stride;
-  PartialTile<kSpec>::write(sums, params.epilogue, tile, team_warp, target, partials.view.row_stride,
-                            partials.half_stride);
-}
-
-// Serial: the part that arrives last adds all of them up, in order. No block ever waits for another, so this cannot
-// deadlock, whatever order blocks run in.
+// Serial split-K. Every part leaves its sums in a workspace, and the one that arrives last adds all of them up, in
+// order. No block ever waits for another, so this cannot deadlock, whatever order blocks run in.
 template <Sm90Spec kSpec, class Accumulator, class Table>
 TGEMM_DEVICE void meet_in_workspace(const Accumulator& sums, const Sm90Params& params, const Work& work,
                                     const Place& tile, int team_warp, const Table& terms) {
   constexpr int kThreads = kSpec.tile.team_threads();
   const Partials& partials = params.partials;
-  leave_in_workspace<kSpec>(sums, params, work, tile, team_warp);
+  auto* const first_part = tile.in<Sum<kSpec.epilogue>>(partials.view);
+  PartialTile<kSpec>::write(sums, params.epilogue, tile, team_warp, first_part + work.part * partials.part_stride,
+                            partials.view.row_stride, partials.half_stride);
   ptx::sync_threads<kTeamBarrier, kThreads>();
   bool last = false;
   if (threadIdx.x == 0) {
@@ -34,12 +26,11 @@ TGEMM_DEVICE void meet_in_workspace(const Accumulator& sums, const Sm90Params& p
   }
   if (!ptx::sync_threads_any<kTeamBarrier, kThreads>(last)) return;
 
-  const auto* const source = tile.in<const Sum<kSpec.epilogue>>(partials.view);
   PartialTile<kSpec>::finish(
       params.epilogue, tile, terms, partials.parts, 0, 1, [&](uint32_t part, uint32_t row, int half, uint32_t column) {
         const int64_t offset =
             part * partials.part_stride + row * partials.view.row_stride + half * partials.half_stride + column;
-        return *reinterpret_cast<const Quad<kSpec.epilogue>*>(source + offset);
+        return *reinterpret_cast<const Quad<kSpec.epilogue>*>(first_part + offset);
       });
 }
 

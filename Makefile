@@ -1,0 +1,51 @@
+# The active Python serves if it has a CUDA build of PyTorch 2.11 or later. Otherwise everything goes into .venv.
+PYTHON ?= python3
+HAS_TORCH := $(shell $(PYTHON) -c "import torch; print(bool(torch.version.cuda) and torch.__version__ >= (2, 11))" 2>/dev/null)
+ifeq ($(HAS_TORCH),True)
+RUN := $(PYTHON)
+else
+ENVIRONMENT := .venv/installed
+RUN := PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python
+endif
+
+LIBRARY := torch_gemm/_C.abi3.so
+
+.PHONY: build demo test bench lint clean always
+
+build: $(LIBRARY)
+
+demo: build
+	$(RUN) -m examples.demo
+
+test: build
+	$(RUN) -c "import pytest, xdist, hypothesis" 2>/dev/null || $(RUN) -m pip install pytest pytest-xdist hypothesis
+	$(RUN) -m pytest -q -n auto --maxprocesses 12
+
+bench: build
+	$(RUN) -m benchmarks.speed --batch-invariant
+	$(RUN) -m benchmarks.overheads
+
+lint: $(ENVIRONMENT)
+	$(RUN) -m pip install -q -r .ci/requirements.txt
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(RUN) .ci/lint_cpp.py
+
+clean:
+	rm -rf build dist *.egg-info $(LIBRARY) torch_gemm/built_for.txt
+
+$(LIBRARY): build/torch_version setup.py $(shell find csrc -type f)
+	$(RUN) setup.py -q build_ext --inplace
+	touch $@
+
+# Its time changes only with the version, so that another PyTorch means another build.
+build/torch_version: $(ENVIRONMENT) always
+	@mkdir -p build
+	@$(RUN) -c "import torch; print(torch.__version__)" > $@.new
+	@cmp -s $@.new $@ || mv $@.new $@
+
+.venv/installed: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -q -r $<
+	touch $@

@@ -1,0 +1,79 @@
+"""Kernels that cover every tile, type, epilogue step and split mode compile cleanly. No GPU is needed."""
+
+import reference
+from support import (
+    BF16,
+    DTYPES,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    I8,
+    I32,
+    OUTPUTS,
+    SPLIT_MODES,
+    TILES,
+    U8,
+    as_output,
+    each,
+    explain,
+    meta,
+    tile_hint,
+)
+
+SIZE = 4096
+ROWS, COLUMNS = meta(SIZE, 1, dtype=F32), meta(SIZE, dtype=F32)
+SCALES = {"scale_a": ROWS, "scale_b": COLUMNS}
+REQUANTISE = SCALES | {"bias": COLUMNS, "activation": "gelu_tanh", "out_scale": meta(dtype=F32), "out_dtype": I8}
+EVERY_TERM = REQUANTISE | {"c": meta(SIZE, SIZE), "zero_a": meta(dtype=I32), "out_zero": meta(dtype=I32)}
+LAYERS = {
+    "plain": {},
+    "transposed": {"layout": "tn", "dtype": F16, "bias": COLUMNS},
+    "promoted": {"dtype": E4M3, **SCALES},
+    "fast": {"dtype": E5M2, "fast_accum": True, **SCALES},
+    "requantised": {"dtype": I8, **REQUANTISE},
+    "every_term": {"dtype": U8, **EVERY_TERM},
+}
+
+
+def assert_clean(**arguments):
+    kernel = explain(SIZE, SIZE, SIZE, **arguments).compile()
+    assert kernel.cubin.startswith(b"\x7fELF")
+    assert 0 < kernel.registers <= 255
+    assert kernel.spill_bytes == 0
+    # C75xx says that wgmma was serialised or setmaxnreg ignored.
+    assert not any(sign in kernel.log.lower() for sign in ("c75", "warning", "performance")), kernel.log
+    assert " 0 bytes stack frame" in kernel.log
+
+
+@each("tile", TILES)
+@each("layer", LAYERS)
+def test_every_tile(tile, layer):
+    assert_clean(plan=tile_hint(tile), split_k=1, **LAYERS[layer])
+
+
+@each("mode", SPLIT_MODES)
+@each("layer", LAYERS)
+@each("tile", [(64, 64, 1), (128, 256, 1)])
+def test_every_split_mode(mode, layer, tile):
+    assert_clean(plan=tile_hint(tile), split_k=4, split_k_mode=mode, **LAYERS[layer])
+
+
+@each("activation", [*reference.ACTIVATIONS, *reference.GATES])
+def test_every_activation(activation):
+    assert_clean(activation=activation, bias=COLUMNS)
+
+
+@each("out", OUTPUTS)
+def test_every_output(out):
+    assert_clean(dtype=I8, alpha=3, **as_output(out))
+
+
+@each("dtype", DTYPES)
+def test_every_type_of_c(dtype):
+    assert_clean(c=meta(SIZE, SIZE, dtype=dtype), activation="swiglu")
+
+
+@each("out", [BF16, I8])
+def test_an_output_that_tma_cannot_address(out):
+    assert explain(SIZE, 50257, 768, out_dtype=out).compile().spill_bytes == 0

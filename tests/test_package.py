@@ -1,0 +1,31 @@
+import shutil
+from pathlib import Path
+
+import torch
+from support import finish, start_python
+
+import torch_gemm
+
+
+def test_the_import_does_not_initialise_cuda():
+    assert finish(start_python("import torch, torch_gemm; print(torch.cuda.is_initialized())"))[0] == "False\n"
+
+
+def test_a_library_built_for_another_pytorch_says_how_to_rebuild(tmp_path):
+    package = shutil.copytree(Path(torch_gemm.__file__).parent, tmp_path / "torch_gemm")
+    (package / "built_for.txt").write_text("1.0.0")
+    _, errors = start_python("import torch_gemm", PYTHONPATH=str(tmp_path)).communicate()
+    assert f"ImportError: torch_gemm was built for PyTorch 1.0.0, but this is {torch.__version__}" in errors
+    assert "pip install --no-build-isolation" in errors
+
+
+def test_the_schemas_are_the_published_ones():
+    tensors = "Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, Tensor? scale_a=None, Tensor? scale_b=None, "
+    tensors += "Tensor? zero_a=None, Tensor? b_sums=None, Tensor? out_scale=None, Tensor? out_zero=None"
+    options = "Scalar alpha=1, Scalar beta=1, str? activation=None, ScalarType? out_dtype=None, str? a_format=None, "
+    options += "str? b_format=None, int scale_block=0, str? out_format=None, int interleave=0, int? split_k=None, "
+    options += "str? split_k_mode=None, bool fast_accum=False, bool batch_invariant=False, str? plan=None"
+    assert str(torch.ops.tgemm.gemm.default._schema) == f"tgemm::gemm({tensors}, *, {options}) -> Tensor"
+    options = options.replace("ScalarType? out_dtype=None, ", "")
+    expected = f"tgemm::gemm_out(Tensor(a!) out, {tensors}, *, {options}) -> ()"
+    assert str(torch.ops.tgemm.gemm_out.default._schema) == expected
