@@ -14,15 +14,17 @@ struct Patch {
   constexpr uint32_t blocks() const { return m * n; }
 };
 
-// A unit of work is one part of K of one patch. Units are numbered with the part fastest, then down a band of a few
-// tile rows, then across, so that the blocks running at one time share operands in L2.
+// A unit of work is one part of K of one patch. Units are numbered down a band of a few tile rows, then across, then
+// through the matrices and parts, so that the blocks running at one time share operands in L2.
 struct Schedule {
   uint32_t units;
   uint32_t clusters;  // in the grid, which take the units in turn
   Patch patch;
   Divisor patch_blocks;
   Divisor patch_rows;
-  Divisor parts;
+  uint32_t parts;
+  bool parts_adjoin;     // the part is numbered fastest instead, for parts that meet in a cluster
+  Divisor part_divisor;  // separates the part from the patch
   Divisor per_matrix;
   Divisor per_band;
   Divisor band_rows;
@@ -46,7 +48,7 @@ struct TileCounts {
   }
 };
 
-constexpr Schedule make_schedule(const TileCounts& tiles, Patch patch, int parts, int64_t band_tiles,
+constexpr Schedule make_schedule(const TileCounts& tiles, Patch patch, int parts, bool parts_adjoin, int64_t band_tiles,
                                  int64_t most_clusters) {
   const int64_t rows = tiles.unit_rows(patch);
   const int64_t columns = tiles.unit_columns(patch);
@@ -56,7 +58,9 @@ constexpr Schedule make_schedule(const TileCounts& tiles, Patch patch, int parts
           .patch = patch,
           .patch_blocks = Divisor::of(patch.blocks()),
           .patch_rows = Divisor::of(patch.m),
-          .parts = Divisor::of(parts),
+          .parts = static_cast<uint32_t>(parts),
+          .parts_adjoin = parts_adjoin,
+          .part_divisor = Divisor::of(parts_adjoin ? parts : tiles.units(patch, 1)),
           .per_matrix = Divisor::of(rows * columns),
           .per_band = Divisor::of(band * columns),
           .band_rows = Divisor::of(band),

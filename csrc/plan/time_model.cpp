@@ -5,6 +5,8 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "plan/reuse.h"
+
 namespace tgemm {
 namespace {
 
@@ -28,7 +30,8 @@ constexpr double kWithoutTmaFactor = 3;
 
 // Device memory. Bytes that several clusters read cost more, and so do SMs with unequal shares.
 constexpr double kBytesPerMicrosecond = 2.85e6;  // fit:dram
-constexpr double kManyReadersCost = 0.556;       // fit:multi
+constexpr double kSharedStreamCost = 0.3;        // fit:smulti
+constexpr double kSharedCost = 0.556;            // fit:multi
 constexpr double kOutByteWeight = 0.631;         // fit:outw
 constexpr double kUnevenCost = 0.018;            // fit:uneven
 
@@ -65,13 +68,9 @@ class Model {
   Model(const Problem& problem, const Plan& plan, const DeviceFacts& device)
       : problem_(problem), plan_(plan), tile_(plan.kernel.tile), multiprocessors_(device.resident_clusters[1]) {
     const TileCounts tiles = count_tiles(plan.kernel, problem.matrices, problem.m, problem.n, problem.k);
-    const int64_t units = tiles.units(plan.patch, plan.parts);
-    a_readers_ = real(tiles.unit_columns(plan.patch));
-    b_readers_ = real(tiles.unit_rows(plan.patch));
-    blocks_ = real(units) * plan.patch.blocks();
+    reuse_ = reuse_of(plan, tiles, device);
+    blocks_ = real(tiles.units(plan.patch, plan.parts)) * plan.patch.blocks();
     steps_ = real(ceil_div(tiles.steps, plan.parts));
-    waves_ = real(in_cluster() ? ceil_div(units / plan.parts, device.resident_clusters.at(plan.parts))
-                               : ceil_div(units, device.resident_clusters.at(plan.patch.blocks())));
   }
 
   double time() const {
@@ -117,15 +116,16 @@ class Model {
     const double whole =
         mainloop + kEpilogue + std::max<double>(rows(), kWgmmaRows) * tile_.n * epilogue_cycles_per_element();
     const double each_further = tile_.teams == 2 ? soft_max(3, {mainloop, whole / 2}) : whole;
-    return (whole + (waves_ - 1) * each_further) / kCyclesPerMicrosecond;
+    return (whole + real(reuse_.waves - 1) * each_further) / kCyclesPerMicrosecond;
   }
 
   double device_memory() const {
-    const auto cost = [](int64_t rows, double readers) {
-      return real(rows) * (1 + kManyReadersCost * (1 - 1 / readers));
+    const auto cost = [](int64_t rows, const OperandReuse& reuse) {
+      const double others = 1 - 1 / real(reuse.readers);
+      return real(rows) * (1 + others * (reuse.streamed ? kSharedStreamCost : kSharedCost));
     };
     const double read =
-        real(problem_.matrices) * (cost(problem_.m, a_readers_) + cost(problem_.n, b_readers_)) * row_bytes();
+        real(problem_.matrices) * (cost(problem_.m, reuse_.a) + cost(problem_.n, reuse_.b)) * row_bytes();
     // SMs reach memory in twos.
     const double twos = multiprocessors_ / 2;
     const double uneven = std::ceil(blocks_ / twos) * twos / blocks_ - 1;
@@ -135,14 +135,15 @@ class Model {
 
   double power_limit() const {
     const double step = kEnergyOfMath * math_cycles() * rows() / tile_.m + kEnergyOfSharedRead * shared_read_cycles();
-    const double l2_rows = real(problem_.matrices) * (real(problem_.m) * a_readers_ + real(problem_.n) * b_readers_);
+    const double l2_rows =
+        real(problem_.matrices) * (real(problem_.m * reuse_.a.readers) + real(problem_.n * reuse_.b.readers));
     const double energy = blocks_ * steps_ * step + kEnergyOfL2Read * l2_rows * row_bytes() / kStepBytes;
     return energy / multiprocessors_ / kCyclesPerMicrosecond;
   }
 
   double meeting_of_parts() const {
     if (plan_.parts == 1) return 0;
-    if (in_cluster()) return kClusterMeeting + kClusterMeetingPerElement * rows() * tile_.n * waves_;
+    if (in_cluster()) return kClusterMeeting + kClusterMeetingPerElement * rows() * tile_.n * real(reuse_.waves);
     const double part_bytes = products() * bytes_of(problem_.epilogue.accumulator);
     return kReduceLaunch + plan_.parts * (kReducePerPart + part_bytes / kWorkspaceBytesPerMicrosecond);
   }
@@ -151,11 +152,9 @@ class Model {
   const Plan& plan_;
   Tile tile_;
   double multiprocessors_;
-  double a_readers_ = 0;  // how many clusters load each byte
-  double b_readers_ = 0;
+  Reuse reuse_{};
   double blocks_ = 0;  // one for each part of each tile
   double steps_ = 0;   // of each
-  double waves_ = 0;
 };
 
 }  // namespace

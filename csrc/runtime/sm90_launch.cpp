@@ -1,5 +1,6 @@
 #include "runtime/sm90_launch.h"
 
+#include "plan/reuse.h"
 #include "runtime/passes.h"
 #include "runtime/tensor_map.h"
 
@@ -8,12 +9,6 @@ namespace {
 
 // A split that needs more than this runs as several launches, each on some of the rows or matrices.
 constexpr int64_t kWorkspaceLimit = 256L << 20;
-
-// Rows of the output in one band of the schedule: what the blocks of a wave cover is then about square.
-constexpr int kBandRows = 2048;
-
-// More readers than this drift too far apart to count on finding a streamed operand in L2.
-constexpr int kFewReaders = 6;
 
 bool uses_workspace(const Plan& plan) {
   return plan.kernel.split == SplitMode::serial || plan.kernel.split == SplitMode::batched;
@@ -75,18 +70,14 @@ Sm90Params params_of(const Call& call, const Plan& plan, const DeviceFacts& devi
   // A kernel that leaves the epilogue to `reduce` covers the whole product, gated or not.
   const int64_t columns = call.n / spec.epilogue.halves();
   // The blocks of a cluster split have one unit each.
-  const int64_t most_clusters =
-      spec.split == SplitMode::cluster ? kMaxIndex : device.resident_clusters.at(plan.patch.blocks());
+  const bool in_cluster = spec.split == SplitMode::cluster;
+  const int64_t most_clusters = in_cluster ? kMaxIndex : device.resident_clusters.at(plan.patch.blocks());
+  const Reuse reuse = reuse_of(plan, tiles, device);
 
   Sm90Params params{};
-  params.schedule = make_schedule(tiles, plan.patch, plan.parts, kBandRows / spec.tile.m, most_clusters);
-  // The clusters that read one tile of b run side by side. Those that read one of a do if there is a single wave.
-  const int64_t a_readers = tiles.unit_columns(plan.patch);
-  const bool one_wave = params.schedule.units == params.schedule.clusters;
-  const bool a_streamed = a_readers <= (one_wave ? kFewReaders : 1);
-  const bool b_streamed = tiles.unit_rows(plan.patch) <= kFewReaders;
-  describe_operand(call, kA, spec.a_major, call.m, spec.tile.m, a_streamed, params.a_maps, params.a);
-  describe_operand(call, kB, spec.b_major, columns, spec.out_columns(), b_streamed, params.b_maps, params.b);
+  params.schedule = make_schedule(tiles, plan.patch, plan.parts, in_cluster, reuse.band_tiles, most_clusters);
+  describe_operand(call, kA, spec.a_major, call.m, spec.tile.m, reuse.a.streamed, params.a_maps, params.a);
+  describe_operand(call, kB, spec.b_major, columns, spec.out_columns(), reuse.b.streamed, params.b_maps, params.b);
   if (spec.tma_store && spec.split == SplitMode::none) {
     params.out_map = out_map(call, panel_row_bytes(spec.epilogue.out, spec.out_columns()));
   }

@@ -19,9 +19,9 @@ void check_divisor(uint32_t value) {
   }
 }
 
-void check_schedule(const TileCounts& tiles, Patch patch, int parts, int band, int most_clusters) {
+void check_schedule(const TileCounts& tiles, Patch patch, int parts, bool adjoin, int band, int most_clusters) {
   using TileName = std::tuple<uint32_t, uint32_t, uint32_t>;
-  const Schedule schedule = make_schedule(tiles, patch, parts, band, most_clusters);
+  const Schedule schedule = make_schedule(tiles, patch, parts, adjoin, band, most_clusters);
   std::map<TileName, std::vector<int>> visits;
   std::map<uint32_t, TileName> tile_of_counter;
   for (uint32_t block = 0; block < schedule.clusters * patch.blocks(); ++block) {
@@ -35,6 +35,7 @@ void check_schedule(const TileCounts& tiles, Patch patch, int parts, int band, i
       const TileName name{work.matrix, work.tile_row, work.tile_column};
       expect(tile_of_counter.try_emplace(work.tile, name).first->second == name, "two tiles share a counter");
       expect(work.tile < tiles.units(patch, 1) * patch.blocks(), "a counter is out of range");
+      expect(!adjoin || work.part == unit % parts, "a part is not its rank in the cluster");
       if (work.tile_row >= tiles.rows || work.tile_column >= tiles.columns) continue;
       std::vector<int>& steps = visits.try_emplace(name, tiles.steps).first->second;
       for (uint32_t i = 0; i < work.steps; ++i) ++steps.at(work.first_step + i);
@@ -53,8 +54,9 @@ int main() {
     for (const int columns : {1, 3, 10}) {
       for (const Patch patch : {Patch{1, 1}, Patch{2, 1}, Patch{1, 2}, Patch{3, 2}, Patch{1, 8}}) {
         for (const int parts : {1, 3, 7}) {
-          check_schedule({2, rows, columns, 7}, patch, parts, 16, 66);
-          check_schedule({1, rows, columns, 20}, patch, parts, 5, 7);
+          check_schedule({2, rows, columns, 7}, patch, parts, false, 16, 66);
+          check_schedule({1, rows, columns, 20}, patch, parts, true, 5, 7);
+          check_schedule({3, rows, columns, 9}, patch, parts, false, 1, 30);
         }
       }
     }

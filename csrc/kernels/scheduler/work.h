@@ -29,7 +29,9 @@ struct Work {
 };
 
 constexpr Work locate(const Schedule& schedule, uint32_t unit, const Seat& seat) {
-  const auto [patch, part] = schedule.parts.divide(unit);
+  const auto [slow, fast] = schedule.part_divisor.divide(unit);
+  const uint32_t part = schedule.parts_adjoin ? fast : slow;
+  const uint32_t patch = schedule.parts_adjoin ? slow : fast;
   const auto [matrix, in_matrix] = schedule.per_matrix.divide(patch);
   const auto [band, in_band] = schedule.per_band.divide(in_matrix);
   const auto [across, down] =

@@ -19,7 +19,7 @@ TGEMM_DEVICE void meet_in_cluster(const Accumulator& sums, const Sm90Params& par
   ptx::sync_threads<kTeamBarrier, Partial::kThreads>();  // the other warps may still be reading the stages
   Partial::write(sums, params.epilogue, tile, team_warp, own, kRowStride, Partial::kOutColumns);
   ptx::sync_cluster_shared_memory();
-  const uint32_t parts = params.schedule.parts.value;
+  const uint32_t parts = params.schedule.parts;
   Partial::finish(params.epilogue, tile, terms, parts, work.part, parts,
                   [&](uint32_t part, uint32_t row, int half, uint32_t column) {
                     const uint32_t address =
