@@ -101,12 +101,12 @@ struct Sm90Params {
   Schedule schedule;
   OperandParams a, b;
   uint32_t patch_row_ranks;  // a bit for each block in the first row of a patch
-
   uint32_t matrices;
 
   EpilogueParams epilogue;
+  // For serial split-K: the workspace, and how many parts of each tile have arrived.
   Partials partials;
-  uint32_t* counters;  // serial split-K: how many parts of each tile have arrived
+  uint32_t* counters;
 };
 
 }  // namespace tgemm

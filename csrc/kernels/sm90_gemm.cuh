@@ -18,7 +18,6 @@ class Sm90Gemm {
  public:
   TGEMM_DEVICE static void run(const Sm90Params& params) {
     const int warp = warp_index();
-
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters>();
       if (warp >= kConsumerWarps + kProducerWarps) {
@@ -112,7 +111,6 @@ class Sm90Gemm {
 
     for (const Work work : BlockWork(params.schedule, team, kTeams)) {
       typename Mainloop::Accumulator sums;
-
       mainloop.multiply(sums, work.steps);
 
       Place tile = place_of(params, work);
@@ -123,8 +121,9 @@ class Sm90Gemm {
         meet_in_cluster<kSpec>(sums, params, work, tile, team_warp, terms);
       } else {
         // Under batched split-K the output is the workspace, with a matrix for each part.
-        if constexpr (kSpec.split == SplitMode::batched)
+        if constexpr (kSpec.split == SplitMode::batched) {
           tile.batch = {{work.matrix + work.part * params.matrices, 0, 0}};
+        }
         Epilogue epilogue(params.epilogue, params.out_map, panels, panels_done);
 #pragma unroll
         for (int block = 0; block < Mainloop::kBlocks; ++block) {

@@ -8,7 +8,6 @@ constexpr MenuEntry kMenu[] = {
     {.tile = {64, 32, 1, 1}, .cluster = true},
     {.tile = {64, 48, 1, 1}},
     {.tile = {64, 64, 1, 1}, .cluster = true, .batched = true},
-    {.tile = {64, 96, 1, 1}},
     {.tile = {64, 128, 1, 1}, .batched = true},
     // One team: sizes that fit a problem into whole waves.
     {.tile = {128, 64, 2, 1}},
