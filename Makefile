@@ -10,7 +10,7 @@ endif
 
 LIBRARY := torch_gemm/_C.abi3.so
 
-.PHONY: build demo test bench lint clean always
+.PHONY: build demo test bench tools lint wheel-test clean always
 
 build: $(LIBRARY)
 
@@ -25,12 +25,17 @@ bench: build
 	$(RUN) -m benchmarks.speed --batch-invariant
 	$(RUN) -m benchmarks.overheads
 
-lint: $(ENVIRONMENT)
+tools: $(ENVIRONMENT)
 	$(RUN) -m pip install -q -r .ci/requirements.txt
+
+lint: tools
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
 	$(RUN) .ci/lint_cpp.py
+
+wheel-test: tools
+	$(RUN) .ci/wheel_test.py
 
 clean:
 	rm -rf build dist *.egg-info $(LIBRARY) torch_gemm/built_for.txt

@@ -41,7 +41,7 @@ fs::path from_environment(const char* name) { return c10::utils::get_env(name).v
 }  // namespace
 
 fs::path cache_directory() {
-  if (const fs::path chosen = from_environment("TGEMM_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (fs::path chosen = from_environment("TGEMM_CACHE_DIR"); !chosen.empty()) return chosen;
   if (const fs::path caches = from_environment("XDG_CACHE_HOME"); !caches.empty()) return caches / "tgemm";
   const fs::path home = from_environment("HOME");
   return home.empty() ? home : home / ".cache" / "tgemm";

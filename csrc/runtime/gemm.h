@@ -7,6 +7,6 @@ namespace tgemm {
 
 // Both take a simplified call.
 Problem problem_of(const Call& call, const Request& request);
-void run_gemm(Stream& stream, const Call& call, const Request& request);
+void run_gemm(Stream& stream, const Call& whole, const Request& request);
 
 }  // namespace tgemm

@@ -6,8 +6,8 @@
 
 namespace tgemm {
 
-// Slot kA holds the first of `call.k` partials, which lie `part_stride` elements apart.
-void run_reduce(Stream& stream, const Call& call, int64_t part_stride);
+// Slot kA holds the first of `whole.k` partials, which lie `part_stride` elements apart.
+void run_reduce(Stream& stream, const Call& whole, int64_t part_stride);
 
 // Points the slot at an aligned, K-major copy of its operand, and returns the copy.
 c10::DataPtr repack_operand(Stream& stream, Call& call, Slot slot);

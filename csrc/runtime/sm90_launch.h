@@ -6,6 +6,6 @@
 namespace tgemm {
 
 // Runs a plan on a call whose operands TMA can address.
-void run_sm90(Stream& stream, const Call& call, const Plan& plan);
+void run_sm90(Stream& stream, const Call& whole, const Plan& plan);
 
 }  // namespace tgemm

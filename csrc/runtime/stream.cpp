@@ -3,7 +3,6 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 namespace tgemm {
-
 namespace {
 
 thread_local CUgraphNode own_last_node = nullptr;
@@ -41,7 +40,7 @@ void Stream::launch(const Kernel& kernel, const Grid& grid, void* params) {
   const auto narrow = [](int64_t value) { return static_cast<unsigned>(value); };
   const std::optional<CUgraphNode> before = last_captured_node();
   // Every kernel waits for the one before it by itself, so it may start early. That is defined only after a kernel.
-  // In a graph it pays only after one of ours, which says when: after any other it cost 0.4 us.
+  // In a graph it pays only after one of ours, which gives the signal. After any other it delays a short kernel.
   const bool early = !follows_fill_ && (!before || (*before != nullptr && *before == own_last_node));
   std::array<CUlaunchAttribute, 2> attributes{
       CUlaunchAttribute{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,

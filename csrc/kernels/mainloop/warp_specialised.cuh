@@ -8,8 +8,7 @@
 
 namespace tgemm {
 
-// A warp's work, of which one lane does most: loading one operand. A warp for each shortens the time between steps,
-// which bounds a narrow tile.
+// Loads one operand, mostly in one lane. Each operand has a warp, as a narrow tile is bound by the time between loads.
 template <Sm90Spec kSpec, bool kIsB>
 TGEMM_DEVICE void produce(const Sm90Params& params) {
   const Patch patch = params.schedule.patch;
@@ -31,7 +30,6 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
   };
   // Every block has work. Finding it takes as long as the block's set-up, so the two overlap.
   aim();
-
   join_block(params);
   if (!ptx::elect_lane()) return;
   ptx::wait_for_previous_kernel();
@@ -43,7 +41,7 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
       pipeline.advance();
     }
     ++works;
-    if (!(works != BlockWork::end())) return;
+    if (works.done()) return;
     aim();
   }
 }

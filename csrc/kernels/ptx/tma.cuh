@@ -17,7 +17,7 @@ struct Box {
 
 TGEMM_DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// Not evict_normal: under that policy, reads of one line by many SMs at once were a quarter slower.
+// Not evict_normal: under that policy, reads of one line by many SMs at once are far slower (docs/architecture.md).
 TGEMM_DEVICE uint64_t l2_policy(bool evict_first) {
   uint64_t policy = 0;
   if (evict_first) {

@@ -14,10 +14,12 @@ class BlockWork {
         unit_(seat_.cluster + team * schedule.clusters),
         stride_(teams * schedule.clusters) {}
 
+  TGEMM_DEVICE bool done() const { return unit_ >= schedule_.units; }
+
   struct End {};
   TGEMM_DEVICE BlockWork begin() const { return *this; }
   TGEMM_DEVICE static End end() { return {}; }
-  TGEMM_DEVICE bool operator!=(End /*end*/) const { return unit_ < schedule_.units; }
+  TGEMM_DEVICE bool operator!=(End /*end*/) const { return !done(); }
   TGEMM_DEVICE void operator++() { unit_ += stride_; }
   TGEMM_DEVICE Work operator*() const { return locate(schedule_, unit_, seat_); }
 
