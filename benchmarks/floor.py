@@ -1,11 +1,12 @@
 """The least time that a product can take, from two ceilings measured on this GPU."""
 
 import math
+import time
 from functools import cache, partial
 
 import torch
 
-from benchmarks.timing import Contender, input_sets, race
+from benchmarks.timing import Contender, Replay, input_sets, race
 from benchmarks.workloads import KINDS, Shape, rand
 
 # Deep, and a whole number of waves on 132 SMs.
@@ -24,9 +25,15 @@ def bytes_per_microsecond() -> float:
 
 @cache
 def operations_per_microsecond(dtype: torch.dtype) -> float:
-    """Of the fastest contender on a large product."""
+    """Of the fastest contender on a large product, in bursts too short to meet the power limit."""
     work = KINDS[PEAK_KIND[dtype]](PEAK_SHAPE)
-    return 2 * math.prod(PEAK_SHAPE) / min(race(work.peers | {"tgemm": work.ours}, input_sets(work.make)).values())
+    sets = input_sets(work.make)
+    times = []
+    for contender in (*work.peers.values(), work.ours):
+        burst = Replay(contender, sets, 4)
+        time.sleep(0.3)
+        times += [burst.microseconds() for _ in range(4)]
+    return 2 * math.prod(PEAK_SHAPE) / min(times)
 
 
 def floor_microseconds(shape: Shape, dtype: torch.dtype, bytes_moved: int) -> float:

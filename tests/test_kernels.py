@@ -29,6 +29,7 @@ EVERY_TERM = REQUANTISE | {"c": meta(SIZE, SIZE), "zero_a": meta(dtype=I32), "ou
 LAYERS = {
     "plain": {},
     "transposed": {"layout": "tn", "dtype": F16, "bias": COLUMNS},
+    "scale_and_bias": {"dtype": I8, "scale_b": COLUMNS, "bias": COLUMNS},
     "promoted": {"dtype": E4M3, **SCALES},
     "fast": {"dtype": E5M2, "fast_accum": True, **SCALES},
     "requantised": {"dtype": I8, **REQUANTISE},

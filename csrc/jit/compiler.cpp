@@ -38,10 +38,10 @@ std::vector<std::string> options_for(int architecture) {
   return options;
 }
 
-Binary run_nvrtc(const std::string& source, const std::vector<std::string>& options, std::span<const Header> headers) {
+Binary run_nvrtc(const std::string& source, const std::vector<std::string>& options) {
   std::vector<const char*> names;
   std::vector<const char*> texts;
-  for (const Header& header : headers) {
+  for (const Header& header : embedded_headers()) {
     names.push_back(header.name);
     texts.push_back(header.text);
   }
@@ -71,17 +71,17 @@ Binary run_nvrtc(const std::string& source, const std::vector<std::string>& opti
 
 }  // namespace
 
-Binary compile(const std::string& source, int architecture, std::span<const Header> headers) {
+Binary compile(const std::string& source, int architecture) {
   const std::vector<std::string> options = options_for(architecture);
   std::string inputs = c10::str(nvrtc_version(), "\n", c10::Join(" ", options), "\n", source);
-  for (const Header& header : headers) inputs += c10::str("\n//// ", header.name, "\n", header.text);
+  for (const Header& header : embedded_headers()) inputs += c10::str("\n//// ", header.name, "\n", header.text);
 
   const CacheEntry entry(inputs);
   if (std::optional<Binary> stored = entry.read()) {
     ++loaded_count;
     return *std::move(stored);
   }
-  Binary binary = run_nvrtc(source, options, headers);
+  Binary binary = run_nvrtc(source, options);
   ++compiled_count;
   entry.write(binary);
   return binary;

@@ -21,7 +21,7 @@ struct Binary {
 };
 
 // Needs no GPU. `architecture` is 90 for sm_90.
-Binary compile(const std::string& source, int architecture, std::span<const Header> headers = embedded_headers());
+Binary compile(const std::string& source, int architecture);
 
 struct CompileCounts {
   int64_t compiled;

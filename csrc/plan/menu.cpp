@@ -7,7 +7,8 @@ constexpr MenuEntry kMenu[] = {
     // Few rows: the width spreads N over the SMs.
     {.tile = {64, 32, 1, 1}, .cluster = true},
     {.tile = {64, 48, 1, 1}},
-    {.tile = {64, 64, 1, 1}, .cluster = true, .batched = true},
+    {.tile = {64, 64, 1, 1}, .batched = true},
+    {.tile = {64, 96, 1, 1}},
     {.tile = {64, 128, 1, 1}, .batched = true},
     // One team: sizes that fit a problem into whole waves.
     {.tile = {128, 64, 2, 1}},
@@ -26,10 +27,10 @@ constexpr MenuEntry kMenu[] = {
 };
 
 bool is_lean(const EpilogueSpec& epilogue) {
-  const int terms = epilogue.row_terms() + epilogue.column_terms();
+  const int most_terms = std::max(epilogue.row_terms(), epilogue.column_terms());
   const bool plain_out = epilogue.out == Type::f32 || bits_of(epilogue.out) == 16;
   return epilogue.activation == Activation::none && !epilogue.has_c() && !epilogue.zero_a &&
-         (plain_out ? terms <= 2 : epilogue.exact && terms == 0);
+         (plain_out ? most_terms <= 1 : epilogue.exact && most_terms == 0);
 }
 
 // The limits count a thread's sums.

@@ -10,20 +10,16 @@ TGEMM_DEVICE T clamp(T value, T low, T high) {
   return min(max(value, low), high);
 }
 
-TGEMM_DEVICE int32_t saturate_to_int32(int64_t value) {
-  return static_cast<int32_t>(clamp<int64_t>(value, -(1L << 31), (1L << 31) - 1));
-}
-
 // Rounds half to even, adds `zero` and saturates. NaN counts as 0.
 template <bool kHasZero, class Value>
 TGEMM_DEVICE int32_t round_to_int32(Value value, int32_t zero) {
   if constexpr (static_cast<Value>(0.5) == 0) {
-    return saturate_to_int32(value + zero);
+    return ptx::saturate_to_int32(value + zero);
   } else if constexpr (sizeof(Value) == 4 && !kHasZero) {
     return __float2int_rn(value);  // the instruction saturates, and gives 0 for NaN
   } else {
     constexpr Value kFarOutside = 1L << 40;
-    return saturate_to_int32(llrint(isnan(value) ? 0 : clamp(value, -kFarOutside, kFarOutside)) + zero);
+    return ptx::saturate_to_int32(llrint(isnan(value) ? 0 : clamp(value, -kFarOutside, kFarOutside)) + zero);
   }
 }
 

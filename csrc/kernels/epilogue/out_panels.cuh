@@ -10,7 +10,7 @@ namespace tgemm {
 
 // A warp's way from fragments to the output. A fragment holds a few bytes of many rows, so it goes through a
 // swizzled panel, which leaves as whole rows. The panels are the warp's own: it waits for no other warp.
-template <Type kOut, int kTileColumns, int kPanels, bool kTma>
+template <Type kOut, int kTileColumns, int kMemoryBytes, bool kTma>
 class OutPanels {
  public:
   static constexpr int kRowBytes = panel_row_bytes(kOut, kTileColumns);
@@ -21,7 +21,7 @@ class OutPanels {
   TGEMM_DEVICE OutPanels(uint8_t* memory, uint32_t& stored) : memory_(memory), stored_(stored) {}
 
   TGEMM_DEVICE void store(const Pairs& pairs, const Place& place, const EpilogueParams& params, const TensorMap& map) {
-    uint8_t* const panel = memory_ + stored_++ % kPanels * kPanelBytes;
+    uint8_t* const panel = memory_ + stored_++ % kPanels * kOnePanel;
     if (kTma && lane_index() == 0) ptx::tma_store_wait<kPanels - 1>();
     __syncwarp();
     write(panel, pairs);
@@ -36,6 +36,8 @@ class OutPanels {
   }
 
  private:
+  static constexpr int kOnePanel = kStripRows * kRowBytes;
+  static constexpr int kPanels = kMemoryBytes / kOnePanel;
   using Unit = Bits<kOut>;
   static constexpr uint32_t kColumnsPerUnit = bits_of(kOut) == 4 ? 2 : 1;
 

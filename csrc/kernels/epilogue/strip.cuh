@@ -44,7 +44,7 @@ class StripEpilogue {
   static constexpr int kHalves = Math::kHalves;
   static constexpr int kOutColumns = kTileColumns / kHalves;
   static constexpr int kGroups = kOutColumns / kGroupColumns;
-  using Out = OutPanels<kSpec.out, kOutColumns, kOutPanels, kTma>;
+  using Out = OutPanels<kSpec.out, kOutColumns, kOutPanels * kPanelBytes, kTma>;
   using C = CPanel<kSpec.c, kOutColumns>;
 
   TGEMM_DEVICE void fetch_c(const Place& strip, int group) const {

@@ -32,6 +32,12 @@ TGEMM_DEVICE uint16_t e4m3_to_f16(uint16_t bits) {
   return static_cast<uint16_t>(pair);
 }
 
+TGEMM_DEVICE int32_t saturate_to_int32(int64_t value) {
+  int32_t narrow = 0;
+  asm("cvt.sat.s32.s64 %0, %1;" : "=r"(narrow) : "l"(value));
+  return narrow;
+}
+
 TGEMM_DEVICE uint32_t pack_f16(float low, float high) {
   uint32_t pair = 0;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
