@@ -55,6 +55,11 @@ def test_arguments_overrule_the_text():
     assert (plan.split_k, plan.split_k_mode) == (8, "cluster")
 
 
+def test_a_split_without_a_mode_finds_a_kernel_for_any_call():
+    options = {"layout": "nn", "activation": "swiglu", "out_format": "int4"}
+    assert [explain(9, 256, 65536, split_k=parts, **options).split_k for parts in (2, 200)] == [2, 200]
+
+
 @each("mode", SPLIT_MODES)
 def test_a_split_has_the_parts_asked_for_or_as_many_as_k_has(mode):
     # Gated, N-major and 4 bits wide: the call that the fewest tiles can take.

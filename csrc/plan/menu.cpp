@@ -7,24 +7,33 @@ constexpr MenuEntry kMenu[] = {
     // Few rows: the width spreads N over the SMs.
     {.tile = {64, 32, 1, 1}, .cluster = true},
     {.tile = {64, 48, 1, 1}},
-    {.tile = {64, 64, 1, 1}, .batched = true},
+    {.tile = {64, 64, 1, 1}},
     {.tile = {64, 96, 1, 1}},
     {.tile = {64, 128, 1, 1}, .batched = true},
     // One team: sizes that fit a problem into whole waves.
     {.tile = {128, 64, 2, 1}},
     {.tile = {128, 96, 2, 1}},
     {.tile = {128, 128, 2, 1}, .batched = true},
-    {.tile = {128, 192, 2, 1}, .batched = true},
+    {.tile = {128, 192, 2, 1}, .for_promotion = true, .batched = true},
     {.tile = {128, 224, 2, 1}},
     {.tile = {128, 256, 2, 1}},
     {.tile = {192, 128, 3, 1}},
     {.tile = {192, 192, 3, 1}},
-    {.tile = {256, 128, 2, 1}},
+    {.tile = {256, 128, 2, 1}, .for_promotion = true},
     // Two teams: the epilogue hides behind the next tile.
     {.tile = {128, 128, 1, 2}},
     {.tile = {128, 160, 1, 2}},
     {.tile = {128, 192, 1, 2}},
 };
+
+constexpr int kernels_for_one_weight() {
+  int count = 1;  // reduce
+  for (const MenuEntry& entry : kMenu) count += int{!entry.for_promotion} + int{entry.cluster} + int{entry.batched};
+  return count;
+}
+
+// Promoted fp8 takes fewer: most large tiles leave it no registers.
+static_assert(kernels_for_one_weight() <= 20, "every kernel is a compile that a user waits for");
 
 bool is_lean(const EpilogueSpec& epilogue) {
   const int most_terms = std::max(epilogue.row_terms(), epilogue.column_terms());
@@ -64,7 +73,7 @@ std::optional<Sm90Spec> kernel_for(const Problem& problem, const Tile& tile, Spl
                         .b = problem.b,
                         .a_major = problem.a_major,
                         .b_major = problem.b_major,
-                        .promote = is_fp8(problem.a) && !problem.request.fast_accum,
+                        .promote = problem.promotes(),
                         .tma_store = split == SplitMode::none ? problem.out_takes_tma : split == SplitMode::batched,
                         .split = split,
                         .epilogue = split == SplitMode::batched ? sums_only : problem.epilogue};

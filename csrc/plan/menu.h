@@ -7,9 +7,10 @@
 
 namespace tgemm {
 
-// A tile, and the split modes in which the planner tries it unasked. Each mode is one more kernel to compile.
+// A tile, and how the planner tries it unasked. Each way is a kernel to compile.
 struct MenuEntry {
   Tile tile;
+  bool for_promotion = false;  // unsplit, it is the best only where fp8 sums are promoted
   bool cluster = false;
   bool batched = false;
 };

@@ -38,6 +38,7 @@ struct Problem {
   Request request;
 
   bool operator==(const Problem&) const = default;
+  bool promotes() const { return is_fp8(a) && !request.fast_accum; }
 };
 
 struct DeviceFacts {

@@ -39,7 +39,9 @@ class Search {
 
   Plan best() {
     for (const MenuEntry& entry : menu()) {
-      if (parts_ <= 1) try_tile(entry.tile, SplitMode::none);
+      if (parts_ <= 1 && (!entry.for_promotion || problem_.promotes() || request_.tile_m != 0)) {
+        try_tile(entry.tile, SplitMode::none);
+      }
       if (parts_ == 1) continue;
       for (const SplitMode split : {SplitMode::cluster, SplitMode::batched, SplitMode::serial}) {
         if (may_split(entry, split)) try_tile(entry.tile, split);
