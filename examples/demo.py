@@ -1,5 +1,6 @@
 """A transformer's layers through tgemm, with error and time beside PyTorch's own."""
 
+import statistics
 import time
 from collections.abc import Callable
 
@@ -22,14 +23,16 @@ def random(rows: int, columns: int, scale: float = 1) -> Tensor:
 
 
 def microseconds(call: Callable[[], Tensor]) -> float:
-    calls = 20
-    call().sum().item()  # waits for the device
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    if ON_HOPPER:
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls * 1e6
+    calls = 10
+    rounds = []
+    for _ in range(7):
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        if ON_HOPPER:
+            torch.cuda.synchronize()
+        rounds.append((time.perf_counter() - start) / calls * 1e6)
+    return statistics.median(rounds)
 
 
 def compare(name: str, tokens: int, ours: Callable[[], Tensor], theirs: Callable[[], Tensor], exact: Tensor) -> None:

@@ -46,6 +46,11 @@ def test_a_plan_s_text_gives_the_plan_and_holds_at_any_size(shape):
     assert explain(9000, 9000, 90000, plan=str(plan)).tile == plan.tile
 
 
+def test_stored_plan_text_stays_readable():
+    plan = explain(512, 512, 8192, plan="sm90:tile=128x128,teams=1,patch=2x1,split_k=4,split_k_mode=batched")
+    assert (plan.family, plan.split_k, plan.split_k_mode) == ("sm90", 4, "batched")
+
+
 def test_a_tile_that_does_not_exist_maps_to_the_nearest():
     assert explain(512, 512, 512, plan="sm90:tile=130x250").tile[:2] == (128, 256)
 
