@@ -1,0 +1,55 @@
+"""Between plain tensors and the packed and interleaved layouts."""
+
+import torch
+from torch import Tensor
+
+_NIBBLE_RANGES = {torch.int8: (-8, 7), torch.uint8: (0, 15)}
+_FORMAT_DTYPES = {"int4": torch.int8, "uint4": torch.uint8}
+_RUN = 32
+
+
+def pack_int4(x: Tensor, dim: int = -1) -> Tensor:
+    """Two values a byte along `dim`, the low nibble first: int8 becomes `int4`, and uint8 `uint4`.
+
+    An odd size leaves a spare nibble of 0. Checking the values' range waits for the device.
+    """
+    if x.dtype not in _NIBBLE_RANGES:
+        raise RuntimeError(f"tgemm: x is {x.dtype}, expected torch.int8 or torch.uint8")
+    lowest, highest = _NIBBLE_RANGES[x.dtype]
+    outside = x[(x < lowest) | (x > highest)]
+    if outside.numel() > 0:
+        raise RuntimeError(f"tgemm: x holds {outside[0].item()}, expected {lowest} to {highest} for {x.dtype}")
+    nibbles = _last(x, dim).view(torch.uint8) & 15
+    nibbles = torch.nn.functional.pad(nibbles, (0, nibbles.shape[-1] % 2))
+    return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).movedim(-1, dim).contiguous()
+
+
+def unpack_int4(x: Tensor, format: str, dim: int = -1) -> Tensor:
+    """Both values of each byte along `dim`: as int8 for the format `int4`, and as uint8 for `uint4`."""
+    if x.dtype != torch.uint8:
+        raise RuntimeError(f"tgemm: x is {x.dtype}, expected torch.uint8")
+    if format not in _FORMAT_DTYPES:
+        raise RuntimeError(f"tgemm: format is {format!r}, expected 'int4' or 'uint4'")
+    packed = _last(x, dim).view(_FORMAT_DTYPES[format])
+    # Shifting down from the top of the byte extends an int8's sign.
+    return (torch.stack((packed << 4, packed), -1) >> 4).flatten(-2).movedim(-1, dim).contiguous()
+
+
+def interleave(x: Tensor) -> Tensor:
+    """`[R, K]` as `[K/32, R, 32]`."""
+    if x.dim() != 2 or x.shape[1] % _RUN != 0:
+        raise RuntimeError(f"tgemm: x has shape {list(x.shape)}, expected [R, K] with K a multiple of {_RUN}")
+    return x.reshape(x.shape[0], x.shape[1] // _RUN, _RUN).transpose(0, 1).contiguous()
+
+
+def deinterleave(x: Tensor) -> Tensor:
+    """`[K/32, R, 32]` as `[R, K]`."""
+    if x.dim() != 3 or x.shape[2] != _RUN:
+        raise RuntimeError(f"tgemm: x has shape {list(x.shape)}, expected [K/{_RUN}, R, {_RUN}]")
+    return x.transpose(0, 1).flatten(1).contiguous()
+
+
+def _last(x: Tensor, dim: int) -> Tensor:
+    if not -x.dim() <= dim < x.dim():
+        raise RuntimeError(f"tgemm: dim is {dim}, expected a dimension of x, which has shape {list(x.shape)}")
+    return x.movedim(dim, -1)
