@@ -21,6 +21,7 @@ OPERAND_PAIRS = [(BF16, BF16), (F16, F16), (E4M3, E4M3), (E4M3, E5M2), (E5M2, E4
 OPERAND_PAIRS += [(I8, I8), (I8, U8), (U8, I8), (U8, U8)]
 DTYPES = [F64, F32, F16, BF16, E4M3, E5M2, I32, I8, U8]
 OUTPUTS = [*DTYPES, "int4", "uint4"]
+LAYOUTS = ["nt", "nn", "tn", "tt"]
 PATCHES = ["1x1", "2x1", "1x2", "2x2", "3x1", "1x4"]
 SPLIT_MODES = ["serial", "batched", "cluster"]
 
@@ -89,6 +90,12 @@ def operands(m, n, k, dtypes=BF16, layout="nt", batch=(), aligned=True):
     a, _ = surrounded(whole(*batch, m, k, dtype=a_dtype), layout[0] == "t", aligned)
     b, _ = surrounded(whole(*batch, k, n, dtype=b_dtype), layout[1] == "t", aligned)
     return a, b
+
+
+def through_the_epilogue(values, **arguments):
+    """What the op makes of each of the float32 `values`, as float64."""
+    zeros = torch.zeros(len(values), 16, dtype=BF16)
+    return gemm(zeros[:1], zeros.t(), bias=torch.as_tensor(values, dtype=F32), **arguments)[0].double()
 
 
 def assert_same(actual, expected):

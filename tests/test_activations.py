@@ -1,48 +1,60 @@
 import reference
 import torch
-from support import BF16, E4M3, F32, F64, I8, SPLIT_MODES, assert_same, each, gemm, operands, powers_of_two, whole
-
-
-def activated(values, activation, **arguments):
-    zeros = torch.zeros(len(values), 16, dtype=BF16)
-    return gemm(zeros[:1], zeros.t(), bias=values, activation=activation, **arguments)[0].double()
+from support import (
+    BF16,
+    E4M3,
+    F32,
+    F64,
+    I8,
+    SPLIT_MODES,
+    assert_same,
+    each,
+    gemm,
+    operands,
+    powers_of_two,
+    through_the_epilogue,
+    whole,
+)
 
 
 def assert_within_contract(actual, expected, tolerance=1e-5):
     assert ((actual - expected).abs() <= tolerance * expected.abs().clamp(min=1)).all()
 
 
+def assert_within_contract_at_8_bits(values, activation):
+    expected = reference.activate(values.double(), activation)
+    # Steps of a hundredth of each value, or of 1e-4, leave little of the error to the rounding.
+    step = (expected.abs() / 100).clamp(min=1e-4).float()
+    error = (through_the_epilogue(values, activation=activation, out_scale=step, out_dtype=I8) * step - expected).abs()
+    assert (error <= step / 2 + 1e-3 * expected.abs().clamp(min=1)).all()
+
+
 @each("activation", reference.ACTIVATIONS)
 def test_accuracy(device, activation):
     values = torch.cat([torch.linspace(-20, 20, 40001), torch.tensor([-13.24, 1e4, -1e4, 1e30, -1e30, 1e-30])])
     assert_within_contract(
-        activated(values, activation, out_dtype=F32), reference.activate(values.double(), activation)
+        through_the_epilogue(values, activation=activation, out_dtype=F32),
+        reference.activate(values.double(), activation),
     )
 
 
 @each("activation", reference.ACTIVATIONS)
 def test_accuracy_before_rounding_to_8_bits(device, activation):
     values = torch.linspace(-12, 12, 4800)
-    expected = reference.activate(values.double(), activation)
-    # Steps of a hundredth of each value, or of 1e-4, leave little of the error to the rounding.
-    step = (expected.abs() / 100).clamp(min=1e-4).float()
-    error = (activated(values, activation, out_scale=step, out_dtype=I8) * step - expected).abs()
-    assert (error <= step / 2 + 1e-3 * expected.abs().clamp(min=1)).all()
+    assert_within_contract_at_8_bits(values, activation)
 
 
 @each("activation", reference.GATES)
 def test_a_large_up_value_does_not_magnify_the_error(device, activation):
     values = torch.cat([torch.linspace(-7, -4.5, 512), torch.full((512,), 1000.0)])
-    expected = reference.activate(values.double(), activation)
-    step = (expected.abs() / 100).clamp(min=1e-4).float()
-    error = (activated(values, activation, out_scale=step, out_dtype=I8) * step - expected).abs()
-    assert (error <= step / 2 + 1e-3 * expected.abs().clamp(min=1)).all()
+    assert_within_contract_at_8_bits(values, activation)
 
 
 @each("activation", reference.ACTIVATIONS)
 @each("out", [F32, E4M3])
 def test_nan_stays(device, activation, out):
-    assert activated(torch.tensor([torch.nan, 1.0]), activation, out_dtype=out).isnan().tolist() == [True, False]
+    result = through_the_epilogue([torch.nan, 1.0], activation=activation, out_dtype=out)
+    assert result.isnan().tolist() == [True, False]
 
 
 @each("activation", reference.GATES)

@@ -28,17 +28,12 @@ from support import (
     poisoned,
     powers_of_two,
     surrounded,
+    through_the_epilogue,
     whole,
 )
 
 NAN, INF = torch.nan, torch.inf
 ONE_KERNEL = {"plan": "sm90:tile=128x128,teams=1", "split_k": 1}
-
-
-def through_the_epilogue(values, **arguments):
-    """What the op makes of each of the float32 `values`."""
-    zeros = torch.zeros(len(values), 16, dtype=BF16)
-    return gemm(zeros[:1], zeros.t(), bias=torch.tensor(values, dtype=F32), **arguments)[0].double().tolist()
 
 
 @each("dtypes", OPERAND_PAIRS)
@@ -156,28 +151,29 @@ def test_the_integer_accumulator_wraps(device, split_k):
 
 def test_rounding_to_integers(device):
     values = [0.5, 1.5, 2.5, -0.5, -1.5, NAN, INF, -INF, 3e9]
-    assert through_the_epilogue(values, out_dtype=I8) == [0, 2, 2, 0, -2, 0, 127, -128, 127]
-    assert through_the_epilogue(values, out_dtype=U8) == [0, 2, 2, 0, 0, 0, 255, 0, 255]
-    assert through_the_epilogue(values, out_dtype=I32)[5:] == [0, 2**31 - 1, -(2**31), 2**31 - 1]
+    assert through_the_epilogue(values, out_dtype=I8).tolist() == [0, 2, 2, 0, -2, 0, 127, -128, 127]
+    assert through_the_epilogue(values, out_dtype=U8).tolist() == [0, 2, 2, 0, 0, 0, 255, 0, 255]
+    assert through_the_epilogue(values, out_dtype=I32).tolist()[5:] == [0, 2**31 - 1, -(2**31), 2**31 - 1]
     zero = torch.tensor(1, dtype=I32)
-    assert through_the_epilogue(values, out_dtype=I8, out_zero=zero) == [1, 3, 3, 1, -1, 1, 127, -128, 127]
+    assert through_the_epilogue(values, out_dtype=I8, out_zero=zero).tolist() == [1, 3, 3, 1, -1, 1, 127, -128, 127]
 
 
 def test_rounding_to_fp8(device):
-    assert str(through_the_epilogue([500, -INF, NAN, 17, 19], out_dtype=E4M3)) == "[448.0, -448.0, nan, 16.0, 20.0]"
-    assert str(through_the_epilogue([1e5, -INF, NAN, 9], out_dtype=E5M2)) == "[57344.0, -57344.0, nan, 8.0]"
-    assert through_the_epilogue([448, 3], out_dtype=E4M3, out_scale=torch.tensor(2.0)) == [224, 1.5]
+    in_e4m3 = through_the_epilogue([500, -INF, NAN, 17, 19], out_dtype=E4M3)
+    assert str(in_e4m3.tolist()) == "[448.0, -448.0, nan, 16.0, 20.0]"
+    assert str(through_the_epilogue([1e5, -INF, NAN, 9], out_dtype=E5M2).tolist()) == "[57344.0, -57344.0, nan, 8.0]"
+    assert through_the_epilogue([448, 3], out_dtype=E4M3, out_scale=torch.tensor(2.0)).tolist() == [224, 1.5]
 
 
 def test_rounding_to_16_bits(device):
-    assert through_the_epilogue([65520, -1e9, 2049, 2051], out_dtype=F16) == [INF, -INF, 2048, 2052]
-    assert through_the_epilogue([257, 259], out_dtype=BF16) == [256, 260]
+    assert through_the_epilogue([65520, -1e9, 2049, 2051], out_dtype=F16).tolist() == [INF, -INF, 2048, 2052]
+    assert through_the_epilogue([257, 259], out_dtype=BF16).tolist() == [256, 260]
 
 
 def test_nibbles_leave_their_neighbours_alone(device):
-    assert through_the_epilogue([-1, 2, 3, -8, -3], out_format="int4") == [0x2F, 0x83, 0x0D]
+    assert through_the_epilogue([-1, 2, 3, -8, -3], out_format="int4").tolist() == [0x2F, 0x83, 0x0D]
     zero = torch.tensor(8, dtype=I32)
-    assert through_the_epilogue([-1, 20, -9], out_format="uint4", out_zero=zero) == [0xF7, 0x00]
+    assert through_the_epilogue([-1, 20, -9], out_format="uint4", out_zero=zero).tolist() == [0xF7, 0x00]
 
 
 def test_fp8_sums_are_promoted(device):

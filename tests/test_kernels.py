@@ -37,8 +37,8 @@ LAYERS = {
 }
 
 
-def assert_clean(**arguments):
-    kernel = explain(SIZE, SIZE, SIZE, **arguments).compile()
+def assert_clean(n=SIZE, k=SIZE, **arguments):
+    kernel = explain(SIZE, n, k, **arguments).compile()
     assert kernel.cubin.startswith(b"\x7fELF")
     assert 0 < kernel.registers <= 255
     assert kernel.spill_bytes == 0
@@ -77,4 +77,4 @@ def test_every_type_of_c(dtype):
 
 @each("out", [BF16, I8])
 def test_an_output_that_tma_cannot_address(out):
-    assert explain(SIZE, 50257, 768, out_dtype=out).compile().spill_bytes == 0
+    assert_clean(n=50257, k=768, out_dtype=out)

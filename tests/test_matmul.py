@@ -2,9 +2,23 @@
 
 import pytest
 import torch
-from support import BF16, E4M3, F16, F32, F64, I8, assert_same, check, check_out, each, gemm, needs_gpu, operands, whole
-
-LAYOUTS = ["nt", "nn", "tn", "tt"]
+from support import (
+    BF16,
+    E4M3,
+    F16,
+    F32,
+    F64,
+    I8,
+    LAYOUTS,
+    assert_same,
+    check,
+    check_out,
+    each,
+    gemm,
+    needs_gpu,
+    operands,
+    whole,
+)
 
 
 @each("dtype", [BF16, F16, E4M3, I8])

@@ -7,6 +7,7 @@ from support import (
     DTYPES,
     F32,
     I32,
+    LAYOUTS,
     OPERAND_PAIRS,
     OUTPUTS,
     PATCHES,
@@ -44,7 +45,7 @@ def calls(draw):
     torch.manual_seed(draw(st.integers(0, 1000)))
     m, n, k = draw(SIZES), draw(SIZES), draw(SIZES | st.sampled_from([0, 900]))
     batch = one_of((), (), (2,), (2, 3))
-    a, b = operands(m, n, k, one_of(*OPERAND_PAIRS), one_of("nt", "nn", "tn", "tt"), batch, draw(st.booleans()))
+    a, b = operands(m, n, k, one_of(*OPERAND_PAIRS), one_of(*LAYOUTS), batch, draw(st.booleans()))
     if batch and draw(st.booleans()):
         b = b[0]
     out = one_of(*OUTPUTS)

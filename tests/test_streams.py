@@ -8,6 +8,7 @@ from support import (
     BF16,
     F32,
     I8,
+    LAYOUTS,
     SPLIT_MODES,
     assert_same,
     check,
@@ -107,7 +108,7 @@ def test_many_threads_at_once(device, split):
 
 
 @needs_gpu
-@each("layout", ["nt", "nn", "tn", "tt"])
+@each("layout", LAYOUTS)
 def test_an_aligned_call_allocates_only_its_output(layout):
     a, b = operands(2048, 2048, 512, layout=layout)
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
