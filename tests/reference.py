@@ -71,13 +71,64 @@ def epilogue(
     return convert(y, out_dtype or default_dtype, out_format, 0 if out_zero is None else out_zero.item())
 
 
-def gemm(a, b, *, zero_a=None, **arguments):
+def unpacked(tensor, format):
+    """The values of each byte along the last dimension."""
+    if format is None:
+        return tensor
+    nibbles = torch.stack([tensor.long() % 16, tensor.long() // 16], -1).flatten(-2)
+    return (nibbles - 16 * (nibbles > 7) if format == "int4" else nibbles).to(torch.int8)
+
+
+def spread(scale, dim, size):
+    """One scale for each of `size` values, from one for each block of 128."""
+    return scale.double().index_select(dim, torch.arange(size, device=scale.device) // 128)
+
+
+def gemm(a, b, *, interleave=0, **arguments):
     for without_effect in ("b_sums", "split_k", "split_k_mode", "fast_accum", "batch_invariant", "plan"):
         arguments.pop(without_effect, None)
-    sums = (a.double() if zero_a is None else a.double() - by_row(zero_a)) @ b.double()
-    if not a.dtype.is_floating_point:
-        return epilogue(sums.long().int().double(), torch.int32, **arguments)
-    return epilogue(sums, torch.bfloat16 if a.dtype in FP8 else a.dtype, **arguments)
+    if not interleave:
+        return plain_gemm(a, b, **arguments)
+    if "c" in arguments:
+        arguments["c"] = torch.hstack(arguments["c"].double().expand(b.shape[1] // 32, a.shape[1], 32).unbind())
+    a, b = (operand.permute(1, 0, 2).flatten(1) for operand in (a, b))
+    return torch.stack(plain_gemm(a, b.t(), **arguments).split(32, 1))
+
+
+def plain_gemm(a, b, *, zero_a=None, a_format=None, b_format=None, scale_block=0, **arguments):
+    if a_format:
+        a, b = unpacked(a, a_format), unpacked(b.mT, b_format).mT
+    default_dtype = torch.int32 if not a.dtype.is_floating_point else torch.bfloat16 if a.dtype in FP8 else a.dtype
+    a, b = a.double() if zero_a is None else a.double() - by_row(zero_a), b.double()
+    scale_a, scale_b = arguments.get("scale_a"), arguments.get("scale_b")
+    if scale_block and scale_a is not None and scale_a.dim() > 1 and scale_a.shape[-1] != 1:
+        a, default_dtype = a * spread(arguments.pop("scale_a"), -1, a.shape[-1]), torch.bfloat16
+    if scale_block and scale_b is not None and scale_b.dim() > 1:
+        k, n = b.shape[-2:]
+        scale_b = arguments.pop("scale_b").double()
+        scale_b = scale_b if scale_b.shape[-1] in (1, n) else spread(scale_b, -1, n)
+        b, default_dtype = b * (scale_b if scale_b.shape[-2] == 1 else spread(scale_b, -2, k)), torch.bfloat16
+    sums = a @ b
+    return epilogue(sums.long().int().double() if default_dtype == torch.int32 else sums, default_dtype, **arguments)
+
+
+def quantize(x, dtype, granularity):
+    magnitudes = x.double().abs()
+    if granularity in ("tensor", "row"):
+        largest = magnitudes.amax(-1, keepdim=True) if granularity == "row" else magnitudes.amax()
+    else:
+        largest = torch.stack([block.amax(-1) for block in magnitudes.split(128, -1)], -1)
+    if granularity == "tile":
+        largest = torch.stack([block.amax(-2) for block in largest.split(128, -2)], -2)
+    limit = torch.finfo(dtype).max if dtype in FP8 else 127
+    divisor = scale = torch.where(largest == 0, 1, largest / limit).float()
+    for dim in {"block": [-1], "tile": [-1, -2]}.get(granularity, []):
+        divisor = spread(divisor, dim, x.shape[dim])
+    return convert((x.double() / divisor).float().double(), dtype), scale
+
+
+def gemm_quant(a, b, *, out_dtype=torch.float8_e4m3fn, **arguments):
+    return quantize(gemm(a, b, out_dtype=torch.float32, **arguments), out_dtype, "block")
 
 
 def reduce(partials, **arguments):

@@ -55,6 +55,11 @@ def powers_of_two(*shape, dtype=F32):
     return (2.0 ** torch.randint(-2, 2, shape)).to(dtype)
 
 
+def linear_gates(n, gate=512.0):
+    """A SwiGLU whose gates are so large that silu is the identity, in float32."""
+    return {"activation": "swiglu", "bias": torch.cat([torch.full((n // 2,), float(gate)), whole(n // 2, dtype=F32)])}
+
+
 def meta(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype, device="meta")
 

@@ -1,8 +1,8 @@
-"""A bad call gets one message on every device, and a valid call that is not built says so."""
+"""A bad call gets one message on every device."""
 
 import pytest
 import torch
-from support import BF16, E4M3, F16, F32, F64, I8, I32, U8, each, needs_gpu
+from support import BF16, F16, F32, F64, I8, I32, U8, each, needs_gpu
 
 import torch_gemm
 
@@ -72,20 +72,12 @@ BAD_CALLS = {
     "out is int64": lambda: ops.gemm_out(t(4, 6, dtype=torch.int64), t(4, 8), t(8, 6)),
     "out_dtype is torch.float32": lambda: torch_gemm.gemm(t(4, 8), t(8, 6), out=t(4, 6), out_dtype=F32),
     "out_dtype is bfloat16, expected int8": lambda: ops.gemm_quant(t(4, 8), t(8, 6), out_dtype=BF16),
+    "b has shape [8], expected [..., K, N]": lambda: ops.gemm_quant(t(4, 8), t(8)),
     "partials is bfloat16": lambda: ops.reduce(t(2, 4, 6)),
     "partials has shape [4, 6]": lambda: ops.reduce(t(4, 6, dtype=F32)),
     "x is int8": lambda: ops.quantize(t(4, dtype=I8), I8),
     "dtype is uint8": lambda: ops.quantize(t(4), U8),
     "granularity is 'column'": lambda: ops.quantize(t(4), I8, "column"),
-}
-
-NOT_BUILT = {
-    "gemm_quant": lambda: ops.gemm_quant(t(4, 8), t(8, 6)),
-    "block scales": lambda: integers(scale_a=t(4, 2), scale_b=t(2, 1), scale_block=128),
-    "4-bit operands": lambda: packed(a_format="int4", b_format="uint4"),
-    "interleave": lambda: floats(a=t(2, 4, 32, dtype=I8), b=t(2, 32, 32, dtype=I8), interleave=32),
-    "'block'": lambda: ops.quantize(t(4, 8), E4M3, "block"),
-    "'tile'": lambda: ops.quantize(t(4, 8), E4M3, "tile"),
 }
 
 
@@ -103,12 +95,6 @@ def test_bad_calls(device, words):
     assert "expected" in message
     with torch.device("meta"):
         assert refusal(BAD_CALLS[words]) == (kind, message)
-
-
-@each("words", NOT_BUILT)
-def test_valid_calls_that_are_not_built(device, words):
-    with pytest.raises(NotImplementedError, match=words):
-        NOT_BUILT[words]()
 
 
 @needs_gpu

@@ -12,6 +12,7 @@ from support import (
     check,
     check_out,
     each,
+    linear_gates,
     needs_gpu,
     operands,
     powers_of_two,
@@ -60,7 +61,5 @@ def test_gate_and_up_meet_in_every_tile(tile, layout):
     rows, columns, _ = tile
     n = 3 * columns + 16
     a, b = operands(2 * rows + 1, n, 72, layout=layout)
-    # silu is the identity, in float32, for gates this large.
-    bias = torch.cat([torch.full((n // 2,), 512.0), whole(n // 2, dtype=F32)])
     for patch in PATCHES:
-        check_out(a, b, bias=bias, activation="swiglu", out_dtype=F32, plan=tile_hint(tile, patch), split_k=1)
+        check_out(a, b, **linear_gates(n), out_dtype=F32, plan=tile_hint(tile, patch), split_k=1)

@@ -20,6 +20,8 @@ struct EpilogueSpec {
   bool zero_a = false;
   bool out_scale_by_column = false;
   bool out_zero = false;
+  bool interleaved = false;  // out and c are runs of columns, which their views step through as a batch
+  bool quantize = false;     // each block of a row gets a scale of its own, which is written to out_scale
 
   constexpr bool operator==(const EpilogueSpec&) const = default;
 
@@ -39,6 +41,19 @@ struct EpilogueSpec {
   constexpr int column_terms() const {
     return int{has_column_scale()} + int{has_bias()} + int{has_column_out_scale()} + int{zero_a};
   }
+  constexpr int term_bytes(int rows, int columns) const {
+    return bytes_of(accumulator) * (rows * row_terms() + columns * column_terms());
+  }
+};
+
+// The scales that weigh each block of K. They belong to the mainloop, so the epilogue's own are then absent.
+struct BlockScaleSpec {
+  Type a = Type::none;
+  Type b = Type::none;
+  uint8_t segment = kScaleBlock;  // this many neighbouring columns share their scale
+
+  constexpr bool operator==(const BlockScaleSpec&) const = default;
+  constexpr bool any() const { return a != Type::none || b != Type::none; }
 };
 
 // alpha or beta, ready in each type that an epilogue computes in.

@@ -17,11 +17,14 @@ inline constexpr std::array kTypeNames{"none", "f64", "f32", "f16", "bf16", "e4m
 inline constexpr std::array kActivationNames{"none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"};
 inline constexpr std::array kSplitModeNames{"none", "serial", "batched", "cluster"};
 inline constexpr std::array kMajorNames{"k", "mn"};
+inline constexpr std::array kFamilyNames{"simt", "dp4a", "wmma", "sm70", "sm75", "sm80", "sm90"};
 
 inline std::string name_of(Type type) { return kTypeNames.at(static_cast<size_t>(type)); }
 inline std::string name_of(Activation activation) { return kActivationNames.at(static_cast<size_t>(activation)); }
 inline std::string name_of(SplitMode mode) { return kSplitModeNames.at(static_cast<size_t>(mode)); }
 inline std::string name_of(Major major) { return kMajorNames.at(static_cast<size_t>(major)); }
+
+inline std::string name_of(Family family) { return kFamilyNames.at(static_cast<size_t>(family)); }
 
 template <class Enum, size_t kCount>
 std::optional<Enum> named(std::string_view name, const std::array<const char*, kCount>& names) {

@@ -36,6 +36,12 @@ constexpr int bits_of(Type type) {
 constexpr int bytes_of(Type type) { return (bits_of(type) + 7) / 8; }
 constexpr bool is_integer(Type type) { return type >= Type::i32; }
 constexpr bool is_fp8(Type type) { return type == Type::e4m3 || type == Type::e5m2; }
+constexpr int values_per_unit(Type type) { return bits_of(type) == 4 ? 2 : 1; }
+
+// What an instruction adds products of this type up in.
+constexpr Type sum_type(Type operand) {
+  return is_integer(operand) ? Type::i32 : operand == Type::f64 ? Type::f64 : Type::f32;
+}
 
 // The largest magnitude that `quantize` maps a group onto.
 constexpr float quantized_max(Type type) { return type == Type::i8 ? 127.0F : type == Type::e4m3 ? 448.0F : 57344.0F; }
@@ -47,10 +53,15 @@ enum class Major : uint8_t { k, mn };
 
 enum class SplitMode : uint8_t { none, serial, batched, cluster };
 
+// The instructions that a kernel multiplies with.
+enum class Family : uint8_t { simt, dp4a, wmma, sm70, sm75, sm80, sm90 };
+
 constexpr int kWarpThreads = 32;
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 constexpr int kVectorBytes = 16;
+constexpr int kScaleBlock = 128;  // values that share a block scale
+constexpr int kRunUnits = 32;     // the last dimension of an interleaved tensor
 
 template <class T, class U>
 constexpr T ceil_div(T value, U divisor) {
@@ -65,6 +76,11 @@ constexpr T round_up(T value, U multiple) {
 template <class T>
 constexpr T lesser(T a, T b) {
   return a < b ? a : b;
+}
+
+template <class T>
+constexpr T greater(T a, T b) {
+  return a < b ? b : a;
 }
 
 }  // namespace tgemm

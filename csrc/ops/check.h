@@ -6,8 +6,6 @@
 
 namespace tgemm {
 
-constexpr int64_t kScaleBlock = 128;
-
 // The shape of a @ b, or of the sum of the partials. A vector operand has M or N of 1, and the result lacks it.
 struct ProductShape {
   c10::SymDimVector batch;
@@ -27,11 +25,14 @@ struct Checked {
   EpilogueSpec epilogue;
   double alpha = 1;
   double beta = 1;
-  bool block_scales = false;
+  BlockScaleSpec block_scales;
   Request request;
 };
 
 enum class Granularity : uint8_t { tensor, row, block, tile };
+
+// Of the scales of a tensor of `shape`.
+c10::SymDimVector scale_shape(c10::SymIntArrayRef shape, Granularity granularity);
 
 // Each throws a RuntimeError that names the argument at fault.
 Checked check_gemm(const GemmArguments& args);

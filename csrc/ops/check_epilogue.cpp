@@ -1,4 +1,5 @@
 #include <cmath>
+#include <utility>
 
 #include "ops/check_tools.h"
 
@@ -39,8 +40,6 @@ double check_factor(const char* name, const at::Scalar& factor) {
   return factor.toDouble();
 }
 
-c10::SymInt blocks_of(const c10::SymInt& size) { return (size + (kScaleBlock - 1)) / kScaleBlock; }
-
 class EpilogueCheck {
  public:
   EpilogueCheck(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked)
@@ -63,12 +62,13 @@ class EpilogueCheck {
     choose_out_type();
     if (args_.out_zero.defined()) check_out_zero();
     if (context_.interleave != 0) check_interleave();
+    if (checked_.block_scales.any()) spec_.accumulator = Type::f32;
     checked_.out_shape = shape_with(out_columns, bits_of(spec_.out) == 4);
   }
 
  private:
   c10::SymDimVector shape_with(const c10::SymInt& columns, bool packed) const {
-    if (context_.interleave != 0) return {columns / context_.interleave, product_.m, 32};
+    if (context_.interleave != 0) return {columns / context_.interleave, product_.m, kRunUnits};
     return product_.with_columns(packed ? (columns + 1) / 2 : columns);
   }
 
@@ -150,10 +150,12 @@ class EpilogueCheck {
     spec_.scale_a = check_scale_type("scale_a", scale);
     if (goes_with_rows(scale)) return;
     const c10::SymInt k_blocks = blocks_of(product_.k);
-    TGEMM_REQUIRE(context_.scale_block != 0 && is_matrix(scale, product_.m, k_blocks), "scale_a has shape ",
-                  scale.sym_sizes(), ", expected ", row_shapes(), ", or with scale_block=128 [..., ", product_.m, ", ",
-                  k_blocks, "]", over_batch());
-    checked_.block_scales = true;
+    // A vector is quantised to a vector of scales.
+    const bool of_vector = !product_.has_rows && is_vector_of(scale, k_blocks);
+    TGEMM_REQUIRE(context_.scale_block != 0 && (of_vector || is_matrix(scale, product_.m, k_blocks)),
+                  "scale_a has shape ", scale.sym_sizes(), ", expected ", row_shapes(),
+                  ", or with scale_block=128 [..., ", product_.m, ", ", k_blocks, "]", over_batch());
+    checked_.block_scales.a = std::exchange(spec_.scale_a, Type::none);
   }
 
   void check_scale_b() {
@@ -169,14 +171,15 @@ class EpilogueCheck {
         ", or with scale_block=128 [..., ", k_blocks, ", ", n_blocks, "] or [..., ", k_blocks, ", ", product_.n, "]",
         over_batch(),
         is_matrix(scale, product_.n, 1) ? ". Checkpoints store one scale a channel as [N, 1]: pass scale_b.t()" : "");
-    checked_.block_scales = true;
+    checked_.block_scales.b = std::exchange(spec_.scale_b, Type::none);
+    if (!same(scale.sym_size(-1), n_blocks)) checked_.block_scales.segment = 1;
   }
 
   void check_zero_a() {
     check_int32("zero_a", args_.zero_a);
     TGEMM_REQUIRE(spec_.accumulator == Type::i32,
                   "zero_a is given with floating-point operands, expected integer operands");
-    TGEMM_REQUIRE(!checked_.block_scales, "zero_a is given with block scales, expected scales without blocks");
+    TGEMM_REQUIRE(!checked_.block_scales.any(), "zero_a is given with block scales, expected scales without blocks");
     TGEMM_REQUIRE(goes_with_rows(args_.zero_a), "zero_a has shape ", args_.zero_a.sym_sizes(), ", expected ",
                   row_shapes(), over_batch());
     spec_.zero_a = true;
@@ -213,12 +216,13 @@ class EpilogueCheck {
     spec_.out_zero = true;
   }
 
-  void check_interleave() const {
+  void check_interleave() {
     TGEMM_REQUIRE(!spec_.gated, "activation '", args_.activation.value_or(""),
                   "' is gated, expected none that is with interleave");
     const bool packed = context_.interleave == 64;
     TGEMM_REQUIRE(args_.out_format.has_value() == packed, "out_format is ", packed ? "missing" : "given",
                   " with interleave=", context_.interleave, ", expected it with 64 and not with 32");
+    spec_.interleaved = true;
   }
 
   // Whether nothing but the output type keeps the call from being exact.

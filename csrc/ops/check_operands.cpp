@@ -5,8 +5,6 @@
 namespace tgemm {
 namespace {
 
-constexpr int64_t kInterleaveBytes = 32;
-
 // A symbolic size is checked when the call runs: a guard here would put a bound on every dynamic dimension.
 void check_limit(const char* name, const c10::SymInt& size) {
   TGEMM_REQUIRE(size.maybe_as_int().value_or(0) <= kMaxIndex, name, " is ", size, ", expected less than 2^31");
@@ -69,10 +67,10 @@ ProductShape matmul_shape(const at::Tensor& a, const at::Tensor& b, int values_p
 ProductShape interleaved_shape(const GemmArguments& args, Type operand) {
   const int64_t interleave = args.interleave;
   TGEMM_REQUIRE(interleave == 32 || interleave == 64, "interleave is ", interleave, ", expected 0, 32 or 64");
-  TGEMM_REQUIRE(is_integer(operand) && interleave * bits_of(operand) == 8 * kInterleaveBytes, "interleave is ",
-                interleave, " with ", bits_of(operand), "-bit ", name_of(args.a.scalar_type()),
+  TGEMM_REQUIRE(is_integer(operand) && interleave * bits_of(operand) == 8L * kRunUnits, "interleave is ", interleave,
+                " with ", bits_of(operand), "-bit ", name_of(args.a.scalar_type()),
                 " operands, expected 8-bit integers for 32 and 4-bit integers for 64");
-  const auto interleaved = [](const at::Tensor& t) { return t.dim() == 3 && same(t.sym_size(2), kInterleaveBytes); };
+  const auto interleaved = [](const at::Tensor& t) { return t.dim() == 3 && same(t.sym_size(2), kRunUnits); };
   TGEMM_REQUIRE(interleaved(args.a) && interleaved(args.b) && same(args.a.sym_size(0), args.b.sym_size(0)) &&
                     same(args.b.sym_size(1) % interleave, 0),
                 "a has shape ", args.a.sym_sizes(), " and b has shape ", args.b.sym_sizes(), ", expected [K/",
@@ -122,6 +120,14 @@ c10::SymDimVector ProductShape::with_columns(const c10::SymInt& columns) const {
   return shape;
 }
 
+c10::SymDimVector scale_shape(c10::SymIntArrayRef shape, Granularity granularity) {
+  if (granularity == Granularity::tensor) return {};
+  c10::SymDimVector scales(shape.begin(), shape.end());
+  scales.back() = granularity == Granularity::row ? 1 : blocks_of(shape.back());
+  if (granularity == Granularity::tile) scales.rbegin()[1] = blocks_of(shape.rbegin()[1]);
+  return scales;
+}
+
 Type check_format(const char* name, const Name& format) {
   if (!format) return Type::none;
   TGEMM_REQUIRE(format == "int4" || format == "uint4", name, " is '", *format, "', expected 'int4' or 'uint4'");
@@ -134,8 +140,8 @@ Checked check_gemm(const GemmArguments& args) {
   TGEMM_REQUIRE(args.b.device() == device, "b is on ", args.b.device(), ", expected ", device, ", where a is");
   check_operand_types(args, checked);
   const Type operand = checked.a;
-  checked.product = args.interleave != 0 ? interleaved_shape(args, operand)
-                                         : matmul_shape(args.a, args.b, bits_of(operand) == 4 ? 2 : 1);
+  checked.product =
+      args.interleave != 0 ? interleaved_shape(args, operand) : matmul_shape(args.a, args.b, values_per_unit(operand));
   check_limits(checked.product);
   TGEMM_REQUIRE(args.scale_block == 0 || args.scale_block == kScaleBlock, "scale_block is ", args.scale_block,
                 ", expected 0 or ", kScaleBlock);
@@ -149,9 +155,11 @@ Checked check_gemm(const GemmArguments& args) {
                   args.out_format ? "uint8 under out_format" : "a dtype that out_dtype accepts");
   }
 
-  const Type accumulator = is_integer(operand) ? Type::i32 : operand == Type::f64 ? Type::f64 : Type::f32;
   const Type default_out = is_integer(operand) ? Type::i32 : is_fp8(operand) ? Type::bf16 : operand;
-  check_epilogue(args, {accumulator, default_out, device, args.scale_block, args.interleave}, checked);
+  check_epilogue(args, {sum_type(operand), default_out, device, args.scale_block, args.interleave}, checked);
+  checked.epilogue.quantize = args.op == GemmOp::gemm_quant;
+  TGEMM_REQUIRE(!checked.epilogue.quantize || checked.product.has_columns, "b has shape ", args.b.sym_sizes(),
+                ", expected [..., K, N]: gemm_quant scales blocks of columns");
   checked.request = check_request(args, checked);
 
   TGEMM_REQUIRE(!args.out.defined() || same(args.out.sym_sizes(), checked.out_shape), "out has shape ",

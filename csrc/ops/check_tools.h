@@ -21,6 +21,8 @@ inline c10::SymIntArrayRef without_last(c10::SymIntArrayRef shape, size_t count)
   return shape.slice(0, shape.size() - lesser(count, shape.size()));
 }
 
+inline c10::SymInt blocks_of(const c10::SymInt& size) { return (size + (kScaleBlock - 1)) / kScaleBlock; }
+
 inline c10::SymIntArrayRef shown(const c10::SymDimVector& shape) { return shape; }
 
 // "int4" or "uint4", or Type::none.

@@ -7,6 +7,6 @@ namespace tgemm::cpu {
 
 void gemm(const Matrices& matrices, const Checked& checked);
 void reduce(const at::Tensor& partials, const Matrices& matrices, const Checked& checked);
-void quantize(const at::Tensor& x, at::Tensor& q, at::Tensor& scale, Granularity granularity);
+void quantize(const at::Tensor& x, const at::Tensor& q, const at::Tensor& scale, Granularity granularity);
 
 }  // namespace tgemm::cpu

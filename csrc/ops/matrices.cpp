@@ -26,10 +26,11 @@ Matrices::Matrices(const at::Tensor& a, const at::Tensor& b, const at::Tensor& o
 
 std::pair<int64_t, int64_t> Matrices::dimension(Slot slot, int64_t from_end) const {
   const at::Tensor& tensor = *tensors_[slot];
-  const bool like_result = slot == kOut || slot == kC;
+  if (slot == kB && is_interleaved(slot) && from_end < 2) from_end = 1 - from_end;  // it is [runs, N, K]
+  const bool like_result = slot == kOut || slot == kC || (slot == kOutScale && checked_.epilogue.quantize);
+  const bool by_row = slot == kZeroA || (slot == kScaleA && checked_.block_scales.a == Type::none);
   const bool has_rows = slot == kA || like_result ? checked_.product.has_rows : slot != kBSums;
-  const bool has_columns = slot == kB || like_result ? checked_.product.has_columns
-                                                     : tensor.dim() != 1 || (slot != kScaleA && slot != kZeroA);
+  const bool has_columns = slot == kB || like_result ? checked_.product.has_columns : tensor.dim() != 1 || !by_row;
   if ((from_end == 0 && !has_columns) || (from_end == 1 && !has_rows)) return {1, 0};
   const int64_t lacking = int{from_end > 0 && !has_columns} + int{from_end > 1 && !has_rows};
   const int64_t index = tensor.dim() - 1 - (from_end - lacking);
@@ -39,7 +40,7 @@ std::pair<int64_t, int64_t> Matrices::dimension(Slot slot, int64_t from_end) con
 
 at::Tensor Matrices::operator[](Slot slot) const {
   if (tensors_[slot] == nullptr) return {};
-  const auto rank = static_cast<int64_t>(checked_.product.batch.size()) + 2;
+  const auto rank = static_cast<int64_t>(checked_.product.batch.size()) + (is_interleaved(slot) ? 3 : 2);
   c10::DimVector sizes(rank);
   c10::DimVector strides(rank);
   for (int64_t i = 0; i < rank; ++i) std::tie(sizes[i], strides[i]) = dimension(slot, rank - 1 - i);
@@ -52,6 +53,7 @@ Call Matrices::call() const {
             .n = product.n.expect_int(),
             .k = product.k.expect_int(),
             .epilogue = checked_.epilogue,
+            .block_scales = checked_.block_scales,
             .alpha = checked_.alpha,
             .beta = checked_.beta};
   for (auto size = product.batch.rbegin(); size != product.batch.rend(); ++size)
@@ -63,8 +65,12 @@ Call Matrices::call() const {
     const uintptr_t address = tensor.is_meta() ? tensor.storage_offset() * tensor.element_size()
                                                : reinterpret_cast<uintptr_t>(slot == kOut ? tensor.mutable_data_ptr()
                                                                                           : tensor.const_data_ptr());
-    call.tensors[slot] = {address, slot == kOut ? call.epilogue.out : type_of(tensor), dimension(slot, 1).second,
-                          dimension(slot, 0).second};
+    const Type type = slot == kA     ? checked_.a
+                      : slot == kB   ? checked_.b
+                      : slot == kOut ? call.epilogue.out
+                                     : type_of(tensor);
+    call.tensors[slot] = {address, type, dimension(slot, 1).second, dimension(slot, 0).second};
+    if (is_interleaved(slot)) call.tensors[slot].run_stride = dimension(slot, 2).second;
     int64_t from_end = 2;
     for (BatchDim& dim : call.batch) dim.stride[slot] = dimension(slot, from_end++).second;
   }

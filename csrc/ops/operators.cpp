@@ -16,6 +16,10 @@ at::Tensor new_output(const Checked& checked, const at::Tensor& like) {
   return at::empty_symint(checked.out_shape, like.options().dtype(dtype_of(checked.epilogue.out)));
 }
 
+at::Tensor new_scale(const at::Tensor& like, Granularity granularity) {
+  return at::empty_symint(scale_shape(like.sym_sizes(), granularity), like.options().dtype(at::kFloat));
+}
+
 bool has_work(const at::Tensor& out) { return !out.is_meta() && out.numel() > 0; }
 
 void require_hopper(const char* op, const Stream& stream) {
@@ -34,12 +38,14 @@ void compute_gemm(const GemmArguments& args, const Checked& checked, const at::T
 
 template <GemmOp kOp>
 void gemm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const GemmArguments args = read_gemm_arguments(kOp, arguments_of(op, *stack));
+  GemmArguments args = read_gemm_arguments(kOp, arguments_of(op, *stack));
   const Checked checked = check_gemm(args);
   if (kOp == GemmOp::gemm_out && !args.out.is_meta()) check_out_overlap(args);
-  require_built(args, checked);
+  if (args.a.is_cuda()) require_built(args, checked);
   at::Tensor out = kOp == GemmOp::gemm_out ? args.out : new_output(checked, args.a);
+  if (kOp == GemmOp::gemm_quant) args.out_scale = new_scale(out, Granularity::block);
   if (has_work(out)) compute_gemm(args, checked, out);
+  if (kOp == GemmOp::gemm_quant) return return_from(op, *stack, std::move(out), std::move(args.out_scale));
   if (kOp == GemmOp::gemm_out) return return_from(op, *stack);
   return_from(op, *stack, std::move(out));
 }
@@ -80,15 +86,11 @@ void quantize_on_cuda(const at::Tensor& x, at::Tensor& q, at::Tensor& scale, boo
 std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, at::ScalarType dtype, std::string_view name) {
   const Granularity granularity = check_quantize(x, dtype, name);
   const bool by_row = granularity == Granularity::row;
-  TORCH_CHECK_NOT_IMPLEMENTED(by_row || granularity == Granularity::tensor, "tgemm: granularity '", name,
-                              "' is not built yet");
-  c10::SymDimVector scale_shape;
-  if (by_row) {
-    scale_shape.assign(x.sym_sizes().begin(), x.sym_sizes().end());
-    scale_shape.back() = 1;
-  }
+  TORCH_CHECK_NOT_IMPLEMENTED(!x.is_cuda() || by_row || granularity == Granularity::tensor, "tgemm: granularity '",
+                              name, "' is not built yet");
+
   at::Tensor q = at::empty_symint(x.sym_sizes(), x.options().dtype(dtype));
-  at::Tensor scale = at::empty_symint(scale_shape, x.options().dtype(at::kFloat));
+  at::Tensor scale = new_scale(x, granularity);
   if (x.is_meta()) return {q, scale};
   if (x.numel() == 0) {
     scale.fill_(1);
@@ -112,7 +114,7 @@ void register_kernels(torch::Library& library) {
 
 void require_built(const GemmArguments& args, const Checked& checked) {
   TORCH_CHECK_NOT_IMPLEMENTED(args.op != GemmOp::gemm_quant, "tgemm: gemm_quant is not built yet");
-  TORCH_CHECK_NOT_IMPLEMENTED(!checked.block_scales, "tgemm: block scales (scale_block=128) are not built yet");
+  TORCH_CHECK_NOT_IMPLEMENTED(!checked.block_scales.any(), "tgemm: block scales (scale_block=128) are not built yet");
   TORCH_CHECK_NOT_IMPLEMENTED(args.interleave == 0, "tgemm: interleave is not built yet");
   TORCH_CHECK_NOT_IMPLEMENTED(!args.a_format, "tgemm: 4-bit operands (a_format, b_format) are not built yet");
 }

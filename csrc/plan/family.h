@@ -4,12 +4,6 @@
 
 namespace tgemm {
 
-enum class Family : uint8_t { simt, dp4a, wmma, sm70, sm75, sm80, sm90 };
-
-inline constexpr std::array kFamilyNames{"simt", "dp4a", "wmma", "sm70", "sm75", "sm80", "sm90"};
-
-inline std::string name_of(Family family) { return kFamilyNames.at(static_cast<size_t>(family)); }
-
 // Whether the family has instructions for operands of this type, on some GPU.
 constexpr bool takes(Family family, Type operand) {
   const bool bytes = is_integer(operand) && bits_of(operand) == 8;

@@ -11,7 +11,7 @@ bool continues(const BatchDim& inner, const BatchDim& outer) {
       [&](int64_t inner_stride, int64_t outer_stride) { return inner_stride * inner.size == outer_stride; });
 }
 
-// These tensors have one value for all rows of the product. The rows of b are steps of K.
+// These tensors have one value for all rows of the product. The rows of b, and of its block scales, go along K.
 bool belongs_to_columns(int slot) { return slot == kB || slot == kBias || slot == kScaleB || slot == kBSums; }
 
 Factor factor_of(double value, bool exact) {
@@ -50,7 +50,7 @@ void Call::simplify() {
 
   if (!batch_continues_rows()) return;
   for (int slot = 0; slot < kSlots; ++slot) {
-    if (m == 1 && slot != kB) tensors[slot].row_stride = batch[0].stride[slot];
+    if (m == 1 && !belongs_to_columns(slot)) tensors[slot].row_stride = batch[0].stride[slot];
   }
   m *= batch[0].size;
   batch.erase(batch.begin());
@@ -59,7 +59,7 @@ void Call::simplify() {
 bool Call::rows_aligned(Slot slot, int64_t bytes) const {
   const Matrix& matrix = tensors[slot];
   const auto aligned = [&](int64_t stride) { return stride * bytes_of(matrix.type) % bytes == 0; };
-  return matrix.address % bytes == 0 && aligned(matrix.row_stride) &&
+  return matrix.address % bytes == 0 && aligned(matrix.row_stride) && aligned(matrix.run_stride.value_or(0)) &&
          std::all_of(batch.begin(), batch.end(), [&](const BatchDim& dim) { return aligned(dim.stride[slot]); });
 }
 
@@ -81,7 +81,10 @@ void Call::stack(Slot slot, Slot like, int64_t elements) {
 
 View Call::view(Slot slot) const {
   const Matrix& matrix = tensors[slot];
-  View view{reinterpret_cast<void*>(matrix.address), matrix.row_stride, matrix.column_stride, {}};
+  View view{reinterpret_cast<void*>(matrix.address),
+            matrix.row_stride,
+            matrix.column_stride,
+            {matrix.run_stride.value_or(0)}};
   for (size_t i = 0; i < batch.size(); ++i) view.batch_stride[i] = batch[i].stride[slot];
   return view;
 }
@@ -118,7 +121,7 @@ std::array<Call, 2> Call::halves() const {
   const int64_t size = by_rows ? m : batch.back().size;
   const int64_t first = by_rows ? round_up(size / 2, kSliceRows) : size / 2;
   for (int slot = 0; slot < kSlots; ++slot) {
-    const int64_t row_stride = slot == kB ? 0 : tensors[slot].row_stride;
+    const int64_t row_stride = belongs_to_columns(slot) ? 0 : tensors[slot].row_stride;
     const int64_t stride = by_rows ? row_stride : batch.back().stride[slot];
     halves[1].tensors[slot].address += first * stride * bytes_of(tensors[slot].type);
   }

@@ -4,12 +4,13 @@
 #include <c10/util/SmallVector.h>
 
 #include <array>
+#include <optional>
 
 #include "abi/epilogue.h"
 
 namespace tgemm {
 
-// For `reduce`, kA is the first of the partials.
+// For `reduce`, kA is the first of the partials. For `gemm_quant`, kOutScale is written.
 enum Slot : uint8_t { kA, kB, kOut, kC, kBias, kScaleA, kScaleB, kZeroA, kBSums, kOutScale, kOutZero, kSlots };
 
 // Strides count elements, and are 0 along a dimension of size 1 and for an absent tensor.
@@ -18,6 +19,9 @@ struct Matrix {
   Type type = Type::none;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
+  // Of an interleaved tensor, whose K (or N, in the output and c) comes in runs of kRunUnits.
+  std::optional<int64_t> run_stride;
+  bool padded = false;  // rows of K go on with zeros to a whole vector
 };
 
 struct BatchDim {
@@ -34,11 +38,13 @@ struct Call {
   std::array<Matrix, kSlots> tensors;
   c10::SmallVector<BatchDim, kBatchDims> batch;  // innermost first
   EpilogueSpec epilogue;
+  BlockScaleSpec block_scales;
   double alpha = 1;
   double beta = 1;
 
   int64_t matrices() const;
   int64_t out_columns() const { return n / epilogue.halves(); }
+  int64_t k_units() const { return k / values_per_unit(tensors[kA].type); }
 
   // Merges the batch dimensions that every tensor steps through evenly, and makes rows of one that b does not have.
   void simplify();
