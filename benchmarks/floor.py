@@ -12,6 +12,7 @@ from benchmarks.workloads import KINDS, Shape, rand
 # Deep, and a whole number of waves on 132 SMs.
 PEAK_SHAPE = Shape(1, 4224, 4096, 8192)
 PEAK_KIND = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8_tensor_fast", torch.int8: "int8"}
+PEAK_KIND |= {torch.float32: "fp32", torch.float64: "fp64"}
 
 
 @cache
@@ -24,9 +25,9 @@ def bytes_per_microsecond() -> float:
 
 
 @cache
-def operations_per_microsecond(dtype: torch.dtype) -> float:
+def operations_per_microsecond(kind: str) -> float:
     """Of the fastest contender on a large product, in bursts too short to meet the power limit."""
-    work = KINDS[PEAK_KIND[dtype]](PEAK_SHAPE)
+    work = KINDS[kind](PEAK_SHAPE)
     sets = input_sets(work.make)
     times = []
     for contender in (*work.peers.values(), work.ours):
@@ -36,5 +37,6 @@ def operations_per_microsecond(dtype: torch.dtype) -> float:
     return 2 * math.prod(PEAK_SHAPE) / min(times)
 
 
-def floor_microseconds(shape: Shape, dtype: torch.dtype, bytes_moved: int) -> float:
-    return max(bytes_moved / bytes_per_microsecond(), 2 * math.prod(shape) / operations_per_microsecond(dtype))
+def floor_microseconds(kind: str, shape: Shape, dtype: torch.dtype, bytes_moved: int) -> float:
+    peak = operations_per_microsecond(kind if kind == "tf32" else PEAK_KIND[dtype])
+    return max(bytes_moved / bytes_per_microsecond(), 2 * math.prod(shape) / peak)

@@ -1,5 +1,6 @@
 """Inputs whose results are exact, buffers that show a stray access, and comparison bit for bit."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -28,6 +29,39 @@ SPLIT_MODES = ["serial", "batched", "cluster"]
 # The planner's menu: (M, N, teams).
 TILES = [(64, n, 1) for n in (32, 48, 64, 96, 128)] + [(128, n, 1) for n in (64, 96, 128, 192, 224, 256)]
 TILES += [(192, 128, 1), (192, 192, 1), (256, 128, 1), (128, 128, 2), (128, 160, 2), (128, 192, 2)]
+
+
+# The other families' menu, as plan text.
+MULTISTAGE_TILES = ["128x256", "128x128", "64x128", "64x64", "32x256", "16x64", "32x64", "16x32"]
+
+# Each family with each kind of operand that it takes.
+BYTES = [(I8, I8), (I8, U8), (U8, I8), (U8, U8)]
+FP8_PAIRS = [(E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
+FAMILY_OPERANDS = {
+    "simt": [F64, F32, F16, BF16, (E4M3, E5M2), (E5M2, E4M3), (I8, U8), (U8, I8)],
+    "dp4a": BYTES,
+    "wmma": [F16, *BYTES],
+    "sm70": [F16],
+    "sm75": [F16, *BYTES],
+    "sm80": [F64, F32, F16, BF16, *FP8_PAIRS, *BYTES],
+    "sm90": [F32, *OPERAND_PAIRS],
+}
+
+
+@contextlib.contextmanager
+def tf32(allowed=True):
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def cuda_tool(name):
+    """A file from NVIDIA's packages that PyTorch does not bring."""
+    found = sorted((Path(__file__).parents[1] / "build" / "cuda-tools").rglob(name))
+    return found[0] if found else pytest.skip(f"needs {name}: run `make cuda-tools`")
 
 
 def each(name, values):
@@ -64,11 +98,11 @@ def meta(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def explain(m, n, k, dtype=BF16, layout="nt", **arguments):
-    """The plan on an H100, without one."""
+def explain(m, n, k, dtype=BF16, layout="nt", arch="sm_90", **arguments):
+    """The plan on an H100, or another GPU, without one."""
     a = meta(m, k, dtype=dtype) if layout[0] == "n" else meta(k, m, dtype=dtype).t()
     b = meta(k, n, dtype=dtype) if layout[1] == "n" else meta(n, k, dtype=dtype).t()
-    return torch_gemm.explain(a, b, arch="sm_90", **arguments)
+    return torch_gemm.explain(a, b, arch=arch, **arguments)
 
 
 def poisoned(*shape, dtype):
@@ -123,6 +157,17 @@ def check_out(a, b, transposed=False, aligned=True, **arguments):
     torch_gemm.gemm(a, b, out=out, **arguments)
     assert_same(out, expected)
     assert_same(buffer, surrounded(expected, transposed, aligned)[1])
+
+
+def assert_clean(plan):
+    kernel = plan.compile()
+    assert kernel.cubin.startswith(b"\x7fELF")
+    assert 0 < kernel.registers <= 255
+    assert kernel.spill_bytes == 0, plan
+    # C75xx says that wgmma was serialised or setmaxnreg ignored.
+    assert not any(sign in kernel.log.lower() for sign in ("c75", "warning", "performance")), kernel.log
+    assert " 0 bytes stack frame" in kernel.log
+    return kernel
 
 
 def start_python(code, **environment):

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import torch
-from support import each
+from support import cuda_tool, each
 
 HOST = Path(__file__).parent / "host"
 CSRC = Path(__file__).parents[1] / "csrc"
@@ -18,14 +18,30 @@ def build_and_run(name, folder, *flags):
     assert run.returncode == 0, run.stderr
 
 
+def loaded(library):
+    paths = map(Path, Path("/proc/self/maps").read_text().split())
+    return next(path for path in paths if path.name.startswith(library))
+
+
+def with_compiler(nvrtc):
+    c10 = loaded("libc10.so")
+    includes = [f"-I{Path(torch.__file__).parent / 'include'}", f"-I{nvrtc.parents[1] / 'include'}"]
+    libraries = [c10, nvrtc, f"-Wl,-rpath,{c10.parent}:{nvrtc.parent}", "-Wl,--disable-new-dtags"]
+    return *CSRC.glob("jit/*.cpp"), *includes, *libraries
+
+
 @each("name", ["panel_banks", "schedule"])
 def test_index_arithmetic(name, tmp_path):
     build_and_run(name, tmp_path, "-O1")
 
 
+def test_the_stages_of_every_multistage_kernel(tmp_path):
+    build_and_run("stages", tmp_path, "-O1", *CSRC.glob("plan/*.cpp"))
+
+
 def test_the_memory_bound_kernels_compile_cleanly(tmp_path):
-    loaded = [Path(word) for word in Path("/proc/self/maps").read_text().split()]
-    c10, nvrtc = (next(path for path in loaded if path.name.startswith(name)) for name in ("libc10.so", "libnvrtc.so"))
-    includes = [f"-I{Path(torch.__file__).parent / 'include'}", f"-I{nvrtc.parents[1] / 'include'}"]
-    libraries = [c10, nvrtc, f"-Wl,-rpath,{c10.parent}:{nvrtc.parent}", "-Wl,--disable-new-dtags"]
-    build_and_run("passes", tmp_path, *CSRC.glob("jit/*.cpp"), *includes, *libraries)
+    build_and_run("passes", tmp_path, *with_compiler(loaded("libnvrtc.so")))
+
+
+def test_gpus_before_turing_compile_with_cuda_12(tmp_path):
+    build_and_run("before_turing", tmp_path, *CSRC.glob("plan/*.cpp"), *with_compiler(cuda_tool("libnvrtc.so.12")))

@@ -1,6 +1,7 @@
 """Kernels that cover every tile, type, epilogue step and split mode compile cleanly. No GPU is needed."""
 
 import reference
+import support
 from support import (
     BF16,
     DTYPES,
@@ -26,25 +27,21 @@ ROWS, COLUMNS = meta(SIZE, 1, dtype=F32), meta(SIZE, dtype=F32)
 SCALES = {"scale_a": ROWS, "scale_b": COLUMNS}
 REQUANTISE = SCALES | {"bias": COLUMNS, "activation": "gelu_tanh", "out_scale": meta(dtype=F32), "out_dtype": I8}
 EVERY_TERM = REQUANTISE | {"c": meta(SIZE, SIZE), "zero_a": meta(dtype=I32), "out_zero": meta(dtype=I32)}
+BLOCK_SCALES = {"scale_a": meta(SIZE, 32, dtype=F32), "scale_b": meta(32, 32, dtype=F32), "scale_block": 128}
 LAYERS = {
     "plain": {},
     "transposed": {"layout": "tn", "dtype": F16, "bias": COLUMNS},
     "scale_and_bias": {"dtype": I8, "scale_b": COLUMNS, "bias": COLUMNS},
     "promoted": {"dtype": E4M3, **SCALES},
     "fast": {"dtype": E5M2, "fast_accum": True, **SCALES},
+    "block_scales": {"dtype": E4M3, **BLOCK_SCALES},
     "requantised": {"dtype": I8, **REQUANTISE},
     "every_term": {"dtype": U8, **EVERY_TERM},
 }
 
 
 def assert_clean(n=SIZE, k=SIZE, **arguments):
-    kernel = explain(SIZE, n, k, **arguments).compile()
-    assert kernel.cubin.startswith(b"\x7fELF")
-    assert 0 < kernel.registers <= 255
-    assert kernel.spill_bytes == 0
-    # C75xx says that wgmma was serialised or setmaxnreg ignored.
-    assert not any(sign in kernel.log.lower() for sign in ("c75", "warning", "performance")), kernel.log
-    assert " 0 bytes stack frame" in kernel.log
+    support.assert_clean(explain(SIZE, n, k, **arguments))
 
 
 @each("tile", TILES)
@@ -73,6 +70,19 @@ def test_every_output(out):
 @each("dtype", DTYPES)
 def test_every_type_of_c(dtype):
     assert_clean(c=meta(SIZE, SIZE, dtype=dtype), activation="swiglu")
+
+
+@each("tile", ["64x48", "128x128", "128x256", "256x128"])
+def test_block_scales_by_column(tile):
+    scales = BLOCK_SCALES | {"scale_b": meta(32, SIZE, dtype=F32)}
+    assert_clean(dtype=I8, plan=f"sm90:tile={tile}", split_k=1, **scales)
+
+
+@each("tile", ["64x256", "128x128", "128x256", "192x128"])
+@each("activation", ["gelu", "swiglu"])
+@each("layer", ["plain", "block_scales"])
+def test_gemm_quant(tile, activation, layer):
+    assert_clean(block_quantized=True, activation=activation, plan=f"sm90:tile={tile}", split_k=1, **LAYERS[layer])
 
 
 @each("out", [BF16, I8])

@@ -31,7 +31,7 @@ def test_layouts(device, dtype, layout, aligned):
 
 
 @each("dtype", [F32, F64])
-def test_wide_operands_on_the_cpu(dtype):
+def test_wide_operands(device, dtype):
     check(*operands(33, 17, 65, dtype), bias=whole(17, dtype=dtype), alpha=0.5)
 
 

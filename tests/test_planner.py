@@ -95,7 +95,6 @@ def test_a_heavy_epilogue_on_a_short_k_hides_behind_the_next_tile():
         ({}, RuntimeError, "arch is None"),
         ({"arch": "hopper"}, RuntimeError, "arch is 'hopper'"),
         ({"arch": "sm_80", "plan": "sm90"}, RuntimeError, "runs on sm_90 alone"),
-        ({"arch": "sm_80"}, NotImplementedError, "on sm_80"),
         ({"arch": "sm_90", "bias": meta(3, dtype=F32)}, RuntimeError, "bias has shape"),
     ],
 )

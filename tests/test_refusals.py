@@ -101,8 +101,11 @@ def test_bad_calls(device, words):
 @each("arguments", [{"dtype": F32}, {"dtype": F64}, {"dtype": BF16, "plan": "sm80"}])
 def test_cuda_never_falls_back(arguments):
     a = t(8, 8, dtype=arguments["dtype"])
-    with pytest.raises(NotImplementedError, match="kernel is built yet"):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         ops.gemm(a, a, plan=arguments.get("plan"))
+    kernels = [event.name for event in profile.events() if event.device_type == torch.profiler.DeviceType.CUDA]
+    assert kernels
+    assert all(name.startswith("tgemm_") for name in kernels)
 
 
 @needs_gpu

@@ -1,6 +1,5 @@
 """Every tile of the Hopper kernel, at sizes around its edges and its pipeline."""
 
-import torch
 from support import (
     BF16,
     E4M3,

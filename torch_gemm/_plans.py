@@ -18,6 +18,7 @@ class CompiledKernel:
     registers: int
     spill_bytes: int
     log: str = field(repr=False)
+    shared_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,17 @@ class Plan:
     tile: tuple[int, ...]
     split_k: int
     split_k_mode: str | None
-    _compile: Callable[[], tuple[Tensor, str]] = field(repr=False, compare=False)
+    _compile: Callable[[], tuple[Tensor, str, int]] = field(repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.text
 
     def compile(self) -> CompiledKernel:
         """Compile the main kernel into the cache, or load it from there. Needs no GPU."""
-        cubin, log = self._compile()
+        cubin, log, shared_bytes = self._compile()
         (registers,) = re.findall(r"Used (\d+) registers", log)
         spill_bytes = sum(int(count) for count in re.findall(r"(\d+) bytes spill stores", log))
-        return CompiledKernel(bytes(cubin.tolist()), int(registers), spill_bytes, log)
+        return CompiledKernel(bytes(cubin.tolist()), int(registers), spill_bytes, log, shared_bytes)
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,11 @@ class CacheInfo:
 
 
 def explain(a: Tensor, b: Tensor, arch: str | None = None, **gemm_arguments: Any) -> Plan:
-    """The plan of `gemm(a, b, **gemm_arguments)`. With an `arch` such as "sm_90" it takes meta tensors too."""
-    arguments = {"a": a, "b": b, "arch": _architecture(arch), **gemm_arguments}
+    """The plan of `gemm(a, b, **gemm_arguments)`. With an `arch` such as "sm_90" it takes meta tensors too.
+
+    `block_quantized=True` gives the plan of `gemm_quant` instead.
+    """
+    arguments = {"a": a, "b": b, "arch": arch, **gemm_arguments}
     text, family, tile, split_k, split_k_mode = torch.ops.tgemm._explain(**arguments)
     return Plan(text, family, tuple(tile), split_k, split_k_mode, partial(torch.ops.tgemm._compile, **arguments))
 
@@ -61,12 +65,3 @@ def explain(a: Tensor, b: Tensor, arch: str | None = None, **gemm_arguments: Any
 def cache_info() -> CacheInfo:
     """The state of the kernel cache. `TGEMM_CACHE_DIR` moves it."""
     return CacheInfo(*torch.ops.tgemm._cache_info())
-
-
-def _architecture(arch: str | None) -> int:
-    if arch is None:
-        return 0
-    match = re.fullmatch(r"sm_([1-9][0-9]{1,2})a?", arch)
-    if match is None:
-        raise RuntimeError(f"tgemm: arch is {arch!r}, expected a name such as 'sm_90'")
-    return int(match[1])

@@ -48,12 +48,12 @@ struct EpilogueSpec {
 
 // The scales that weigh each block of K. They belong to the mainloop, so the epilogue's own are then absent.
 struct BlockScaleSpec {
-  Type a = Type::none;
-  Type b = Type::none;
+  bool a = false;
+  bool b = false;
   uint8_t segment = kScaleBlock;  // this many neighbouring columns share their scale
 
   constexpr bool operator==(const BlockScaleSpec&) const = default;
-  constexpr bool any() const { return a != Type::none || b != Type::none; }
+  constexpr bool any() const { return a || b; }
 };
 
 // alpha or beta, ready in each type that an epilogue computes in.

@@ -37,6 +37,7 @@ struct RepackParams {
   View source;
   void* target;  // [matrices, rows, pieces * thread_bytes]
   BatchShape batch;
+  int64_t run_stride;  // from each kRunUnits columns to the next
   uint32_t rows;
   uint32_t columns;
   uint32_t pieces;  // in a row
@@ -49,7 +50,11 @@ constexpr int kQuantizeHeld = 4;
 constexpr int kQuantizeMaxThreads = 1024;
 
 // A row is one segment. A whole tensor takes two passes over its segments, as all of them share one scale.
-enum class QuantizePass : uint8_t { row, tensor_max, tensor_apply };
+enum class QuantizePass : uint8_t { row, tensor_max, tensor_apply, block, tile };
+
+// A block of a row lies in neighbouring lanes, a run each. In a tile, each thread holds runs of several rows.
+constexpr int kQuantizeBlockLanes = kScaleBlock / kQuantizeRun;
+constexpr int kQuantizeTileThreads = kScaleBlock / kQuantizeHeld * kQuantizeBlockLanes;
 
 struct QuantizeSpec {
   Type x;
@@ -69,6 +74,9 @@ struct QuantizeParams {
   int64_t element_stride;
   int64_t segment_length;
   int64_t elements;
+  Divisor blocks_per_row;
+  Divisor tiles_down;  // a matrix
+  uint32_t rows;       // of a matrix by tile, and of all matrices by block
 };
 
 }  // namespace tgemm

@@ -53,6 +53,9 @@ enum class Major : uint8_t { k, mn };
 
 enum class SplitMode : uint8_t { none, serial, batched, cluster };
 
+// The groups of values that `quantize` finds a scale for.
+enum class Granularity : uint8_t { tensor, row, block, tile };
+
 // The instructions that a kernel multiplies with.
 enum class Family : uint8_t { simt, dp4a, wmma, sm70, sm75, sm80, sm90 };
 

@@ -20,8 +20,14 @@ struct Binary {
   std::string log;  // with ptxas's count of registers and spills
 };
 
+// A newer GPU can run PTX, which then takes the cubin's place.
+enum class Output : uint8_t { cubin, ptx };
+
 // Needs no GPU. `architecture` is 90 for sm_90.
-Binary compile(const std::string& source, int architecture);
+Binary compile(const std::string& source, int architecture, Output output = Output::cubin);
+
+// 1300 for 13.0.
+int nvrtc_version();
 
 struct CompileCounts {
   int64_t compiled;

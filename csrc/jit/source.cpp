@@ -18,20 +18,41 @@ std::string code(const EpilogueSpec& spec) {
              ", .out_scale = ", code(spec.out_scale), ", .activation = Activation::", name_of(spec.activation),
              ", .gated = ", code(spec.gated), ", .exact = ", code(spec.exact), ", .alpha = ", code(spec.alpha),
              ", .zero_a = ", code(spec.zero_a), ", .out_scale_by_column = ", code(spec.out_scale_by_column),
-             ", .out_zero = ", code(spec.out_zero), "}");
+             ", .out_zero = ", code(spec.out_zero), ", .interleaved = ", code(spec.interleaved),
+             ", .quantize = ", code(spec.quantize), "}");
+}
+
+std::string code(const Tile& tile) {
+  return str("{.m = ", tile.m, ", .n = ", tile.n, ", .k_bytes = ", tile.k_bytes, ", .warps_m = ", int{tile.warps_m},
+             ", .warps_n = ", int{tile.warps_n}, ", .slices = ", int{tile.slices}, ", .teams = ", int{tile.teams}, "}");
+}
+
+std::string code(const OperandSpec& spec) {
+  return str("{.type = ", code(spec.type), ", .major = Major::", name_of(spec.major),
+             ", .copy_bytes = ", int{spec.copy_bytes}, ", .interleaved = ", code(spec.interleaved), "}");
+}
+
+std::string code(const GemmSpec& spec) {
+  const BlockScaleSpec& scales = spec.block_scales;
+  return str("{.tile = ", code(spec.tile), ", .family = Family::", name_of(spec.family),
+             ", .stages = ", int{spec.stages}, ", .a = ", code(spec.a), ", .b = ", code(spec.b),
+             ", .promote = ", code(spec.promote), ", .tma_store = ", code(spec.tma_store),
+             ", .split = SplitMode::", name_of(spec.split), ", .block_scales = {.a = ", code(scales.a),
+             ", .b = ", code(scales.b), ", .segment = ", int{scales.segment}, "}, .epilogue = ", code(spec.epilogue),
+             "}");
 }
 
 // The end of a kernel's name in a profile.
 std::string label(const EpilogueSpec& spec) {
   const std::string activation = spec.activation == Activation::none ? "" : "_" + name_of(spec.activation);
-  return str(spec.gated ? "_gated" : "", activation, "_to_", name_of(spec.out));
+  return str(spec.gated ? "_gated" : "", activation, "_to_", name_of(spec.out), spec.quantize ? "_blocks" : "");
 }
 
-// A kernel `name` that hands its one argument, a `<kind>Params`, to `body`, compiled for the `<kind>Spec` `spec`.
+// A kernel `name` that hands its one argument, a `<params>Params`, to `body`, compiled for `spec`.
 struct Entry {
   std::string name;
   const char* header;
-  const char* kind;
+  const char* params;
   std::string spec;
   std::string launch_bounds;
   const char* body;
@@ -39,18 +60,20 @@ struct Entry {
 
   Source source() const {
     return {name, str("#include \"kernels/", header, "\"\nusing namespace tgemm;\n", preamble,  //
-                      "constexpr ", kind, "Spec kKernel", spec, ";\n",                          //
-                      "extern \"C\" __global__ void __launch_bounds__(", launch_bounds, ") ", name,
-                      "(const __grid_constant__ ", kind, "Params params) { ", body, "(params); }\n")};
+                      "constexpr auto kKernel = ", spec, ";\n",                                 //
+                      "extern \"C\" __global__ void __launch_bounds__(", launch_bounds, ") ", name, "(TGEMM_ARGUMENT ",
+                      params, "Params params) { ", body, "(params); }\n")};
   }
 };
 
 std::string ptx_name(Type type) { return type == Type::i8 ? "s8" : type == Type::i32 ? "s32" : name_of(type); }
+std::string ptx_name(const OperandSpec& operand) { return operand.type == Type::f32 ? "tf32" : ptx_name(operand.type); }
 
 // wgmma names each of up to 128 accumulator registers, and its last operands depend on the type.
-std::string wgmma_wrapper(const Sm90Spec& spec) {
-  const bool integer = is_integer(spec.a);
-  const int count = spec.tile.n / 2;
+std::string wgmma_wrapper(const GemmSpec& spec) {
+  const Type operand = spec.a.type;
+  const bool integer = is_integer(operand);
+  const int count = wgmma_columns(spec) / 2;
   std::string registers;
   std::string operands;
   for (int i = 0; i < count; ++i) {
@@ -59,33 +82,40 @@ std::string wgmma_wrapper(const Sm90Spec& spec) {
   }
   const char* const signs = integer ? "" : ", 1, 1";
   const std::string transposes =
-      bits_of(spec.a) == 16 ? str(", ", int{spec.a_major == Major::mn}, ", ", int{spec.b_major == Major::mn}) : "";
+      bits_of(operand) == 16 ? str(", ", int{spec.a.major == Major::mn}, ", ", int{spec.b.major == Major::mn}) : "";
   return str("struct Instruction {\n  TGEMM_DEVICE static void start(", integer ? "int32_t" : "float", " (&sums)[",
              count,
              "], uint64_t a, uint64_t b, bool accumulate) {\n    asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %",
-             count + 2, ", 0; wgmma.mma_async.sync.aligned.m64n", spec.tile.n, "k", 32 / bytes_of(spec.a), ".",
-             ptx_name(spec.epilogue.accumulator), ".", ptx_name(spec.a), ".", ptx_name(spec.b), " {", registers, "}, %",
-             count, ", %", count + 1, ", p", signs, transposes, "; }\"\n        : ", operands,
+             count + 2, ", 0; wgmma.mma_async.sync.aligned.m64n", 2 * count, "k", 32 / bytes_of(operand), ".",
+             ptx_name(sum_type(operand)), ".", ptx_name(spec.a), ".", ptx_name(spec.b), " {", registers, "}, %", count,
+             ", %", count + 1, ", p", signs, transposes, "; }\"\n        : ", operands,
              "\n        : \"l\"(a), \"l\"(b), \"r\"(int{accumulate}));\n  }\n};\n");
 }
 
 }  // namespace
 
-Source source_of(const Sm90Spec& spec) {
+Source source_of(const GemmSpec& spec) {
   const Tile& tile = spec.tile;
-  return Entry{
-      .name = str("tgemm_sm90_", name_of(spec.a), "_", tile.m, "x", tile.n, tile.teams == 2 ? "_pingpong" : "",
-                  spec.split == SplitMode::none ? "" : "_" + name_of(spec.split), label(spec.epilogue)),
-      .header = "sm90_gemm.cuh",
-      .kind = "Sm90",
-      .spec = str("{.tile = {", tile.m, ", ", tile.n, ", ", int{tile.warpgroups}, ", ", int{tile.teams},
-                  "}, .a = ", code(spec.a), ", .b = ", code(spec.b), ", .a_major = Major::", name_of(spec.a_major),
-                  ", .b_major = Major::", name_of(spec.b_major), ", .promote = ", code(spec.promote),
-                  ", .tma_store = ", code(spec.tma_store), ", .split = SplitMode::", name_of(spec.split),
-                  ", .max_stages = ", int{spec.max_stages}, ", .epilogue = ", code(spec.epilogue), "}"),
-      .launch_bounds = str(tile.threads(), ", 1"),
-      .body = "Sm90Gemm<kKernel, Instruction>::run",
-      .preamble = wgmma_wrapper(spec)}
+  const std::string name =
+      str("tgemm_", name_of(spec.family), "_", name_of(spec.a.type), spec.block_scales.any() ? "_blocks_" : "_", tile.m,
+          "x", tile.n, tile.teams == 2 ? "_pingpong" : "", tile.slices > 1 ? "_sliced" : "",
+          spec.split == SplitMode::none ? "" : "_" + name_of(spec.split), label(spec.epilogue));
+  if (spec.family == Family::sm90) {
+    return Entry{.name = name,
+                 .header = "sm90_gemm.cuh",
+                 .params = "Sm90",
+                 .spec = "GemmSpec" + code(spec),
+                 .launch_bounds = str(sm90_threads(tile), ", 1"),
+                 .body = "Sm90Gemm<kKernel, Instruction>::run",
+                 .preamble = wgmma_wrapper(spec)}
+        .source();
+  }
+  return Entry{.name = name,
+               .header = "multistage_gemm.cuh",
+               .params = "Multistage",
+               .spec = "GemmSpec" + code(spec),
+               .launch_bounds = str(tile.team_threads(), ", 1"),
+               .body = "MultistageGemm<kKernel>::run"}
       .source();
 }
 
@@ -94,8 +124,8 @@ Source empty_kernel_source() { return {"tgemm_empty", "extern \"C\" __global__ v
 Source source_of(const ReduceSpec& spec) {
   return Entry{.name = str("tgemm_reduce_", name_of(spec.epilogue.accumulator), label(spec.epilogue)),
                .header = "reduce.cuh",
-               .kind = "Reduce",
-               .spec = str("{", code(spec.epilogue), "}"),
+               .params = "Reduce",
+               .spec = str("ReduceSpec{", code(spec.epilogue), "}"),
                .launch_bounds = "kReduceThreads, 1",
                .body = "reduce<kKernel>"}
       .source();
@@ -105,23 +135,23 @@ Source source_of(const RepackSpec& spec) {
   return Entry{
       .name = str("tgemm_repack_", 8 * spec.element_bytes, "bit", spec.lanes_across_rows ? "_transposing" : ""),
       .header = "repack.cuh",
-      .kind = "Repack",
-      .spec = str("{", int{spec.element_bytes}, ", ", code(spec.lanes_across_rows), "}"),
+      .params = "Repack",
+      .spec = str("RepackSpec{", int{spec.element_bytes}, ", ", code(spec.lanes_across_rows), "}"),
       .launch_bounds = "kRepackThreads",
       .body = "repack<kKernel>"}
       .source();
 }
 
 Source source_of(const QuantizeSpec& spec) {
-  constexpr std::array kPassNames{"row", "tensor_max", "tensor_apply"};
+  constexpr std::array kPassNames{"row", "tensor_max", "tensor_apply", "block", "tile"};
   const char* const pass = kPassNames.at(static_cast<size_t>(spec.pass));
-  return Entry{
-      .name = str("tgemm_quantize_", pass, "_", name_of(spec.x), "_to_", name_of(spec.q)),
-      .header = "quantize.cuh",
-      .kind = "Quantize",
-      .spec = str("{", code(spec.x), ", ", code(spec.q), ", QuantizePass::", pass, ", ", code(spec.in_vectors), "}"),
-      .launch_bounds = "kQuantizeMaxThreads",
-      .body = "Quantize<kKernel>::run"}
+  return Entry{.name = str("tgemm_quantize_", pass, "_", name_of(spec.x), "_to_", name_of(spec.q)),
+               .header = "quantize.cuh",
+               .params = "Quantize",
+               .spec = str("QuantizeSpec{", code(spec.x), ", ", code(spec.q), ", QuantizePass::", pass, ", ",
+                           code(spec.in_vectors), "}"),
+               .launch_bounds = "kQuantizeMaxThreads",
+               .body = "quantize<kKernel>"}
       .source();
 }
 

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "abi/multistage.h"
 #include "abi/passes.h"
 #include "abi/sm90.h"
 
@@ -13,7 +14,7 @@ struct Source {
   std::string text;
 };
 
-Source source_of(const Sm90Spec& spec);
+Source source_of(const GemmSpec& spec);
 Source source_of(const ReduceSpec& spec);
 Source source_of(const RepackSpec& spec);
 Source source_of(const QuantizeSpec& spec);

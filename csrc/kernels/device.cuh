@@ -5,7 +5,18 @@
 
 #define TGEMM_DEVICE __device__ __forceinline__
 
+// Lets a kernel take the address of its argument without copying it.
+#if __CUDA_ARCH__ >= 700
+#define TGEMM_ARGUMENT const __grid_constant__
+#else
+#define TGEMM_ARGUMENT const
+#endif
+
 namespace tgemm {
+
+constexpr int kArchitecture = __CUDA_ARCH__ / 10;
+
+extern __shared__ __align__(1024) uint8_t shared_memory[];
 
 template <bool kFirst, class First, class Second>
 struct Selection {

@@ -19,7 +19,9 @@ TGEMM_DEVICE void reduce(const ReduceParams& params) {
   const auto [line, quad] = params.quads_per_row.divide(index);
   const auto [matrix, row] = params.rows.divide(line);
   const Place place{epilogue.batch.index(matrix), row, quad * kQuad};
-  const auto* const source = place.in<const Sum<kEpilogue>>(partials.view);
+  // To quantise, a row is padded to whole warps, whose last lanes can lie past its end.
+  const uint32_t first_column = min(place.column, epilogue.n - 1);
+  const auto* const source = Place{place.batch, row, first_column}.in<const Sum<kEpilogue>>(partials.view);
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   if (index >= params.quads) return;
@@ -35,7 +37,7 @@ TGEMM_DEVICE void reduce(const ReduceParams& params) {
       Sums loaded;
 #pragma unroll
       for (uint32_t i = 0; i < kQuad; ++i) {
-        const int64_t column = min(i, epilogue.n - 1 - place.column);
+        const int64_t column = min(i, epilogue.n - 1 - first_column);
         loaded.at[i] =
             source[part * partials.part_stride + half * partials.half_stride + column * partials.view.column_stride];
       }

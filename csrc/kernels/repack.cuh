@@ -1,4 +1,4 @@
-// Copies an operand of any strides into aligned, K-major rows that TMA can load.
+// Copies an operand of any strides into aligned, K-major rows that end in zeros.
 #pragma once
 
 #include "abi/passes.h"
@@ -22,9 +22,10 @@ TGEMM_DEVICE void repack(const RepackParams& params) {
   const uint64_t matrix = index / fast_size / slow_size;
   const uint32_t row = kSpec.lanes_across_rows ? fast : slow;
   const uint32_t piece = kSpec.lanes_across_rows ? slow : fast;
+  const uint32_t column = piece * kCount;
   const Element* const source =
-      static_cast<const Element*>(params.source.data) +
-      params.source.offset(params.batch.index(static_cast<uint32_t>(matrix)), row, piece * kCount);
+      static_cast<const Element*>(params.source.data) + column / kRunUnits * params.run_stride +
+      params.source.offset(params.batch.index(static_cast<uint32_t>(matrix)), row, column % kRunUnits);
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   if (index >= params.threads) return;
@@ -32,7 +33,7 @@ TGEMM_DEVICE void repack(const RepackParams& params) {
   Piece gathered{};
 #pragma unroll
   for (uint32_t i = 0; i < kCount; ++i) {
-    if (piece * kCount + i < params.columns) gathered.at[i] = source[i * params.source.column_stride];
+    if (column + i < params.columns) gathered.at[i] = source[i * params.source.column_stride];
   }
   using Words = Vector<uint32_t, sizeof(Piece) / 4>;
   static_cast<Words*>(params.target)[(matrix * params.rows + row) * params.pieces + piece] = bit_cast<Words>(gathered);

@@ -29,8 +29,6 @@ struct Checked {
   Request request;
 };
 
-enum class Granularity : uint8_t { tensor, row, block, tile };
-
 // Of the scales of a tensor of `shape`.
 c10::SymDimVector scale_shape(c10::SymIntArrayRef shape, Granularity granularity);
 

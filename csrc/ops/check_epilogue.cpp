@@ -1,5 +1,4 @@
 #include <cmath>
-#include <utility>
 
 #include "ops/check_tools.h"
 
@@ -155,7 +154,8 @@ class EpilogueCheck {
     TGEMM_REQUIRE(context_.scale_block != 0 && (of_vector || is_matrix(scale, product_.m, k_blocks)),
                   "scale_a has shape ", scale.sym_sizes(), ", expected ", row_shapes(),
                   ", or with scale_block=128 [..., ", product_.m, ", ", k_blocks, "]", over_batch());
-    checked_.block_scales.a = std::exchange(spec_.scale_a, Type::none);
+    checked_.block_scales.a = true;
+    spec_.scale_a = Type::none;
   }
 
   void check_scale_b() {
@@ -171,7 +171,8 @@ class EpilogueCheck {
         ", or with scale_block=128 [..., ", k_blocks, ", ", n_blocks, "] or [..., ", k_blocks, ", ", product_.n, "]",
         over_batch(),
         is_matrix(scale, product_.n, 1) ? ". Checkpoints store one scale a channel as [N, 1]: pass scale_b.t()" : "");
-    checked_.block_scales.b = std::exchange(spec_.scale_b, Type::none);
+    checked_.block_scales.b = true;
+    spec_.scale_b = Type::none;
     if (!same(scale.sym_size(-1), n_blocks)) checked_.block_scales.segment = 1;
   }
 

@@ -1,4 +1,7 @@
+#include <ATen/Context.h>
+
 #include "ops/check_tools.h"
+#include "plan/family.h"
 #include "plan/plan_text.h"
 #include "runtime/call.h"
 
@@ -84,6 +87,9 @@ Request check_request(const GemmArguments& args, const Checked& checked) {
     TGEMM_REQUIRE(takes(*family, checked.a), "plan names the family ", name_of(*family), ", expected one that takes ",
                   args.a_format ? std::string(*args.a_format) : name_of(args.a.scalar_type()), " operands");
   }
+  request.tf32 =
+      checked.a == Type::f32 && at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+                                    at::Float32Precision::TF32;
   request.fast_accum = args.fast_accum;
   request.batch_invariant = args.batch_invariant;
 
@@ -96,6 +102,7 @@ Request check_request(const GemmArguments& args, const Checked& checked) {
     request.split = named<SplitMode>(*mode, kSplitModeNames).value_or(SplitMode::none);
     TGEMM_REQUIRE(request.split != SplitMode::none, "split_k_mode is '", *mode,
                   "', expected 'serial', 'batched' or 'cluster'");
+    request.split_is_hint = false;
   }
   if (request.split == SplitMode::cluster && request.parts > kMaxCluster) {
     TGEMM_REQUIRE(!args.split_k || !args.split_k_mode, "split_k is ", request.parts, ", expected at most ", kMaxCluster,
@@ -196,6 +203,8 @@ Granularity check_quantize(const at::Tensor& x, at::ScalarType dtype, std::strin
   c10::SymInt rows = 1;
   for (const c10::SymInt& size : without_last(x.sym_sizes(), 1)) rows *= size;
   check_limit("the number of rows of x", rows);
+  if (known == Granularity::block || known == Granularity::tile)
+    check_limit("the number of blocks of x", rows * blocks_of(x.sym_size(-1)));
   return *known;
 }
 

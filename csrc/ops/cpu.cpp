@@ -38,9 +38,9 @@ at::Tensor rows_of_k(at::Tensor rows, Type type, const Checked& checked) {
 at::Tensor sum_scaled_blocks(const at::Tensor& a, const at::Tensor& b, const Matrices& matrices,
                              const Checked& checked) {
   const BlockScaleSpec& spec = checked.block_scales;
-  const at::Tensor scale_a = spec.a == Type::none ? at::Tensor() : matrices[kScaleA].to(at::kFloat);
+  const at::Tensor scale_a = !spec.a ? at::Tensor() : matrices[kScaleA].to(at::kFloat);
   const at::Tensor scale_b =
-      spec.b == Type::none ? at::Tensor() : repeated(matrices[kScaleB].to(at::kFloat), -1, spec.segment, b.size(-1));
+      !spec.b ? at::Tensor() : repeated(matrices[kScaleB].to(at::kFloat), -1, spec.segment, b.size(-1));
   const auto block_of = [](const at::Tensor& operand, int64_t dim, int64_t block) {
     return operand.slice(dim, block * kScaleBlock, (block + 1) * kScaleBlock);
   };

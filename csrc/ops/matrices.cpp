@@ -28,7 +28,7 @@ std::pair<int64_t, int64_t> Matrices::dimension(Slot slot, int64_t from_end) con
   const at::Tensor& tensor = *tensors_[slot];
   if (slot == kB && is_interleaved(slot) && from_end < 2) from_end = 1 - from_end;  // it is [runs, N, K]
   const bool like_result = slot == kOut || slot == kC || (slot == kOutScale && checked_.epilogue.quantize);
-  const bool by_row = slot == kZeroA || (slot == kScaleA && checked_.block_scales.a == Type::none);
+  const bool by_row = slot == kZeroA || (slot == kScaleA && !checked_.block_scales.a);
   const bool has_rows = slot == kA || like_result ? checked_.product.has_rows : slot != kBSums;
   const bool has_columns = slot == kB || like_result ? checked_.product.has_columns : tensor.dim() != 1 || !by_row;
   if ((from_end == 0 && !has_columns) || (from_end == 1 && !has_rows)) return {1, 0};

@@ -22,17 +22,10 @@ at::Tensor new_scale(const at::Tensor& like, Granularity granularity) {
 
 bool has_work(const at::Tensor& out) { return !out.is_meta() && out.numel() > 0; }
 
-void require_hopper(const char* op, const Stream& stream) {
-  const int architecture = stream.gpu().architecture();
-  TORCH_CHECK_NOT_IMPLEMENTED(architecture == 90, "tgemm: ", op, " has kernels for sm_90 alone, and the GPU is sm_",
-                              architecture);
-}
-
 void compute_gemm(const GemmArguments& args, const Checked& checked, const at::Tensor& out) {
   const Matrices matrices(args.a, args.b, out, args, checked);
   if (out.is_cpu()) return cpu::gemm(matrices, checked);
   Stream stream(out.device());
-  require_built(checked, stream.gpu().facts());
   run_gemm(stream, matrices.call(), checked.request);
 }
 
@@ -41,7 +34,6 @@ void gemm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   GemmArguments args = read_gemm_arguments(kOp, arguments_of(op, *stack));
   const Checked checked = check_gemm(args);
   if (kOp == GemmOp::gemm_out && !args.out.is_meta()) check_out_overlap(args);
-  if (args.a.is_cuda()) require_built(args, checked);
   at::Tensor out = kOp == GemmOp::gemm_out ? args.out : new_output(checked, args.a);
   if (kOp == GemmOp::gemm_quant) args.out_scale = new_scale(out, Granularity::block);
   if (has_work(out)) compute_gemm(args, checked, out);
@@ -57,7 +49,6 @@ void compute_reduce(const ReduceArguments& args, const Checked& checked, const a
   const Matrices matrices(partials, no_b, out, args, checked);
   if (out.is_cpu()) return cpu::reduce(partials, matrices, checked);
   Stream stream(out.device());
-  require_hopper("reduce", stream);
   run_reduce(stream, matrices.call(), partials.size(0) > 1 ? partials.stride(0) : 0);
 }
 
@@ -69,26 +60,22 @@ void reduce(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   return_from(op, *stack, std::move(out));
 }
 
-void quantize_on_cuda(const at::Tensor& x, at::Tensor& q, at::Tensor& scale, bool by_row) {
+void quantize_on_cuda(const at::Tensor& x, at::Tensor& q, at::Tensor& scale, Granularity granularity) {
   Stream stream(x.device());
-  require_hopper("quantize", stream);
-  const at::Tensor rows = x.reshape({-1, by_row ? x.size(-1) : x.numel()});
+  const at::Tensor rows = x.reshape({-1, granularity == Granularity::tensor ? x.numel() : x.size(-1)});
   const int64_t row_stride = rows.size(0) > 1 ? rows.stride(0) : 0;
   run_quantize(stream,
                {.x = {reinterpret_cast<uintptr_t>(rows.const_data_ptr()), type_of(x), row_stride, rows.stride(1)},
                 .q = {reinterpret_cast<uintptr_t>(q.mutable_data_ptr()), type_of(q)},
                 .scale = scale.mutable_data_ptr<float>(),
                 .rows = rows.size(0),
+                .matrix_rows = x.dim() > 1 ? x.size(-2) : 1,
                 .length = rows.size(1),
-                .by_row = by_row});
+                .granularity = granularity});
 }
 
 std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, at::ScalarType dtype, std::string_view name) {
   const Granularity granularity = check_quantize(x, dtype, name);
-  const bool by_row = granularity == Granularity::row;
-  TORCH_CHECK_NOT_IMPLEMENTED(!x.is_cuda() || by_row || granularity == Granularity::tensor, "tgemm: granularity '",
-                              name, "' is not built yet");
-
   at::Tensor q = at::empty_symint(x.sym_sizes(), x.options().dtype(dtype));
   at::Tensor scale = new_scale(x, granularity);
   if (x.is_meta()) return {q, scale};
@@ -97,7 +84,7 @@ std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, at::ScalarType 
   } else if (x.is_cpu()) {
     cpu::quantize(x, q, scale, granularity);
   } else {
-    quantize_on_cuda(x, q, scale, by_row);
+    quantize_on_cuda(x, q, scale, granularity);
   }
   return {q, scale};
 }
@@ -111,21 +98,6 @@ void register_kernels(torch::Library& library) {
 }
 
 }  // namespace
-
-void require_built(const GemmArguments& args, const Checked& checked) {
-  TORCH_CHECK_NOT_IMPLEMENTED(args.op != GemmOp::gemm_quant, "tgemm: gemm_quant is not built yet");
-  TORCH_CHECK_NOT_IMPLEMENTED(!checked.block_scales.any(), "tgemm: block scales (scale_block=128) are not built yet");
-  TORCH_CHECK_NOT_IMPLEMENTED(args.interleave == 0, "tgemm: interleave is not built yet");
-  TORCH_CHECK_NOT_IMPLEMENTED(!args.a_format, "tgemm: 4-bit operands (a_format, b_format) are not built yet");
-}
-
-void require_built(const Checked& checked, const DeviceFacts& device) {
-  const std::optional<Family> family = checked.request.family;
-  TORCH_CHECK_NOT_IMPLEMENTED(is_built(checked.request, checked.a, device), "tgemm: no ",
-                              family ? name_of(*family) + " " : "", "kernel is built yet for ",
-                              name_of(dtype_of(checked.a)), " operands on sm_", device.architecture,
-                              ". The family sm90 runs 16- and 8-bit operands on sm_90");
-}
 
 TORCH_LIBRARY(tgemm, library) {
   const std::vector tags{at::Tag::pt2_compliant_tag};

@@ -18,8 +18,4 @@ void return_from(const c10::OperatorHandle& op, torch::jit::Stack& stack, Result
   (stack.emplace_back(std::forward<Results>(results)), ...);
 }
 
-// Each throws NotImplementedError for a valid call that has no kernel.
-void require_built(const GemmArguments& args, const Checked& checked);
-void require_built(const Checked& checked, const DeviceFacts& device);
-
 }  // namespace tgemm

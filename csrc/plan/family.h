@@ -1,22 +1,26 @@
+// Which family of instructions runs a call.
 #pragma once
 
-#include "abi/names.h"
+#include "plan/plan.h"
 
 namespace tgemm {
 
 // Whether the family has instructions for operands of this type, on some GPU.
-constexpr bool takes(Family family, Type operand) {
-  const bool bytes = is_integer(operand) && bits_of(operand) == 8;
-  switch (family) {
-    case Family::simt:
-    case Family::sm80: return true;
-    case Family::dp4a: return bytes;
-    case Family::wmma: return operand == Type::f16 || bytes;
-    case Family::sm70: return operand == Type::f16;
-    case Family::sm75: return operand == Type::f16 || is_integer(operand);
-    case Family::sm90: return operand != Type::f64 && bits_of(operand) != 4;
-  }
-  return false;
-}
+bool takes(Family family, Type operand);
+
+bool runs_on(Family family, int architecture);
+
+// What decides between the families.
+struct Needs {
+  Type operand;
+  bool interleaved = false;
+  bool block_scales = false;
+};
+
+// The family that the request names, or else the fastest. Throws std::runtime_error if the named one cannot run it.
+Family choose_family(const Needs& needs, const Request& request, int architecture);
+
+// Whether the family reads an operand whose M or N is contiguous. Otherwise that one is repacked.
+bool transposes(Family family, Type operand);
 
 }  // namespace tgemm

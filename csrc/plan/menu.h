@@ -1,4 +1,4 @@
-// The Hopper kernels that the planner can choose from.
+// The kernels that the planner can choose from.
 #pragma once
 
 #include <span>
@@ -7,17 +7,33 @@
 
 namespace tgemm {
 
+// Some tiles can be the best only for one kind of problem.
+enum class Niche : uint8_t { any, promoted, quantizing };
+
 // A tile, and how the planner tries it unasked. Each way is a kernel to compile.
 struct MenuEntry {
   Tile tile;
-  bool for_promotion = false;  // unsplit, it is the best only where fp8 sums are promoted
+  Niche niche = Niche::any;
   bool cluster = false;
   bool batched = false;
 };
 
-std::span<const MenuEntry> menu();
+constexpr bool is_short(std::span<const MenuEntry> menu) {
+  int kernels = 1;  // reduce
+  for (const MenuEntry& entry : menu) {
+    if (entry.niche != Niche::quantizing)
+      kernels += int{entry.niche == Niche::any} + int{entry.cluster} + int{entry.batched};
+  }
+  // A niche's own tiles do not count: many of the others cannot run its problems.
+  return kernels <= 20;
+}
 
-// Nothing if the tile cannot take the problem's layout, or would not fit in registers or shared memory.
-std::optional<Sm90Spec> kernel_for(const Problem& problem, const Tile& tile, SplitMode split);
+std::span<const MenuEntry> sm90_menu();
+std::span<const MenuEntry> multistage_menu();
+
+// Each completes a draft with what is particular to its mainloop. Nothing if the tile cannot take the operands'
+// layout, or would not fit in registers or shared memory.
+std::optional<GemmSpec> sm90_kernel(GemmSpec draft, const Problem& problem);
+std::optional<GemmSpec> multistage_kernel(GemmSpec draft, const Problem& problem, const DeviceFacts& device);
 
 }  // namespace tgemm

@@ -8,6 +8,7 @@ namespace tgemm {
 namespace {
 
 constexpr int kMaxTileSide = 1024;
+constexpr int kMaxSlices = 8;
 constexpr size_t kMaxQuoted = 120;
 
 // What stands before and after the first `separator`.
@@ -32,6 +33,7 @@ bool read_sides(std::string_view text, int highest, int& m, int& n) {
 bool read_hint(std::string_view key, std::string_view value, Request& request) {
   if (key == "tile" && request.tile_m == 0) return read_sides(value, kMaxTileSide, request.tile_m, request.tile_n);
   if (key == "teams" && request.teams == 0) return read_number(value, 2, request.teams);
+  if (key == "slices" && request.slices == 0) return read_number(value, kMaxSlices, request.slices);
   if (key == "split_k" && request.parts == 0) return read_number(value, kMaxParts, request.parts);
   if (key == "patch" && !request.patch) {
     int m = 0;
@@ -59,10 +61,30 @@ bool read_hint(std::string_view key, std::string_view value, Request& request) {
 
 std::string to_text(const Plan& plan) {
   const Tile& tile = plan.kernel.tile;
-  std::string text = name_of(plan.family) + ":tile=" + std::to_string(tile.m) + "x" + std::to_string(tile.n) +
-                     ",teams=" + std::to_string(tile.teams) + ",patch=" + std::to_string(plan.patch.m) + "x" +
-                     std::to_string(plan.patch.n) + ",split_k=" + std::to_string(plan.parts);
+  std::string text = name_of(plan.kernel.family) + ":tile=" + std::to_string(tile.m) + "x" + std::to_string(tile.n);
+  if (plan.kernel.family == Family::sm90) {
+    text += ",teams=" + std::to_string(tile.teams) + ",patch=" + std::to_string(plan.patch.m) + "x" +
+            std::to_string(plan.patch.n);
+  } else {
+    text += ",slices=" + std::to_string(tile.slices);
+  }
+  text += ",split_k=" + std::to_string(plan.parts);
   if (plan.parts > 1) text += ",split_k_mode=" + name_of(plan.kernel.split);
+  return text;
+}
+
+std::string to_text(const Problem& problem) {
+  const EpilogueSpec& epilogue = problem.epilogue;
+  const auto operand = [](const OperandSpec& spec) { return name_of(spec.type) + "/" + name_of(spec.major); };
+  const int64_t k = problem.k_bytes * 8 / bits_of(problem.a.type);
+  std::string text = std::to_string(problem.matrices) + "x" + std::to_string(problem.m) + "x" +
+                     std::to_string(problem.n) + "x" + std::to_string(k) + " " + name_of(problem.family) + " " +
+                     operand(problem.a) + " " + operand(problem.b) + " " + name_of(epilogue.out);
+  if (problem.promotes()) text += problem.block_scales.any() ? " block_scales" : " promoted";
+  if (epilogue.has_c()) text += " c";
+  if (epilogue.gated) text += " gated";
+  if (epilogue.activation != Activation::none) text += " " + name_of(epilogue.activation);
+  if (epilogue.quantize) text += " quantized";
   return text;
 }
 
@@ -78,8 +100,7 @@ Request parse_plan(std::string_view text) {
     if (!read_hint(key, value.value_or(""), request)) {
       refuse(text,
              "hints, each at most once, out of tile=MxN (1 to 1024), teams=1|2, patch=MxN (up to 8 tiles), "
-             "split_k=1..256 and "
-             "split_k_mode=serial|batched|cluster");
+             "slices=1..8, split_k=1..256 and split_k_mode=serial|batched|cluster");
     }
     hints = rest;
   }

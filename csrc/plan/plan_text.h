@@ -8,6 +8,9 @@ namespace tgemm {
 
 std::string to_text(const Plan& plan);
 
+// What tuning files know a problem by, so this text never changes: "1x16x4096x4096 sm90 bf16/k bf16/k bf16 gated silu".
+std::string to_text(const Problem& problem);
+
 // Throws std::runtime_error for anything but a family's name, with or without well-formed hints.
 Request parse_plan(std::string_view text);
 

@@ -1,7 +1,7 @@
 #include <cmath>
-#include <span>
+#include <limits>
+#include <numeric>
 #include <stdexcept>
-#include <vector>
 
 #include "plan/menu.h"
 #include "plan/time_model.h"
@@ -14,18 +14,51 @@ constexpr Patch kPatches[] = {{1, 1}, {2, 1}, {1, 2}};
 constexpr Patch kSplitPatches[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
 
 // The parts that the request fixes, or 0.
-int fixed_parts(const Problem& problem, int64_t steps) {
+int fixed_parts(const Request& request, int64_t steps) {
   // Every tile sums K in the same order, so a row's bits depend on the number of parts alone.
-  const int asked = problem.request.parts == 0 && problem.request.batch_invariant ? 1 : problem.request.parts;
+  const int asked = request.parts == 0 && request.batch_invariant ? 1 : request.parts;
   return static_cast<int>(lesser<int64_t>(asked, steps));
 }
 
-// How far a tile is from the one in the plan text. Plans compare by this first, and then by time.
+SplitMode available_split(const Request& request, const DeviceFacts& device) {
+  if (request.split != SplitMode::cluster || device.has_clusters()) return request.split;
+  if (request.split_is_hint || request.parts == 1) return SplitMode::none;
+  throw std::runtime_error("tgemm: split_k_mode is 'cluster' on sm_" + std::to_string(device.architecture) +
+                           ", expected 'serial' or 'batched': clusters need sm_90");
+}
+
 double distance_from_hint(const Request& request, const Tile& tile) {
-  const double other_teams = request.teams != 0 && request.teams != tile.teams ? 0.5 : 0;
-  if (request.tile_m == 0) return other_teams;
-  return other_teams + std::abs(std::log2(1.0 * tile.m / request.tile_m)) +
+  const auto differs = [](int asked, int own) { return asked != 0 && asked != own ? 0.5 : 0; };
+  const double others = differs(request.teams, tile.teams) + differs(request.slices, tile.slices);
+  if (request.tile_m == 0) return others;
+  return others + std::abs(std::log2(1.0 * tile.m / request.tile_m)) +
          std::abs(std::log2(1.0 * tile.n / request.tile_n));
+}
+
+// The most columns that lie inside one block of scale_b, wherever the tile is.
+uint8_t scale_segment(const GemmSpec& kernel, const Problem& problem) {
+  constexpr int kFewestWorthIt = 16;
+  const int64_t up_start = kernel.epilogue.gated ? problem.n / 2 : 0;
+  const int64_t segment = std::gcd(std::gcd<int, int>(kernel.out_columns(), problem.block_scales.segment), up_start);
+  return static_cast<uint8_t>(segment < kFewestWorthIt ? 1 : segment);
+}
+
+std::optional<GemmSpec> kernel_for(const Problem& problem, const Tile& tile, SplitMode split,
+                                   const DeviceFacts& device) {
+  // Under batched split-K the epilogue belongs to the reduce kernel, so all epilogues share one main kernel.
+  const Type sum = problem.epilogue.accumulator;
+  const EpilogueSpec sums_only{.accumulator = sum, .out = sum, .exact = is_integer(sum)};
+  GemmSpec draft{.tile = tile,
+                 .family = problem.family,
+                 .a = problem.a,
+                 .b = problem.b,
+                 .promote = problem.promotes(),
+                 .split = split,
+                 .block_scales = problem.block_scales,
+                 .epilogue = split == SplitMode::batched ? sums_only : problem.epilogue};
+  if (draft.epilogue.quantize && draft.out_columns() % kScaleBlock != 0) return std::nullopt;
+  if (draft.block_scales.b) draft.block_scales.segment = scale_segment(draft, problem);
+  return problem.family == Family::sm90 ? sm90_kernel(draft, problem) : multistage_kernel(draft, problem, device);
 }
 
 class Search {
@@ -34,39 +67,41 @@ class Search {
       : problem_(problem),
         request_(problem.request),
         device_(device),
-        steps_(ceil_div(problem.k * bytes_of(problem.a), kStepBytes)),
-        parts_(fixed_parts(problem, steps_)) {}
+        steps_(ceil_div(problem.k_bytes, kStepBytes)),
+        parts_(fixed_parts(request_, steps_)),
+        split_(available_split(request_, device)) {}
 
-  Plan best() {
-    for (const MenuEntry& entry : menu()) {
-      if (parts_ <= 1 && (!entry.for_promotion || problem_.promotes() || request_.tile_m != 0)) {
+  std::vector<Plan> run() && {
+    for (const MenuEntry& entry : problem_.family == Family::sm90 ? sm90_menu() : multistage_menu()) {
+      const bool hinted = request_.tile_m != 0;
+      if (entry.niche == Niche::quantizing && !problem_.epilogue.quantize && !hinted) continue;
+      if (parts_ <= 1 && (entry.niche != Niche::promoted || problem_.promotes() || hinted))
         try_tile(entry.tile, SplitMode::none);
-      }
       if (parts_ == 1) continue;
       for (const SplitMode split : {SplitMode::cluster, SplitMode::batched, SplitMode::serial}) {
         if (may_split(entry, split)) try_tile(entry.tile, split);
       }
     }
-    return best_.value();
+    return std::move(plans_);
   }
 
  private:
   bool may_split(const MenuEntry& entry, SplitMode split) const {
+    if (split_ != SplitMode::none) return split == split_;
     // Serial split-K is batched split-K with one block doing all of a tile's adding, so it runs only on request.
-    if (request_.split == SplitMode::none ? split == SplitMode::serial : split != request_.split) return false;
-    const bool asked = request_.tile_m != 0 || request_.split != SplitMode::none;
-    return asked || (split == SplitMode::cluster ? entry.cluster : entry.batched);
+    if (split == SplitMode::serial || (split == SplitMode::cluster && !device_.has_clusters())) return false;
+    return request_.tile_m != 0 || (split == SplitMode::cluster ? entry.cluster : entry.batched);
   }
 
   void try_tile(const Tile& tile, SplitMode split) {
-    const std::optional<Sm90Spec> kernel = kernel_for(problem_, tile, split);
+    const std::optional<GemmSpec> kernel = kernel_for(problem_, tile, split, device_);
     if (!kernel) return;
-    const TileCounts tiles = count_tiles(*kernel, problem_.matrices, problem_.m, problem_.n, problem_.k);
+    const TileCounts tiles = count_tiles(tile, problem_);
     const auto try_patch = [&](Patch patch) {
-      for (const int parts : part_counts(tiles, split, patch)) consider({Family::sm90, *kernel, patch, parts});
+      for (const int parts : part_counts(tiles, split, patch)) keep_if_nearest({*kernel, patch, parts});
     };
     // A cluster holds either a patch or the parts of one tile.
-    if (split == SplitMode::cluster) return try_patch({});
+    if (split == SplitMode::cluster || problem_.family != Family::sm90) return try_patch({});
     if (request_.patch) return try_patch(*request_.patch);
     for (const Patch patch : split == SplitMode::none ? std::span<const Patch>(kPatches) : kSplitPatches) {
       if (patch.m <= tiles.rows && patch.n <= tiles.columns) try_patch(patch);
@@ -81,7 +116,9 @@ class Search {
     // Unasked, a split only fills SMs that would be idle, and leaves each part at least two steps.
     std::vector<int> counts;
     const auto offer = [&](int64_t parts) {
-      if (parts > 1 && parts <= lesser<int64_t>(most, steps_ / 2)) counts.push_back(static_cast<int>(parts));
+      const bool repeated = !counts.empty() && counts.back() == parts;
+      if (parts > 1 && parts <= lesser<int64_t>(most, steps_ / 2) && !repeated)
+        counts.push_back(static_cast<int>(parts));
     };
     const int64_t units = tiles.units(patch, 1);
     if (split == SplitMode::cluster) {
@@ -95,12 +132,12 @@ class Search {
     return counts;
   }
 
-  void consider(const Plan& plan) {
-    const std::pair rank{distance_from_hint(request_, plan.kernel.tile), modelled_time(problem_, plan, device_)};
-    if (!best_ || rank < best_rank_) {
-      best_ = plan;
-      best_rank_ = rank;
-    }
+  void keep_if_nearest(const Plan& plan) {
+    const double distance = distance_from_hint(request_, plan.kernel.tile);
+    if (distance > nearest_) return;
+    if (distance < nearest_) plans_.clear();
+    nearest_ = distance;
+    plans_.push_back(plan);
   }
 
   const Problem& problem_;
@@ -108,21 +145,23 @@ class Search {
   const DeviceFacts& device_;
   int64_t steps_;
   int parts_;
-  std::optional<Plan> best_;
-  std::pair<double, double> best_rank_;
+  SplitMode split_;
+  std::vector<Plan> plans_;
+  double nearest_ = std::numeric_limits<double>::infinity();
 };
 
 }  // namespace
 
-bool is_built(const Request& request, Type operand, const DeviceFacts& device) {
-  if (request.family == Family::sm90 && device.architecture != 90) {
-    throw std::runtime_error("tgemm: plan names the family sm90, which runs on sm_90 alone, but the GPU is sm_" +
-                             std::to_string(device.architecture));
-  }
-  const bool narrow = bits_of(operand) == 8 || bits_of(operand) == 16;
-  return request.family.value_or(Family::sm90) == Family::sm90 && device.architecture == 90 && narrow;
+std::vector<Plan> candidates(const Problem& problem, const DeviceFacts& device) {
+  return Search(problem, device).run();
 }
 
-Plan make_plan(const Problem& problem, const DeviceFacts& device) { return Search(problem, device).best(); }
+Plan make_plan(const Problem& problem, const DeviceFacts& device) {
+  const std::vector<Plan> plans = candidates(problem, device);
+  std::vector<double> times(plans.size());
+  std::transform(plans.begin(), plans.end(), times.begin(),
+                 [&](const Plan& plan) { return modelled_time(problem, plan, device); });
+  return plans.at(std::min_element(times.begin(), times.end()) - times.begin());
+}
 
 }  // namespace tgemm

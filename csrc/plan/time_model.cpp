@@ -1,48 +1,16 @@
-// A product is bound by its busiest SM or by device memory. The constants are a least-squares fit
-// to timings on an H100 SXM (docs/performance.md).
+// A product is bound by its busiest SM or by device memory (docs/architecture.md).
 #include "plan/time_model.h"
 
 #include <cmath>
 #include <initializer_list>
 
+#include "abi/sm90.h"
 #include "plan/reuse.h"
 
 namespace tgemm {
 namespace {
 
 constexpr double kCyclesPerMicrosecond = 1590;
-
-// Cycles of one step.
-constexpr double kIssue = 111;
-constexpr double kIssuePerColumn = 0.993;
-constexpr double kPromotion = 84.4;
-constexpr double kPromotionPerColumn = 1.19;
-constexpr double kLoadLatency = 847;
-constexpr double kLoadPerRow = 1.93;
-constexpr double kSharedReadPower = 0.01;  // not fitted: of two equal tiles, the one that reads less runs cooler
-
-// Cycles of one tile's epilogue, then of each of its elements.
-constexpr double kEpilogue = 680;
-constexpr double kPerOutByte = 0.0246;
-constexpr double kPerActivation = 0.0767;
-constexpr double kLoneWarpgroupFactor = 2.96;
-constexpr double kWithoutTmaFactor = 3;  // an estimate, not fitted
-
-// Device memory. Bytes that are kept for several readers cost more, and so do SMs with unequal shares.
-constexpr double kBytesPerMicrosecond = 2.97e6;
-constexpr double kSharedCost = 0.457;
-constexpr double kOutByteWeight = 0.966;
-constexpr double kUnevenCost = 0.0304;
-
-// Microseconds that nothing overlaps.
-constexpr double kLaunch = 3;
-constexpr double kFirstStagePerRow = 0.00336;
-constexpr double kPatchSync = 0.812;
-constexpr double kClusterMeeting = 0.557;
-constexpr double kClusterMeetingPerElement = 0.000373;
-constexpr double kReduceLaunch = 1.29;
-constexpr double kReducePerPart = 0.0164;
-constexpr double kWorkspaceBytesPerMicrosecond = 2.58e6;
 
 // A maximum that grows as the others come near it: the norm of order 2^doublings.
 double soft_max(int doublings, std::initializer_list<double> values) {
@@ -57,23 +25,32 @@ double soft_max(int doublings, std::initializer_list<double> values) {
 
 double real(int64_t count) { return static_cast<double>(count); }
 
+// Roughly what an SM of the family's own generation takes for one sum over one step.
+double cycles_per_sum(Family family, Type operand) {
+  if (family == Family::simt) return bits_of(operand) >= 32 ? 1.0 / 4 : 16.0 / bits_of(operand);
+  if (family == Family::dp4a) return 1.0 / 2;
+  return family == Family::sm80 && operand != Type::f64 ? 1.0 / 16 : 1.0 / 8;
+}
+
 class Model {
  public:
-  Model(const Problem& problem, const Plan& plan, const DeviceFacts& device)
-      : problem_(problem), plan_(plan), tile_(plan.kernel.tile), multiprocessors_(device.resident_clusters[1]) {
-    const TileCounts tiles = count_tiles(plan.kernel, problem.matrices, problem.m, problem.n, problem.k);
+  Model(const Problem& problem, const Plan& plan, const DeviceFacts& device, const Costs& costs)
+      : problem_(problem), plan_(plan), kernel_(plan.kernel), tile_(kernel_.tile), device_(device), costs_(costs) {
+    const TileCounts tiles = count_tiles(tile_, problem);
     reuse_ = reuse_of(plan, tiles, device);
     blocks_ = real(tiles.units(plan.patch, plan.parts)) * plan.patch.blocks();
     steps_ = real(ceil_div(tiles.steps, plan.parts));
   }
 
   double time() const {
-    return soft_max(2, {busiest_sm(), device_memory()}) + kLaunch + kFirstStagePerRow * loaded_rows() +
-           (plan_.patch.blocks() > 1 ? kPatchSync : 0) + meeting_of_parts();
+    const double busiest_sm = kernel_.family == Family::sm90 ? sm90_cycles() : multistage_cycles();
+    return soft_max(2, {busiest_sm / kCyclesPerMicrosecond, device_memory()}) + costs_.launch +
+           costs_.first_stage_per_row * loaded_rows() + (plan_.patch.blocks() > 1 ? costs_.patch_sync : 0) +
+           meeting_of_parts();
   }
 
  private:
-  bool in_cluster() const { return plan_.kernel.split == SplitMode::cluster; }
+  bool in_cluster() const { return kernel_.split == SplitMode::cluster; }
   double rows() const { return real(lesser<int64_t>(tile_.m, problem_.m)); }
   double columns() const { return real(lesser<int64_t>(tile_.n, problem_.n)); }
   double loaded_rows() const { return rows() + columns(); }
@@ -81,63 +58,86 @@ class Model {
   double products() const { return real(problem_.matrices) * real(problem_.m) * real(problem_.n); }
   double out_bytes_per_product() const { return bits_of(problem_.epilogue.out) / 8.0 / problem_.epilogue.halves(); }
 
-  double step_cycles() const {
-    const double math = tile_.m * tile_.n / 32.0;
-    // Each wgmma reads its 64 rows of a and all of b, a row a cycle.
-    const double shared_reads = 1.0 * tile_.m / kWgmmaRows * (kWgmmaRows + tile_.n);
-    const double one_block = std::max(2 * tile_.n, kWgmmaRows + tile_.n);
-    const double warpgroup = plan_.kernel.promote
-                                 ? tile_.blocks() * (one_block + kPromotion + kPromotionPerColumn * tile_.n)
-                                 : kIssue + kIssuePerColumn * tile_.n;
-    const double latency = kLoadLatency / (Sm90Memory(plan_.kernel).stages - 1);
-
-    return soft_max(3, {std::max(math, shared_reads), warpgroup, latency, kLoadPerRow * loaded_rows()}) +
-           kSharedReadPower * shared_reads;
+  double sm90_step_cycles() const {
+    const double math = tile_.m * tile_.n / 32.0 * (bits_of(kernel_.a.type) == 8 ? costs_.byte_math : 1);
+    // Each wgmma reads its 64 rows of a and all of its b, a row a cycle.
+    const int width = wgmma_columns(kernel_);
+    const double pieces = 1.0 * tile_.n / width;
+    const double shared_reads = 1.0 * tile_.m / kWgmmaRows * pieces * (kWgmmaRows + width);
+    const double promoted_piece = std::max(2 * width, kWgmmaRows + width) + costs_.promotion +
+                                  costs_.promotion_per_column * width +
+                                  (kernel_.block_scales.any() ? costs_.block_scaling : 0);
+    const double warpgroup = kernel_.promote ? row_blocks(tile_) * pieces * promoted_piece
+                                             : costs_.issue + costs_.issue_per_column * tile_.n;
+    const double latency = costs_.load_latency / (kernel_.stages - 1);
+    const double from_l2 = rows() / plan_.patch.n + columns() / plan_.patch.m;
+    const double loads = costs_.load_per_row * (from_l2 + costs_.multicast_row * (loaded_rows() - from_l2));
+    return soft_max(3, {std::max(math, shared_reads), warpgroup, latency, loads}) +
+           costs_.per_shared_read * shared_reads + costs_.per_l2_row * from_l2;
   }
 
   double epilogue_cycles_per_element() const {
     if (in_cluster()) return 0;
-    if (plan_.parts > 1) return kPerOutByte * bytes_of(problem_.epilogue.accumulator);
-    const EpilogueSpec& epilogue = problem_.epilogue;
-    const double activation = epilogue.activation > Activation::relu ? kPerActivation / epilogue.halves() : 0;
-
-    return kPerOutByte *
-               (out_bytes_per_product() * (plan_.kernel.tma_store ? 1 : kWithoutTmaFactor) + bytes_of(epilogue.c)) +
-           activation * (tile_.warpgroups == 1 ? kLoneWarpgroupFactor : 1);
+    const EpilogueSpec& epilogue = kernel_.epilogue;
+    const double out_bytes = bits_of(epilogue.out) / 8.0 / epilogue.halves();
+    const double functions = (int{epilogue.activation > Activation::relu} + int{epilogue.quantize}) *
+                             costs_.per_activation / epilogue.halves();
+    const double arithmetic = functions + costs_.per_term * (epilogue.row_terms() + epilogue.column_terms());
+    return costs_.per_out_byte *
+               (out_bytes * (kernel_.tma_store ? 1 : costs_.without_tma_factor) + bytes_of(epilogue.c)) +
+           arithmetic * (tile_.team_warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
   }
 
-  double busiest_sm() const {
-    const double mainloop = steps_ * step_cycles();
+  double sm90_cycles() const {
+    const double mainloop = steps_ * sm90_step_cycles();
     const double whole =
-        mainloop + kEpilogue + std::max<double>(rows(), kWgmmaRows) * tile_.n * epilogue_cycles_per_element();
+        mainloop + costs_.epilogue + std::max<double>(rows(), kWgmmaRows) * tile_.n * epilogue_cycles_per_element();
     const double each_further = tile_.teams == 2 ? soft_max(3, {mainloop, whole / 2}) : whole;
-    return (whole + real(reuse_.waves - 1) * each_further) / kCyclesPerMicrosecond;
+    return whole + real(reuse_.waves - 1) * each_further;
+  }
+
+  // Counted from the instructions' rates, not fitted. The blocks on an SM share its units and hide each other's waits.
+  double multistage_cycles() const {
+    const double blocks = real(reuse_.waves);
+    const double together = lesser<double>(blocks, device_.shared_bytes / MultistageMemory(kernel_).total);
+    const double idle_schedulers = greater(1.0, kWarpgroupWarps / (together * tile_.team_warps()));
+    const double math = tile_.m * tile_.n * cycles_per_sum(kernel_.family, kernel_.a.type) * idle_schedulers;
+    const double fragment_rows = tile_.warps_m * tile_.warps_n * (tile_.warp_rows() + tile_.warp_columns());
+    const double loads =
+        fragment_rows * (is_scalar(kernel_.family) ? 3 : 1) + costs_.load_per_row * (tile_.m + tile_.n);
+    const double latency = costs_.load_latency * kStepBytes / tile_.k_bytes / (kernel_.stages - 1) / together;
+    const double epilogue = costs_.epilogue / together + rows() * tile_.n * epilogue_cycles_per_element();
+    return blocks * (steps_ * soft_max(1, {math, loads, latency}) + epilogue);
   }
 
   double device_memory() const {
-    const auto cost = [](int64_t rows, const OperandReuse& reuse) {
-      return real(rows) * (1 + (reuse.streamed ? 0 : kSharedCost * (1 - 1 / real(reuse.readers))));
+    const auto cost = [&](int64_t rows, const OperandReuse& reuse) {
+      return real(rows) * (1 + (reuse.streamed ? 0 : costs_.shared_cost * (1 - 1 / real(reuse.readers))));
     };
-    const double read = real(problem_.matrices) * (cost(problem_.m, reuse_.a) + cost(problem_.n, reuse_.b)) *
-                        real(problem_.k) * bytes_of(problem_.a);
+    const double read =
+        real(problem_.matrices) * (cost(problem_.m, reuse_.a) + cost(problem_.n, reuse_.b)) * real(problem_.k_bytes);
     // SMs reach memory in twos.
-    const double twos = multiprocessors_ / 2;
+    const double twos = device_.multiprocessors() / 2.0;
     const double uneven = std::ceil(blocks_ / twos) * twos / blocks_ - 1;
-    return (read + kOutByteWeight * products() * out_bytes_per_product()) / kBytesPerMicrosecond *
-           (1 + kUnevenCost * uneven);
+    return (read + costs_.out_byte_weight * products() * out_bytes_per_product()) / costs_.bytes_per_microsecond *
+           (1 + costs_.uneven_cost * uneven);
   }
 
   double meeting_of_parts() const {
     if (plan_.parts == 1) return 0;
-    if (in_cluster()) return kClusterMeeting + kClusterMeetingPerElement * rows() * tile_.n * real(reuse_.waves);
+    if (in_cluster())
+      return costs_.cluster_meeting + costs_.cluster_meeting_per_element * rows() * tile_.n * real(reuse_.waves);
     const double part_bytes = products() * bytes_of(problem_.epilogue.accumulator);
-    return kReduceLaunch + plan_.parts * (kReducePerPart + part_bytes / kWorkspaceBytesPerMicrosecond);
+    return costs_.reduce_launch +
+           plan_.parts * (costs_.reduce_per_part + part_bytes / costs_.workspace_bytes_per_microsecond);
   }
 
   const Problem& problem_;
   const Plan& plan_;
-  Tile tile_;
-  double multiprocessors_;
+  const GemmSpec& kernel_;
+  const Tile& tile_;
+  const DeviceFacts& device_;
+  const Costs& costs_;
   Reuse reuse_{};
   double blocks_ = 0;  // one for each part of each tile
   double steps_ = 0;   // of each
@@ -145,8 +145,8 @@ class Model {
 
 }  // namespace
 
-double modelled_time(const Problem& problem, const Plan& plan, const DeviceFacts& device) {
-  return Model(problem, plan, device).time();
+double modelled_time(const Problem& problem, const Plan& plan, const DeviceFacts& device, const Costs& costs) {
+  return Model(problem, plan, device, costs).time();
 }
 
 }  // namespace tgemm

@@ -46,6 +46,8 @@ struct Call {
   int64_t out_columns() const { return n / epilogue.halves(); }
   int64_t k_units() const { return k / values_per_unit(tensors[kA].type); }
 
+  int64_t k_bytes() const { return k_units() * bytes_of(tensors[kA].type); }
+
   // Merges the batch dimensions that every tensor steps through evenly, and makes rows of one that b does not have.
   void simplify();
 

@@ -10,6 +10,7 @@ namespace tgemm {
   X(cuCtxSetCurrent)              \
   X(cuDeviceGet)                  \
   X(cuDeviceGetAttribute)         \
+  X(cuDeviceGetName)              \
   X(cuDevicePrimaryCtxRetain)     \
   X(cuFuncSetAttribute)           \
   X(cuGetErrorString)             \

@@ -1,31 +1,17 @@
 #include "runtime/gemm.h"
 
-#include <c10/util/hash.h>
-
-#include <vector>
-
+#include "plan/family.h"
+#include "runtime/launch.h"
 #include "runtime/passes.h"
-#include "runtime/sm90_launch.h"
+#include "runtime/plan_lookup.h"
 #include "runtime/tensor_map.h"
 
 namespace tgemm {
 namespace {
 
-// Each thread remembers recent plans, in a table of fixed size where a new plan replaces an old one.
-Plan remembered_plan(const Problem& problem, const DeviceFacts& device) {
-  struct Memo {
-    Problem problem;
-    DeviceFacts device;
-    Plan plan;
-  };
-  constexpr size_t kMemos = 509;
-  thread_local std::vector<Memo> memos(kMemos);
-  const EpilogueSpec& epilogue = problem.epilogue;
-  const size_t hash = c10::get_hash(problem.matrices, problem.m, problem.n, problem.k, problem.a, epilogue.out,
-                                    epilogue.activation, epilogue.bias, epilogue.c);
-  Memo& memo = memos[hash % kMemos];
-  if (memo.problem != problem || memo.device != device) memo = {problem, device, make_plan(problem, device)};
-  return memo.plan;
+Family family_of(const Call& call, const Request& request, int architecture) {
+  return choose_family({call.tensors[kA].type, call.epilogue.interleaved, call.block_scales.any()}, request,
+                       architecture);
 }
 
 // The column sums of b are one more product: a row of ones times b.
@@ -33,12 +19,13 @@ c10::DataPtr sum_columns_of_b(Stream& stream, Call& call) {
   const int64_t pitch = round_up(call.n, kQuad);
   const Call own = call.along(kB);
   c10::DataPtr sums = Stream::workspace(own.matrices() * pitch * int64_t{sizeof(int32_t)});
-  const c10::DataPtr ones = stream.filled_workspace(call.k, 1);
+  const bool packed = bits_of(call.tensors[kB].type) == 4;
+  const c10::DataPtr ones = stream.filled_workspace(call.k_units(), packed ? 0x11 : 1);
   const Matrix sums_matrix{reinterpret_cast<uintptr_t>(sums.get()), Type::i32, 0, 1};
 
   Call product{
       .m = 1, .n = call.n, .k = call.k, .epilogue = {.accumulator = Type::i32, .out = Type::i32, .exact = true}};
-  product.tensors[kA] = {reinterpret_cast<uintptr_t>(ones.get()), Type::i8, 0, 1};
+  product.tensors[kA] = {reinterpret_cast<uintptr_t>(ones.get()), packed ? Type::i4 : Type::i8, 0, 1};
   product.tensors[kB] = call.tensors[kB];
   product.tensors[kOut] = sums_matrix;
   for (const BatchDim& dim : own.batch) product.batch.emplace_back(BatchDim{dim.size}).stride[kB] = dim.stride[kB];
@@ -51,11 +38,19 @@ c10::DataPtr sum_columns_of_b(Stream& stream, Call& call) {
 }
 
 void run_matrices(Stream& stream, Call call, const Request& request) {
-  const c10::DataPtr a_copy = direct_major(call, kA) ? c10::DataPtr() : repack_operand(stream, call, kA);
-  const c10::DataPtr b_copy = direct_major(call, kB) ? c10::DataPtr() : repack_operand(stream, call, kB);
+  const int architecture = stream.gpu().facts().architecture;
+  const Family family = family_of(call, request, architecture);
+  const auto readable = [&](Slot slot) {
+    return direct_layout(call, slot, family) ? c10::DataPtr() : repack_operand(stream, call, slot);
+  };
+  const auto as_float = [&](Slot slot, bool in_blocks) {
+    return in_blocks && call.tensors[slot].type != Type::f32 ? widen_block_scales(stream, call, slot) : c10::DataPtr();
+  };
+  const std::array copies{readable(kA), readable(kB), as_float(kScaleA, call.block_scales.a),
+                          as_float(kScaleB, call.block_scales.b)};
   const bool needs_sums = call.epilogue.zero_a && call.tensors[kBSums].type == Type::none;
   const c10::DataPtr b_sums = needs_sums ? sum_columns_of_b(stream, call) : c10::DataPtr();
-  run_sm90(stream, call, remembered_plan(problem_of(call, request), stream.gpu().facts()));
+  run_plan(stream, call, plan_for(problem_of(call, request, architecture), stream.gpu()));
 }
 
 // With K = 0 the sums are those of no partials at all, and a zero point has nothing to correct.
@@ -66,17 +61,21 @@ void run_epilogue_alone(Stream& stream, Call call) {
 
 }  // namespace
 
-Problem problem_of(const Call& call, const Request& request) {
+Problem problem_of(const Call& call, const Request& request, int architecture) {
+  const Family family = family_of(call, request, architecture);
+  const auto layout = [&](Slot slot) {
+    return direct_layout(call, slot, family).value_or(repacked_layout(call.tensors[slot].type, family));
+  };
   const auto positive = [](int64_t size) { return std::max<int64_t>(size, 1); };
   return {.matrices = positive(call.matrices()),
           .m = positive(call.m),
           .n = positive(call.n),
-          .k = positive(call.k),
-          .a = call.tensors[kA].type,
-          .b = call.tensors[kB].type,
-          .a_major = direct_major(call, kA).value_or(Major::k),
-          .b_major = direct_major(call, kB).value_or(Major::k),
-          .out_takes_tma = out_takes_tma(call),
+          .k_bytes = positive(call.k_bytes()),
+          .family = family,
+          .a = layout(kA),
+          .b = layout(kB),
+          .out_takes_tma = family == Family::sm90 && out_takes_tma(call),
+          .block_scales = call.block_scales,
           .epilogue = call.epilogue,
           .request = request};
 }

@@ -6,7 +6,7 @@
 namespace tgemm {
 
 // Both take a simplified call.
-Problem problem_of(const Call& call, const Request& request);
+Problem problem_of(const Call& call, const Request& request, int architecture);
 void run_gemm(Stream& stream, const Call& whole, const Request& request);
 
 }  // namespace tgemm

@@ -1,10 +1,10 @@
 #include "runtime/gpu.h"
 
+#include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/env.h>
 
 #include <array>
-
-#include "jit/compiler.h"
 
 namespace tgemm {
 
@@ -28,10 +28,22 @@ Gpu::Gpu(int index) {
     TGEMM_DRIVER(cuDeviceGetAttribute, &value, which, device_);
     return value;
   };
-  architecture_ = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                  attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  facts_.architecture = architecture_;
+  facts_.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                        attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  facts_.shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   facts_.resident_clusters[1] = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  std::array<char, 256> name{};
+  TGEMM_DRIVER(cuDeviceGetName, name.data(), static_cast<int>(name.size()) - 1, device_);
+  name_ = name.data();
+
+  if (const auto emulated = c10::utils::get_env("TGEMM_EMULATE")) {
+    const int architecture = parse_architecture("TGEMM_EMULATE", *emulated);
+    TORCH_CHECK(architecture < facts_.architecture && architecture != 90, "tgemm: TGEMM_EMULATE is ", *emulated,
+                ", expected an architecture other than sm_90 that is older than the GPU's, sm_", facts_.architecture);
+    facts_.architecture = architecture;
+    facts_.shared_bytes = lesser(facts_.shared_bytes, typical_device(architecture).shared_bytes);
+    output_ = Output::ptx;
+  }
 }
 
 void Gpu::bind_thread() const {
@@ -44,7 +56,7 @@ void Gpu::bind_thread() const {
 
 const DeviceFacts& Gpu::facts() {
   std::call_once(facts_known_, [&] {
-    if (architecture_ != 90) return;
+    if (!facts_.has_clusters()) return;
     // The occupancy query needs a kernel. Any will do that takes as much shared memory as a Hopper block.
     Slot probe;
     fill(probe, empty_kernel_source(), Sm90Memory::kCapacity);
@@ -62,7 +74,7 @@ const DeviceFacts& Gpu::facts() {
 void Gpu::fill(Slot& slot, const Source& source, int shared_bytes) const {
   const std::lock_guard lock(slot.loading);
   if (slot.ready) return;
-  const Binary binary = compile(source.text, architecture_);
+  const Binary binary = compile(source.text, facts_.architecture, output_);
 
   // Loading allocates device memory, which a graph capture on any thread would otherwise forbid.
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;

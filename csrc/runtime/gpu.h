@@ -7,11 +7,17 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "jit/compiler.h"
 #include "jit/source.h"
 #include "plan/plan.h"
 #include "runtime/driver.h"
 
 namespace tgemm {
+
+inline int shared_bytes_of(const GemmSpec& spec) {
+  return spec.family == Family::sm90 ? Sm90Memory(spec).total : MultistageMemory(spec).total;
+}
+int shared_bytes_of(const auto& /*pass*/) { return 0; }
 
 struct Kernel {
   CUfunction function = nullptr;
@@ -23,7 +29,7 @@ class Gpu {
  public:
   static Gpu& at(int index);
 
-  int architecture() const { return architecture_; }
+  const std::string& name() const { return name_; }
 
   // The thread must be bound.
   const DeviceFacts& facts();
@@ -70,20 +76,15 @@ class Gpu {
     return table[spec];
   }
 
-  template <class Spec>
-  static int shared_bytes_of(const Spec& spec) {
-    if constexpr (std::is_same_v<Spec, Sm90Spec>) return Sm90Memory(spec).total;
-    return 0;
-  }
-
   void fill(Slot& slot, const Source& source, int shared_bytes) const;
 
   CUdevice device_ = 0;
-  int architecture_ = 0;
+  std::string name_;
+  Output output_ = Output::cubin;
   std::once_flag facts_known_;
   DeviceFacts facts_;
   std::shared_mutex tables_mutex_;
-  std::tuple<Table<Sm90Spec>, Table<ReduceSpec>, Table<RepackSpec>, Table<QuantizeSpec>> tables_;
+  std::tuple<Table<GemmSpec>, Table<ReduceSpec>, Table<RepackSpec>, Table<QuantizeSpec>> tables_;
 };
 
 }  // namespace tgemm

@@ -12,14 +12,18 @@ void run_reduce(Stream& stream, const Call& whole, int64_t part_stride);
 // Points the slot at an aligned, K-major copy of its operand, and returns the copy.
 c10::DataPtr repack_operand(Stream& stream, Call& call, Slot slot);
 
-// `rows` rows of `length` elements. By tensor it has one row.
+// Points the slot at a float32 copy of its block scales, and returns the copy.
+c10::DataPtr widen_block_scales(Stream& stream, Call& call, Slot slot);
+
+// `rows` rows of `length` elements, in matrices of `matrix_rows`. By tensor it has one row.
 struct QuantizeCall {
   Matrix x;
   Matrix q;
   float* scale;
   int64_t rows;
+  int64_t matrix_rows;
   int64_t length;
-  bool by_row;
+  Granularity granularity;
 };
 
 void run_quantize(Stream& stream, const QuantizeCall& call);

@@ -47,10 +47,10 @@ void Stream::launch(const Kernel& kernel, const Grid& grid, void* params) {
                         .value = {.programmaticStreamSerializationAllowed = early ? 1 : 0}},
       CUlaunchAttribute{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
                         .value = {.clusterDim = {narrow(grid.cluster), 1, 1}}}};
-  const CUlaunchConfig config{narrow(grid.blocks),         1,       1,
-                              narrow(grid.threads),        1,       1,
-                              narrow(kernel.shared_bytes), stream_, attributes.data(),
-                              grid.cluster > 1 ? 2U : 1U};
+  const unsigned attribute_count = gpu_.facts().architecture < 90 ? 0 : grid.cluster > 1 ? 2 : 1;
+  const CUlaunchConfig config{
+      narrow(grid.blocks), 1, 1, narrow(grid.threads), 1, 1, narrow(kernel.shared_bytes), stream_, attributes.data(),
+      attribute_count};
   TGEMM_DRIVER(cuLaunchKernelEx, &config, kernel.function, &params, nullptr);
   follows_fill_ = false;
   if (before) own_last_node = last_captured_node().value_or(nullptr);

@@ -3,6 +3,7 @@
 
 #include "abi/sm90.h"
 #include "kernels/ptx/warpgroup.cuh"
+#include "kernels/tile/element.cuh"
 
 namespace tgemm {
 
@@ -25,23 +26,19 @@ struct Descriptor {
 };
 
 // `Instruction` is the generated wrapper for this tile width and these types.
-template <Sm90Spec kSpec, class Instruction>
+template <GemmSpec kSpec, class Instruction>
 struct WgmmaAtom {
-  using Sum = Select<is_integer(kSpec.a), int32_t, float>;
-  static constexpr int kRegisters = kSpec.tile.n / 2;
+  using Sum = Number<sum_type(kSpec.a.type)>;
+  static constexpr int kColumns = wgmma_columns(kSpec);
+  static constexpr int kRegisters = kColumns / 2;
   using Fragment = Sum[kRegisters];
 
   // Starts `sums (+)= a @ b` over one step of K.
   TGEMM_DEVICE static void start_step(Fragment& sums, uint32_t a, uint32_t b, bool accumulate) {
-    using A = Descriptor<kSpec.a_major>;
-    using B = Descriptor<kSpec.b_major>;
+    using A = Descriptor<kSpec.a.major>;
+    using B = Descriptor<kSpec.b.major>;
 #pragma unroll
     for (int i = 0; i < A::kInstructions; ++i) Instruction::start(sums, A::of(a, i), B::of(b, i), accumulate || i > 0);
-  }
-
-  TGEMM_DEVICE static void pin(Fragment& sums) {
-#pragma unroll
-    for (Sum& sum : sums) ptx::pin(sum);
   }
 };
 

@@ -30,12 +30,19 @@ class Arithmetic {
     else return bits;
   }
 
+  // An output whose block has yet to find its scale. Past the edge it is 0.
+  TGEMM_DEVICE static float unscaled(const EpilogueParams& params, const Row& row, uint32_t column,
+                                     const Input (&halves)[kHalves]) {
+    return column < params.n ? static_cast<float>(output(params, row, halves)) : 0;
+  }
+
  private:
   using Value = Select<kSpec.exact, int64_t, Real<kSpec>>;
 
   TGEMM_DEVICE static Value output(const EpilogueParams& params, const Row& row, const Input (&halves)[kHalves]) {
-    // An up value would magnify the error of a coarse gate.
-    constexpr bool kCoarse = bits_of(kSpec.out) <= 8 && sizeof(Value) == 4 && !kSpec.gated;
+    // An up value, or a small scale, would magnify the error of a coarse gate.
+    constexpr bool kCoarse =
+        bits_of(kSpec.out) <= 8 && sizeof(Value) == 4 && !kSpec.gated && !kSpec.quantize && kArchitecture >= 75;
     Value y = activate<kSpec.activation, kCoarse>(affine(params, row, halves[0]));
     if constexpr (kSpec.gated) y *= affine(params, row, halves[1]);
     if constexpr (kSpec.has_row_out_scale()) y *= row.inverse_out_scale;

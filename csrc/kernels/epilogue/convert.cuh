@@ -35,12 +35,50 @@ TGEMM_DEVICE float narrowable(float value) { return value; }
 template <Type kOut>
 TGEMM_DEVICE PairBits<kOut> pack_integers(int32_t low, int32_t high) {
   if constexpr (kOut == Type::i32) return bit_cast<uint64_t>(Vector<int32_t, 2>{{low, high}});
-  else if constexpr (kOut == Type::i8) return ptx::pack_saturated_i8(low, high);
-  else if constexpr (kOut == Type::u8) return ptx::pack_saturated_u8(low, high);
+  else if constexpr (kOut == Type::i8 && kArchitecture >= 72) return ptx::pack_saturated_i8(low, high);
+  else if constexpr (kOut == Type::u8 && kArchitecture >= 72) return ptx::pack_saturated_u8(low, high);
   else {
-    constexpr int32_t kLowest = kOut == Type::i4 ? -8 : 0;
-    return static_cast<uint8_t>((clamp(low, kLowest, kLowest + 15) & 15) | clamp(high, kLowest, kLowest + 15) << 4);
+    constexpr int32_t kMask = (1 << bits_of(kOut)) - 1;
+    constexpr int32_t kLowest = kOut == Type::i4 || kOut == Type::i8 ? ~kMask / 2 : 0;
+    const auto field = [](int32_t value) { return clamp(value, kLowest, kLowest + kMask) & kMask; };
+    return static_cast<PairBits<kOut>>(field(low) | field(high) << bits_of(kOut));
   }
+}
+
+// The bits of a positive float without the last kDropped, rounded to nearest even.
+template <int kDropped>
+TGEMM_DEVICE uint32_t drop_bits(float magnitude) {
+  const auto bits = bit_cast<uint32_t>(magnitude);
+  return (bits + (1U << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
+}
+
+// For GPUs that have no instruction to pack two floats into this type.
+template <Type kOut>
+TGEMM_DEVICE uint32_t narrow_float(float value) {
+  const uint32_t sign = bit_cast<uint32_t>(value) >> 31 << (bits_of(kOut) - 1);
+  if constexpr (kOut == Type::f16) {
+    return ptx::float_to_f16(value);
+  } else if constexpr (kOut == Type::bf16) {
+    return isnan(value) ? 0x7FFF : sign | drop_bits<16>(fabs(value));
+  } else {
+    constexpr int kFraction = kOut == Type::e4m3 ? 3 : 2;
+    constexpr int kBias = kOut == Type::e4m3 ? 7 : 15;
+    constexpr float kUnitsInOne = 1 << (kBias - 1 + kFraction);  // the unit is the least subnormal
+    const float magnitude = min(fabs(value), quantized_max(kOut));
+    const uint32_t subnormal = __float2int_rn(magnitude * kUnitsInOne);
+    const uint32_t normal = drop_bits<23 - kFraction>(magnitude) - ((127 - kBias) << kFraction);
+    return isnan(value) ? 0x7F : sign | (subnormal <= 1U << kFraction ? subnormal : normal);
+  }
+}
+
+template <Type kOut>
+TGEMM_DEVICE PairBits<kOut> pack_floats(float low, float high) {
+  if constexpr (kArchitecture < (is_fp8(kOut) ? 89 : 80)) {
+    return static_cast<PairBits<kOut>>(narrow_float<kOut>(low) | narrow_float<kOut>(high) << bits_of(kOut));
+  } else if constexpr (kOut == Type::f16) return ptx::pack_f16(low, high);
+  else if constexpr (kOut == Type::bf16) return ptx::pack_bf16(low, high);
+  else if constexpr (kOut == Type::e4m3) return ptx::pack_e4m3(low, high);
+  else return ptx::pack_e5m2(low, high);
 }
 
 template <Type kOut, bool kHasZero = false, class Value>
@@ -50,10 +88,9 @@ TGEMM_DEVICE PairBits<kOut> convert_pair(Value low, Value high, int32_t zero = 0
   } else if constexpr (bits_of(kOut) >= 32) {
     using Real = Select<kOut == Type::f64, double, float>;
     return bit_cast<PairBits<kOut>>(Vector<Real, 2>{{static_cast<Real>(low), static_cast<Real>(high)}});
-  } else if constexpr (kOut == Type::f16) return ptx::pack_f16(narrowable(low), narrowable(high));
-  else if constexpr (kOut == Type::bf16) return ptx::pack_bf16(narrowable(low), narrowable(high));
-  else if constexpr (kOut == Type::e4m3) return ptx::pack_e4m3(narrowable(low), narrowable(high));
-  else return ptx::pack_e5m2(narrowable(low), narrowable(high));
+  } else {
+    return pack_floats<kOut>(narrowable(low), narrowable(high));
+  }
 }
 
 }  // namespace tgemm

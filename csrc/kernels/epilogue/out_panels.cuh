@@ -39,7 +39,7 @@ class OutPanels {
   static constexpr int kOnePanel = kStripRows * kRowBytes;
   static constexpr int kPanels = kMemoryBytes / kOnePanel;
   using Unit = Bits<kOut>;
-  static constexpr uint32_t kColumnsPerUnit = bits_of(kOut) == 4 ? 2 : 1;
+  static constexpr uint32_t kColumnsPerUnit = values_per_unit(kOut);
 
   TGEMM_DEVICE static void write(uint8_t* panel, const Pairs& pairs) {
     const int lane = lane_index();

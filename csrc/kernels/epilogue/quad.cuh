@@ -3,55 +3,82 @@
 #pragma once
 
 #include "kernels/epilogue/arithmetic.cuh"
+#include "kernels/epilogue/dynamic_scale.cuh"
 
 namespace tgemm {
 
 template <EpilogueSpec kSpec>
 using Quad = Vector<Sum<kSpec>, kQuad>;
 
-template <Type kOut>
-TGEMM_DEVICE void store_quad(const EpilogueParams& params, const Place& place, const Vector<PairBits<kOut>, 2>& pairs) {
-  constexpr uint32_t kColumnsPerUnit = bits_of(kOut) == 4 ? 2 : 1;
+template <EpilogueSpec kSpec>
+using QuadBits = Vector<PairBits<kSpec.out>, 2>;
+
+// Where a column lies in the view of `out` or `c`.
+template <Type kType, bool kInterleaved>
+TGEMM_DEVICE Place in_units(const Place& place) {
+  const uint32_t unit = place.column / values_per_unit(kType);
+  if constexpr (kInterleaved) return {{{unit / kRunUnits, 0, 0}}, place.row, unit % kRunUnits};
+  else return {place.batch, place.row, unit};
+}
+
+template <EpilogueSpec kSpec>
+TGEMM_DEVICE void store_quad(const EpilogueParams& params, const Place& place, const QuadBits<kSpec>& pairs) {
+  constexpr uint32_t kColumnsPerUnit = values_per_unit(kSpec.out);
   constexpr int kUnits = kQuad / kColumnsPerUnit;
-  using Units = Vector<Bits<kOut>, kUnits>;
-  auto* const out = Place{place.batch, place.row, place.column / kColumnsPerUnit}.in<Bits<kOut>>(params.out);
+  using Unit = Bits<kSpec.out>;
+  auto* const out = in_units<kSpec.out, kSpec.interleaved>(place).template in<Unit>(params.out);
   if (params.out_in_quads && place.column + kQuad <= params.n) {
-    *reinterpret_cast<Vector<PairBits<kOut>, 2>*>(out) = pairs;
+    *reinterpret_cast<QuadBits<kSpec>*>(out) = pairs;
     return;
   }
-  const auto units = bit_cast<Units>(pairs);
+  const auto units = bit_cast<Vector<Unit, kUnits>>(pairs);
 #pragma unroll
   for (uint32_t i = 0; i < kUnits; ++i) {
     if (place.column + i * kColumnsPerUnit < params.n) out[i * params.out.column_stride] = units.at[i];
   }
 }
 
-// `sums` has a quad for each half. `column_terms(i, half)` gives the terms of the quad's column i.
+// A warp's quads are one block of a row.
+template <EpilogueSpec kSpec>
+TGEMM_DEVICE QuadBits<kSpec> quantize_quad(const EpilogueParams& params, const Place& place,
+                                           const float (&values)[kQuad]) {
+  uint32_t largest = 0;
+#pragma unroll
+  for (const float value : values) largest = max(largest, magnitude_bits(value));
+  const DynamicScale<kSpec.out> scale(max_of_lanes<kWarpThreads>(largest));
+  if (lane_index() == 0 && place.column < params.n) *place.scale_block().in<float>(params.out_scale) = scale.value();
+  return {{scale.quantize(values[0], values[1]), scale.quantize(values[2], values[3])}};
+}
+
+// `sums` has a quad for each half. `column_terms(i, half)` gives the terms of the quad's column i. An epilogue that
+// quantises needs the whole warp, also the lanes that are past the last column.
 template <EpilogueSpec kSpec, class Columns>
 TGEMM_DEVICE void finish_quad(const EpilogueParams& params, const Place& place, const Quad<kSpec>* sums,
                               const RowTerms<kSpec>& row_terms, Columns column_terms) {
   using Math = Arithmetic<kSpec>;
-  Vector<PairBits<kSpec.out>, 2> pairs;
+  QuadBits<kSpec> pairs;
+  float values[kQuad];
 #pragma unroll
-  for (int pair = 0; pair < 2; ++pair) {
+  for (int first = 0; first < kQuad; first += 2) {
     typename Math::Input inputs[2][Math::kHalves];
 #pragma unroll
-    for (int element = 0; element < 2; ++element) {
+    for (int i = first; i < first + 2; ++i) {
 #pragma unroll
       for (int half = 0; half < Math::kHalves; ++half) {
-        const int i = 2 * pair + element;
-        auto& input = inputs[element][half];
+        auto& input = inputs[i % 2][half];
         input.sum = sums[half].at[i];
         input.column = column_terms(i, half);
         if constexpr (kSpec.has_c()) {
-          const uint32_t column = min(place.column + i, params.n - 1) + half * params.n;
-          input.c = load_at<kSpec.c, Term<kSpec>>(params.c, {place.batch, place.row, column});
+          const Place in_c{place.batch, place.row, min(place.column + i, params.n - 1) + half * params.n};
+          input.c = load_at<kSpec.c, Term<kSpec>>(params.c, in_units<kSpec.c, kSpec.interleaved>(in_c));
         }
       }
+      if constexpr (kSpec.quantize) values[i] = Math::unscaled(params, row_terms, place.column + i, inputs[i % 2]);
     }
-    pairs.at[pair] = Math::pair(params, row_terms, place.column + 2 * pair, inputs);
+    if constexpr (!kSpec.quantize) pairs.at[first / 2] = Math::pair(params, row_terms, place.column + first, inputs);
   }
-  store_quad<kSpec.out>(params, place, pairs);
+  if constexpr (kSpec.quantize) pairs = quantize_quad<kSpec>(params, place, values);
+  store_quad<kSpec>(params, place, pairs);
 }
 
 }  // namespace tgemm

@@ -2,6 +2,7 @@
 
 #include "kernels/epilogue/arithmetic.cuh"
 #include "kernels/epilogue/c_panel.cuh"
+#include "kernels/epilogue/dynamic_scale.cuh"
 #include "kernels/epilogue/out_panels.cuh"
 
 namespace tgemm {
@@ -24,6 +25,7 @@ class StripEpilogue {
 #pragma unroll
     for (int first_group = 0; first_group < kGroups; first_group += Out::Layout::kGroups) {
       typename Out::Pairs pairs;
+      Unscaled unscaled;
 #pragma unroll
       for (int i = 0; i < Out::Layout::kGroups; ++i) {
         const int group = first_group + i;
@@ -32,10 +34,18 @@ class StripEpilogue {
         for (int lower = 0; lower < 2; ++lower) {
           typename Math::Input inputs[2][kHalves];
           gather(inputs, sums, terms, group, lower);
-          pairs[i][lower] = Math::pair(params_, rows[lower], strip.column + fragment_column(lane, group), inputs);
+          const uint32_t column = strip.column + fragment_column(lane, group);
+          if constexpr (kSpec.quantize) {
+            unscaled[lower][2 * i] = Math::unscaled(params_, rows[lower], column, inputs[0]);
+            unscaled[lower][2 * i + 1] = Math::unscaled(params_, rows[lower], column + 1, inputs[1]);
+          } else {
+            pairs[i][lower] = Math::pair(params_, rows[lower], column, inputs);
+          }
         }
       }
-      out_.store(pairs, strip.moved(0, first_group * kGroupColumns), params_, out_map_);
+      const Place panel = strip.moved(0, first_group * kGroupColumns);
+      if constexpr (kSpec.quantize) quantize(pairs, unscaled, panel);
+      out_.store(pairs, panel, params_, out_map_);
     }
   }
 
@@ -46,6 +56,28 @@ class StripEpilogue {
   static constexpr int kGroups = kOutColumns / kGroupColumns;
   using Out = OutPanels<kSpec.out, kOutColumns, kOutPanels * kPanelBytes, kTma>;
   using C = CPanel<kSpec.c, kOutColumns>;
+
+  using Unscaled = float[2][2 * Out::Layout::kGroups];
+
+  // A row of the panel is one block, and lies in four lanes.
+  TGEMM_DEVICE void quantize(typename Out::Pairs& pairs, const Unscaled& unscaled, const Place& panel) const {
+    static_assert(Out::Layout::kColumns == kScaleBlock);
+    constexpr int kRowLanes = kGroupColumns / 2;
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      uint32_t largest = 0;
+#pragma unroll
+      for (const float value : unscaled[lower]) largest = max(largest, magnitude_bits(value));
+      const DynamicScale<kSpec.out> scale(max_of_lanes<kRowLanes>(largest));
+      const Place block = panel.moved(fragment_row(lane_index(), lower), 0);
+      if (lane_index() % kRowLanes == 0 && block.row < params_.m && block.column < params_.n) {
+        *block.scale_block().in<float>(params_.out_scale) = scale.value();
+      }
+#pragma unroll
+      for (int i = 0; i < Out::Layout::kGroups; ++i)
+        pairs[i][lower] = scale.quantize(unscaled[lower][2 * i], unscaled[lower][2 * i + 1]);
+    }
+  }
 
   TGEMM_DEVICE void fetch_c(const Place& strip, int group) const {
     if constexpr (kSpec.has_c()) {

@@ -13,7 +13,7 @@ class TermTable {
   using Column = ColumnTerms<kSpec>;
 
   TGEMM_DEVICE explicit TermTable(void* memory)
-      : columns_(static_cast<uint32_t*>(memory)), rows_(columns_ + kColumns * Column::kCount) {}
+      : columns_(static_cast<Word*>(memory)), rows_(columns_ + kColumns * Column::kCount) {}
 
   template <int kThreads>
   TGEMM_DEVICE void fill(const EpilogueParams& params, const Place& tile, int thread) const {
@@ -27,13 +27,14 @@ class TermTable {
   TGEMM_DEVICE Column column(int column, int half) const { return get<Column>(columns_, half * kOutColumns + column); }
 
  private:
+  using Word = Unsigned<sizeof(Term<kSpec>)>;
   static constexpr int kOutColumns = kColumns / kSpec.halves();
 
   template <int kThreads, int kEntries, class Load>
-  TGEMM_DEVICE static void put(uint32_t* table, int thread, Load load) {
+  TGEMM_DEVICE static void put(Word* table, int thread, Load load) {
     using Terms = decltype(load(0));
     // Many terms leave no registers for several entries' loads at once.
-    constexpr int kTogether = Terms::kCount <= 2 ? ceil_div(kEntries, kThreads) : 1;
+    constexpr int kTogether = Terms::kCount <= 2 ? lesser(4, ceil_div(kEntries, kThreads)) : 1;
 #pragma unroll 1
     for (int first = thread; first < kEntries; first += kTogether * kThreads) {
       Terms terms[kTogether];
@@ -42,22 +43,22 @@ class TermTable {
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
         const int entry = first + i * kThreads;
-        uint32_t* word = table + entry * Terms::kCount;
-        if (entry < kEntries) terms[i].for_each_used([&](auto term) { *word++ = bit_cast<uint32_t>(term); });
+        Word* word = table + entry * Terms::kCount;
+        if (entry < kEntries) terms[i].for_each_used([&]<class T>(T term) { *reinterpret_cast<T*>(word++) = term; });
       }
     }
   }
 
   template <class Terms>
-  TGEMM_DEVICE static Terms get(const uint32_t* table, int entry) {
+  TGEMM_DEVICE static Terms get(const Word* table, int entry) {
     Terms terms{};
-    const uint32_t* word = table + entry * Terms::kCount;
-    terms.for_each_used([&]<class T>(T& term) { term = bit_cast<T>(*word++); });
+    const Word* word = table + entry * Terms::kCount;
+    terms.for_each_used([&]<class T>(T& term) { term = *reinterpret_cast<const T*>(word++); });
     return terms;
   }
 
-  uint32_t* columns_;
-  uint32_t* rows_;
+  Word* columns_;
+  Word* rows_;
 };
 
 }  // namespace tgemm

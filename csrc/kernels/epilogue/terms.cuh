@@ -12,7 +12,7 @@ using Real = Select<kSpec.accumulator == Type::f64, double, float>;
 
 // What the products add up in.
 template <EpilogueSpec kSpec>
-using Sum = Select<kSpec.accumulator == Type::i32, int32_t, Real<kSpec>>;
+using Sum = Number<kSpec.accumulator>;
 
 // What a scale or a bias is held in.
 template <EpilogueSpec kSpec>

@@ -2,20 +2,24 @@
 #pragma once
 
 #include "abi/sm90.h"
+#include "kernels/mainloop/block_scales.cuh"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/memory.cuh"
 
 namespace tgemm {
 
-extern __shared__ __align__(1024) uint8_t shared_memory[];
-
 constexpr int kProducerWarps = 2;
-constexpr int kTermLoaderWarps = kWarpgroupWarps - kProducerWarps;
 
-template <Sm90Spec kSpec>
+// The other warps of the producers' warpgroup.
+constexpr int scale_loader_warps(const GemmSpec& spec) { return spec.block_scales.any() ? 1 : 0; }
+constexpr int term_loader_warps(const GemmSpec& spec) {
+  return kWarpgroupWarps - kProducerWarps - scale_loader_warps(spec);
+}
+
+template <GemmSpec kSpec>
 struct Barriers {
   static constexpr Sm90Memory kMemory{kSpec};
-  static constexpr int kStages = kMemory.stages;
+  static constexpr int kStages = kSpec.stages;
   static constexpr int kTeams = kSpec.tile.teams;
   static_assert(kStages >= 2 && (2 * kStages + 3 * kTeams) * 8 <= Sm90Memory::kBarrierBytes);
 
@@ -28,15 +32,17 @@ struct Barriers {
   // By one thread: the instruction takes one address for a whole warp.
   TGEMM_DEVICE static void initialise(uint32_t patch_blocks) {
     constexpr int kTeamWarps = kSpec.tile.team_warps();
+    constexpr int kStageLoaders = kProducerWarps + scale_loader_warps(kSpec) * kWarpThreads;
+    constexpr int kTermLoaders = term_loader_warps(kSpec) * kWarpThreads;
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      ptx::mbarrier_init(stage_full(stage), kProducerWarps);
+      ptx::mbarrier_init(stage_full(stage), kStageLoaders);
       // A producer writes into other blocks of its patch, so it waits for the consumers of all.
       ptx::mbarrier_init(stage_empty(stage), kTeamWarps * patch_blocks);
     }
 #pragma unroll
     for (int team = 0; team < kTeams; ++team) {
-      ptx::mbarrier_init(terms_full(team), kTermLoaderWarps * kWarpThreads);
+      ptx::mbarrier_init(terms_full(team), kTermLoaders);
       ptx::mbarrier_init(terms_empty(team), kTeamWarps * kWarpThreads);
       ptx::mbarrier_init(turn(team), kTeamWarps);
     }
@@ -53,22 +59,23 @@ struct Barriers {
 // Every warp calls this once, before it uses a barrier.
 TGEMM_DEVICE void join_block(const Sm90Params& params) {
   ptx::sync_block();
-  if (params.schedule.patch_blocks.value > 1) ptx::meet_cluster();
+  if (params.gemm.schedule.patch_blocks.value > 1) ptx::meet_cluster();
   ptx::let_next_kernel_start();
 }
 
 // One role's position in the ring of stages.
-template <Sm90Spec kSpec>
+template <GemmSpec kSpec>
 class Pipeline {
  public:
   TGEMM_DEVICE uint32_t stage() const { return stage_; }
   TGEMM_DEVICE uint32_t a_tile() const { return shared_address(shared_memory) + stage_ * kStageBytes; }
   TGEMM_DEVICE uint32_t b_tile() const { return a_tile() + kABytes; }
 
-  // A producer's side. Returns the barrier that counts the stage's bytes.
-  TGEMM_DEVICE uint32_t claim(uint32_t bytes) const {
+  TGEMM_DEVICE ScaleTable<kSpec> scales() const { return ScaleTable<kSpec>(kScales + stage_ * kScaleBytes); }
+
+  // A producer's side. Returns the barrier that says when the stage is full.
+  TGEMM_DEVICE uint32_t claim() const {
     ptx::mbarrier_wait(Barrier::stage_empty(stage_), lap_ ^ 1);
-    ptx::mbarrier_expect_bytes(Barrier::stage_full(stage_), bytes);
     return Barrier::stage_full(stage_);
   }
 
@@ -103,6 +110,8 @@ class Pipeline {
   static constexpr uint32_t kStages = Barrier::kStages;
   static constexpr uint32_t kABytes = Barrier::kMemory.a_bytes;
   static constexpr uint32_t kStageBytes = Barrier::kMemory.stage_bytes;
+  static constexpr uint32_t kScales = Barrier::kMemory.scales;
+  static constexpr uint32_t kScaleBytes = kSpec.scale_bytes();
 
   uint32_t stage_ = 0;
   uint32_t lap_ = 0;  // its parity

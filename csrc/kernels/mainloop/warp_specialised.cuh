@@ -5,28 +5,30 @@
 #include "kernels/mainloop/pipeline.cuh"
 #include "kernels/ptx/warpgroup.cuh"
 #include "kernels/scheduler/persistent.cuh"
+#include "kernels/split_k/finish_rows.cuh"
+#include "kernels/split_k/write_strips.cuh"
 
 namespace tgemm {
 
 // Loads one operand, mostly in one lane. Each operand has a warp, as a narrow tile is bound by the time between loads.
-template <Sm90Spec kSpec, bool kIsB>
+template <GemmSpec kSpec, bool kIsB>
 TGEMM_DEVICE void produce(const Sm90Params& params) {
-  const Patch patch = params.schedule.patch;
-  const Seat seat = seat_of(params.schedule, blockIdx.x);
+  const Patch patch = params.gemm.schedule.patch;
+  const Seat seat = seat_of(params.gemm.schedule, blockIdx.x);
   const Sharers in_row{patch.n, seat.column, params.patch_row_ranks << seat.row};
   const Sharers in_column{patch.m, seat.row, ((1U << patch.m) - 1) << seat.column * patch.m};
-  using ALoader = OperandLoader<kSpec.tile.m, kSpec.step_k(), kSpec.a_major, 1>;
-  using BLoader = OperandLoader<kSpec.tile.n, kSpec.step_k(), kSpec.b_major, kSpec.epilogue.halves()>;
+  using ALoader = OperandLoader<kSpec.tile.m, kSpec.step_units(), kSpec.a.major, 1>;
+  using BLoader = OperandLoader<kSpec.tile.n, kSpec.step_units(), kSpec.b.major, kSpec.epilogue.halves()>;
   Select<kIsB, BLoader, ALoader> loader(kIsB ? params.b_maps : params.a_maps, kIsB ? params.b : params.a,
                                         kIsB ? in_column : in_row);
 
   Pipeline<kSpec> pipeline;
-  BlockWork works(params.schedule);
+  BlockWork works(params.gemm.schedule);
   Work work{};
   uint32_t bytes = 0;
   const auto aim = [&] {
     work = *works;
-    bytes = loader.aim(params.epilogue.batch.index(work.matrix), kIsB ? work.tile_column : work.tile_row);
+    bytes = loader.aim(params.gemm.epilogue.batch.index(work.matrix), kIsB ? work.tile_column : work.tile_row);
   };
   // Every block has work. Finding it takes as long as the block's set-up, so the two overlap.
   aim();
@@ -36,7 +38,8 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
   while (true) {
 #pragma unroll 1
     for (uint32_t step = work.first_step; step < work.first_step + work.steps; ++step) {
-      const uint32_t barrier = pipeline.claim(bytes);
+      const uint32_t barrier = pipeline.claim();
+      ptx::mbarrier_expect_bytes(barrier, bytes);
       loader.load(kIsB ? pipeline.b_tile() : pipeline.a_tile(), step, barrier);
       pipeline.advance();
     }
@@ -46,15 +49,38 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
   }
 }
 
+// One warp adds each step's block scales to its stage.
+template <GemmSpec kSpec>
+TGEMM_DEVICE void load_block_scales(const GemmParams& params) {
+  Pipeline<kSpec> pipeline;
+  ptx::wait_for_previous_kernel();
+  for (const Work work : BlockWork(params.schedule)) {
+    const Place tile = place_of<kSpec>(params, work);
+#pragma unroll 1
+    for (uint32_t step = work.first_step; step < work.first_step + work.steps; ++step) {
+      const uint32_t barrier = pipeline.claim();
+      pipeline.scales().template fill<kWarpThreads, true>(params, tile, step, lane_index());
+      ptx::mbarrier_arrive_after_copies(barrier);
+      pipeline.advance();
+    }
+  }
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+}
+
 // One warpgroup's side of the ring.
-template <Sm90Spec kSpec, class Atom>
+template <GemmSpec kSpec, class Atom>
 class Multiplier {
  public:
-  static constexpr int kBlocks = kSpec.tile.blocks();
-  using Accumulator = typename Atom::Fragment[kBlocks];
+  static constexpr int kBlocks = row_blocks(kSpec.tile);
+  using Accumulator = Sum<kSpec.epilogue>[kBlocks][kSpec.tile.n / 2];
 
-  TGEMM_DEVICE Multiplier(uint32_t patch_blocks, uint32_t team, uint32_t warpgroup)
-      : patch_blocks_(patch_blocks), team_(team), a_offset_(warpgroup * kBlocks * kBlockBytes), turn_(team ^ 1) {}
+  TGEMM_DEVICE Multiplier(uint32_t patch_blocks, uint32_t team, int team_warp)
+      : patch_blocks_(patch_blocks),
+        team_(team),
+        a_offset_(team_warp / kWarpgroupWarps * kBlocks * kBlockBytes),
+        first_row_(strip_row<kSpec.tile>(team_warp, 0) + fragment_row(lane_index(), 0)),
+        turn_(team ^ 1) {}
 
   TGEMM_DEVICE void multiply(Accumulator& sums, uint32_t steps) {
     // The other team's tile lies before this one in the ring. Teams never split K, so it has as many steps.
@@ -70,6 +96,7 @@ class Multiplier {
 
  private:
   static constexpr uint32_t kBlockBytes = kWgmmaRows * kStepBytes;
+  static constexpr int kPieces = kSpec.tile.n / Atom::kColumns;
   static constexpr bool kTakesTurns = kSpec.tile.teams == 2;
 
   TGEMM_DEVICE void take_turn() {
@@ -105,12 +132,11 @@ class Multiplier {
     pass_turn();
     ptx::wgmma_wait<0>();
     pipeline_.release(in_flight, patch_blocks_);
-#pragma unroll
-    for (auto& block : sums) Atom::pin(block);
+    ptx::pin(sums);
   }
 
-  // fp8 instructions keep few accumulator bits, so each step starts from zero and is added in fp32. While this
-  // warpgroup adds, another of its team has the tensor cores.
+  // Each step starts from zero and is added in fp32: fp8 instructions keep few accumulator bits, and block scales
+  // weigh each step. While this warpgroup adds, another of its team has the tensor cores.
   TGEMM_DEVICE void multiply_and_promote(Accumulator& sums, uint32_t steps) {
 #pragma unroll
     for (auto& block : sums) {
@@ -121,27 +147,58 @@ class Multiplier {
     for (uint32_t step = 0; step < steps; ++step) {
       pipeline_.wait_until_full();
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        typename Atom::Fragment partial;
-        ptx::wgmma_fence();
-        Atom::start_step(partial, a_block(block), pipeline_.b_tile(), false);
-        ptx::wgmma_commit();
-        ptx::wgmma_wait<0>();
-        Atom::pin(partial);
-        if (block == kBlocks - 1) pipeline_.release(pipeline_.stage(), patch_blocks_);
-#pragma unroll
-        for (int i = 0; i < Atom::kRegisters; ++i) sums[block][i] += partial[i];
-        Atom::pin(sums[block]);
+      for (int piece = 0; piece < kBlocks * kPieces; ++piece) {
+        promote_piece(sums[piece / kPieces], piece / kPieces, piece % kPieces * Atom::kColumns,
+                      piece == kBlocks * kPieces - 1);
       }
       pipeline_.advance();
     }
     pass_turn();
   }
 
+  // One instruction's worth of a block's columns.
+  TGEMM_DEVICE void promote_piece(float (&sums)[kSpec.tile.n / 2], int block, int first_column, bool last) {
+    typename Atom::Fragment partial;
+    ptx::wgmma_fence();
+    Atom::start_step(partial, a_block(block), pipeline_.b_tile() + first_column * kStepBytes, false);
+    ptx::wgmma_commit();
+
+    // The weights are read while the instruction runs. Scales by column are too many for that.
+    constexpr int kSegment = ScaleTable<kSpec>::kSegment;
+    constexpr bool kByColumn = kSegment == 1;
+    constexpr int kSegments = kByColumn ? 1 : ceil_div(Atom::kColumns, kSegment);
+    const ScaleTable<kSpec> scales = pipeline_.scales();
+    float weights[2][kSegments];
+#pragma unroll
+    for (int i = 0; i < 2 * kSegments; ++i) {
+      const float of_row = scales.of_row(first_row_ + block * kWgmmaRows + fragment_row(0, i % 2));
+      weights[i % 2][i / 2] = kByColumn ? of_row : of_row * scales.of_column(first_column + i / 2 * kSegment);
+    }
+    if constexpr (kSpec.block_scales.any()) ptx::pin(weights);
+    ptx::wgmma_wait<0>();
+    ptx::pin(partial);
+    if (last && !kByColumn) pipeline_.release(pipeline_.stage(), patch_blocks_);
+
+#pragma unroll
+    for (int i = 0; i < Atom::kRegisters; ++i) {
+      const int group = i / 4;
+      float weight = weights[i / 2 % 2][kByColumn ? 0 : group * kGroupColumns / kSegment];
+      if constexpr (kByColumn) weight *= scales.of_column(first_column + fragment_column(lane_index(), group) + i % 2);
+      float& sum = sums[first_column / 2 + i];
+      sum = fma(static_cast<float>(partial[i]), weight, sum);
+    }
+    ptx::pin(sums);
+    if (last && kByColumn) {
+      __syncwarp();
+      pipeline_.release(pipeline_.stage(), patch_blocks_);
+    }
+  }
+
   Pipeline<kSpec> pipeline_;
   uint32_t patch_blocks_;
   uint32_t team_;
   uint32_t a_offset_;
+  int first_row_;  // of this lane, in the tile
   uint32_t turn_;  // the parity to wait for: team 0 goes first
 };
 

@@ -24,6 +24,11 @@ TGEMM_DEVICE void mbarrier_expect_bytes(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// Arrives once this thread's copy_async calls so far have landed.
+TGEMM_DEVICE void mbarrier_arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Returns once the phase of this parity is complete. On a new barrier, parity 1 passes at once.
 TGEMM_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   asm volatile(
@@ -70,8 +75,12 @@ TGEMM_DEVICE void sync_cluster_shared_memory() {
 }
 
 // Programmatic dependent launch: a kernel starts early, and touches no global memory before this wait.
-TGEMM_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TGEMM_DEVICE void wait_for_previous_kernel() {
+  if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
-TGEMM_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+TGEMM_DEVICE void let_next_kernel_start() {
+  if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 }  // namespace tgemm::ptx

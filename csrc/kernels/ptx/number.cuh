@@ -38,6 +38,17 @@ TGEMM_DEVICE int32_t saturate_to_int32(int64_t value) {
   return narrow;
 }
 
+TGEMM_DEVICE uint16_t float_to_f16(float value) {
+  uint16_t bits = 0;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+TGEMM_DEVICE uint32_t round_to_tf32(uint32_t float_bits) {
+  asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(float_bits));
+  return float_bits;
+}
+
 TGEMM_DEVICE uint32_t pack_f16(float low, float high) {
   uint32_t pair = 0;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

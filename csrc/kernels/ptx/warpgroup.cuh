@@ -19,6 +19,12 @@ TGEMM_DEVICE void wgmma_wait() {
 TGEMM_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 TGEMM_DEVICE void pin(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+template <class T, int kCount>
+TGEMM_DEVICE void pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) pin(value);
+}
+
 template <int kRegisters>
 TGEMM_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

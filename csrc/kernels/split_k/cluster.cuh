@@ -1,31 +1,30 @@
 #pragma once
 
-#include "kernels/mainloop/pipeline.cuh"
-#include "kernels/scheduler/work.h"
-#include "kernels/split_k/partial_tile.cuh"
+#include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/memory.cuh"
+#include "kernels/split_k/finish_rows.cuh"
 
 namespace tgemm {
 
-// The parts of a tile are the blocks of a cluster. Each leaves its sums in its own shared memory, then adds up and
-// finishes an equal share of the tile. A block has one unit of work, so the pipeline's stages are free for this.
-template <Sm90Spec kSpec, class Accumulator, class Table>
-TGEMM_DEVICE void meet_in_cluster(const Accumulator& sums, const Sm90Params& params, const Work& work,
-                                  const Place& tile, int team_warp, const Table& terms) {
-  using Partial = PartialTile<kSpec>;
-  constexpr int kRowStride = kSpec.tile.n + Sm90Memory::kClusterPadding;
-  static_assert(kSpec.tile.m * kRowStride * 4 <= Sm90Memory(kSpec).panels);
-  auto* const own = reinterpret_cast<typename Partial::Element*>(shared_memory);
-
-  ptx::sync_threads<kTeamBarrier, Partial::kThreads>();  // the other warps may still be reading the stages
-  Partial::write(sums, params.epilogue, tile, team_warp, own, kRowStride, Partial::kOutColumns);
+// The parts of a tile are the blocks of a cluster. Each has left kRows of its sums in its own shared memory, and now
+// adds up and finishes an equal share of them.
+template <GemmSpec kSpec, int kRows, int kPitch, class Table>
+TGEMM_DEVICE void meet_in_cluster(const GemmParams& params, const Work& work, const Place& tile, uint32_t first_row,
+                                  const Table& terms, const Sum<kSpec.epilogue>* own) {
+  constexpr int kOutColumns = kSpec.out_columns();
+  using Sums = Quad<kSpec.epilogue>;
+  const auto load = [&](uint32_t part, uint32_t row, int half, uint32_t column) {
+    const uint32_t address =
+        ptx::cluster_address(shared_address(own + row * kPitch + half * kOutColumns + column), part);
+    Vector<Bytes16, sizeof(Sums) / kVectorBytes> vectors;
+#pragma unroll
+    for (uint32_t byte = 0; byte < sizeof(Sums); byte += kVectorBytes)
+      vectors.at[byte / kVectorBytes] = ptx::load_from_cluster(address + byte);
+    return bit_cast<Sums>(vectors);
+  };
   ptx::sync_cluster_shared_memory();
   const uint32_t parts = params.schedule.parts;
-  Partial::finish(params.epilogue, tile, terms, parts, work.part, parts,
-                  [&](uint32_t part, uint32_t row, int half, uint32_t column) {
-                    const uint32_t address =
-                        shared_address(own + row * kRowStride + half * Partial::kOutColumns + column);
-                    return bit_cast<Quad<kSpec.epilogue>>(ptx::load_from_cluster(ptx::cluster_address(address, part)));
-                  });
+  finish_rows<kSpec, kRows>(params.epilogue, tile, first_row, terms, {parts, work.part, parts}, load);
 }
 
 }  // namespace tgemm

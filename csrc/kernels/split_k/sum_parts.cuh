@@ -4,16 +4,6 @@
 
 namespace tgemm {
 
-template <class Sum>
-TGEMM_DEVICE Sum add(Sum a, Sum b) {
-  return a + b;
-}
-
-template <>
-TGEMM_DEVICE int32_t add(int32_t a, int32_t b) {
-  return static_cast<int32_t>(static_cast<uint32_t>(a) + static_cast<uint32_t>(b));
-}
-
 // Adds `load(part, i)` into sums[i], in the order of the parts: every split mode gives the same bits. The loads of
 // kPartsAtOnce parts are in flight together.
 template <int kPartsAtOnce, class Sum, int kCount, class Load>

@@ -18,22 +18,47 @@ using Bits = Unsigned<bytes_of(kType)>;
 template <Type kType>
 using PairBits = Unsigned<bits_of(kType) / 4>;
 
+// What a kernel holds sums of this type in.
+template <Type kType>
+using Number = Select<kType == Type::i32, int32_t, Select<kType == Type::f64, double, float>>;
+
+template <class Sum>
+TGEMM_DEVICE Sum add(Sum a, Sum b) {
+  return a + b;
+}
+
+// Integer sums wrap.
+template <>
+TGEMM_DEVICE int32_t add(int32_t a, int32_t b) {
+  return static_cast<int32_t>(static_cast<uint32_t>(a) + static_cast<uint32_t>(b));
+}
+
+TGEMM_DEVICE float e4m3_to_float(uint8_t bits) {
+  if constexpr (kArchitecture >= 89) return ptx::f16_to_float(ptx::e4m3_to_f16(bits));
+  // Moved into a float16's fields, it is too small by the difference of the exponent biases.
+  const uint32_t magnitude = bits & 0x7FU;
+  return 256 * ptx::f16_to_float((bits & 0x80U) << 8 | (magnitude == 0x7F ? 0x7FFF : magnitude << 7));
+}
+
 template <Type kType, class Value>
 TGEMM_DEVICE Value decode(Bits<kType> bits) {
   if constexpr (kType == Type::f64) return static_cast<Value>(bit_cast<double>(bits));
   else if constexpr (kType == Type::f32) return bit_cast<float>(bits);
   else if constexpr (kType == Type::f16) return ptx::f16_to_float(bits);
   else if constexpr (kType == Type::bf16) return bit_cast<float>(static_cast<uint32_t>(bits) << 16);
-  else if constexpr (kType == Type::e4m3) return ptx::f16_to_float(ptx::e4m3_to_f16(bits));
+  else if constexpr (kType == Type::e4m3) return e4m3_to_float(bits);
   else if constexpr (kType == Type::e5m2) return ptx::f16_to_float(static_cast<uint16_t>(bits << 8));
   else if constexpr (kType == Type::i32) return static_cast<Value>(static_cast<int32_t>(bits));
   else if constexpr (kType == Type::i8) return static_cast<Value>(static_cast<int8_t>(bits));
   else return static_cast<Value>(bits);
 }
 
-template <Type kType, class Value>
-TGEMM_DEVICE Value load_element(const void* data, int64_t offset) {
-  return decode<kType, Value>(static_cast<const Bits<kType>*>(data)[offset]);
+// Value `i` of those that are packed into a word.
+template <Type kType, class Value, class Word>
+TGEMM_DEVICE Value unpack(Word word, int i) {
+  if constexpr (kType == Type::i4) return static_cast<int32_t>(word << (28 - 4 * i)) >> 28;
+  else if constexpr (kType == Type::u4) return static_cast<Value>(word >> 4 * i & 15);
+  else return decode<kType, Value>(static_cast<Bits<kType>>(word >> bits_of(kType) * i));
 }
 
 }  // namespace tgemm

@@ -13,6 +13,8 @@ struct Place {
 
   TGEMM_DEVICE Place moved(uint32_t rows, uint32_t columns) const { return {batch, row + rows, column + columns}; }
 
+  TGEMM_DEVICE Place scale_block() const { return {batch, row, column / kScaleBlock}; }
+
   template <class T>
   TGEMM_DEVICE T* in(const View& view) const {
     return static_cast<T*>(view.data) + view.offset(batch, row, column);

@@ -1,0 +1,73 @@
+#include "plan/menu.h"
+
+namespace tgemm {
+namespace {
+
+constexpr MenuEntry kMenu[] = {
+    {.tile = {.m = 128, .n = 256, .warps_m = 2, .warps_n = 4}},
+    {.tile = {.m = 128, .n = 128, .warps_m = 2, .warps_n = 2}, .batched = true},
+    {.tile = {.m = 64, .n = 128, .warps_m = 2, .warps_n = 2}},
+    {.tile = {.m = 64, .n = 64, .warps_m = 2, .warps_n = 2}, .batched = true},
+    {.tile = {.m = 32, .n = 256, .warps_n = 8}, .niche = Niche::quantizing},
+    {.tile = {.m = 16, .n = 64, .warps_n = 2}, .batched = true},
+    // A small tile has work for few warps, so more of them take slices of K.
+    {.tile = {.m = 32, .n = 64, .warps_n = 2, .slices = 2}, .batched = true},
+    {.tile = {.m = 16, .n = 32, .slices = 4}, .batched = true},
+};
+
+static_assert(is_short(kMenu), "every kernel is a compile that a user waits for");
+
+constexpr int kMostWarps = 8;
+constexpr int kMostStages = 4;
+constexpr int kSmallestStage = 64;  // bytes of K for each slice: two fragments, to load one behind the other's math
+
+// A newer GPU that has dropped an instruction gets a sequence of others, which needs registers.
+bool is_emulated(const GemmSpec& kernel, int architecture) {
+  const Type operand = kernel.a.type;
+  if (is_scalar(kernel.family) || architecture < 90) return false;
+  return bits_of(operand) == 4 || (architecture == 90 ? is_fp8(operand) : kernel.family == Family::sm75);
+}
+
+// Sums may take half of a thread's registers, and less where something else is large.
+int most_thread_sums(const GemmSpec& kernel) {
+  const Type operand = kernel.a.type;
+  if (kernel.family == Family::simt && bits_of(operand) < 32) return 64;  // unpacked values
+  const bool narrow_copies =
+      !is_scalar(kernel.family) && lesser(kernel.a.copy_bytes, kernel.b.copy_bytes) < kVectorBytes;
+  const bool on_tensor_cores_of_volta = kernel.family == Family::wmma || kernel.family == Family::sm70;
+  return kernel.promote || operand == Type::f64 || narrow_copies || on_tensor_cores_of_volta ? 64 : 128;
+}
+
+int longest_stage(const GemmSpec& kernel, bool asynchronous) {
+  if (kernel.tile.slices > 1) return kernel.tile.slices * kSmallestStage;
+  const bool short_steps = is_scalar(kernel.family) && kernel.a.type != Type::f64;
+  return asynchronous && !short_steps ? kStepBytes : kSmallestStage;
+}
+
+}  // namespace
+
+std::span<const MenuEntry> multistage_menu() { return kMenu; }
+
+std::optional<GemmSpec> multistage_kernel(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {
+  Tile& tile = draft.tile;
+  // Slices change the order of the sum, and a block scale must weigh a whole step.
+  if (tile.slices > 1 && (problem.request.batch_invariant || draft.block_scales.any())) return std::nullopt;
+  const int most_sums = most_thread_sums(draft) / (is_emulated(draft, device.architecture) ? 2 : 1);
+  if (tile.thread_sums() > most_sums && tile.team_warps() < kMostWarps) tile.warps_n *= 2;
+  if (tile.thread_sums() > most_sums) return std::nullopt;
+
+  // Where registers leave room for two blocks on an SM, shared memory should too.
+  const int share = tile.team_warps() < kMostWarps ? device.shared_bytes / 2 : device.shared_bytes;
+  const bool asynchronous = copies_asynchronously(draft.family, device.architecture);
+  for (const int capacity : {share, device.shared_bytes}) {
+    for (int k_bytes = longest_stage(draft, asynchronous); k_bytes >= tile.slices * kSmallestStage; k_bytes /= 2) {
+      tile.k_bytes = static_cast<int16_t>(k_bytes);
+      for (draft.stages = asynchronous ? kMostStages : 2; draft.stages >= (asynchronous ? 3 : 2); --draft.stages) {
+        if (MultistageMemory(draft).total <= capacity) return draft;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace tgemm

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "runtime/call.h"
+#include "runtime/stream.h"
+
+namespace tgemm {
+
+// Runs a plan on a call whose operands its kernel can read, with the workspace and the second kernel of a split.
+void run_plan(Stream& stream, const Call& whole, const Plan& plan);
+
+}  // namespace tgemm

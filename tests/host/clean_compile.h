@@ -1,0 +1,35 @@
+// Compiles kernels from the headers on disk, as the library does from its embedded ones. Run it in csrc/.
+#pragma once
+
+#include <deque>
+#include <filesystem>
+#include <fstream>
+#include <vector>
+
+#include "expect.h"
+#include "jit/compiler.h"
+#include "jit/source.h"
+
+// NOLINTNEXTLINE(misc-definitions-in-headers): each test is one file, and the compiler's own needs this symbol
+std::span<const tgemm::Header> tgemm::embedded_headers() {
+  static std::deque<std::string> strings;
+  static std::vector<Header> headers;
+  if (!headers.empty()) return headers;
+  for (const char* folder : {"abi", "kernels"}) {
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
+      if (entry.is_directory()) continue;
+      std::ifstream file(entry.path());
+      headers.push_back(
+          {strings.emplace_back(entry.path()).c_str(),
+           strings.emplace_back(std::istreambuf_iterator(file), std::istreambuf_iterator<char>()).c_str()});
+    }
+  }
+  return headers;
+}
+
+template <class Spec>
+void expect_clean(const Spec& spec, int architecture) {
+  const std::string log = tgemm::compile(source_of(spec).text, architecture).log;
+  expect(log.find(" 0 bytes stack frame, 0 bytes spill stores") != std::string::npos, log);
+  expect(log.find("warning") == std::string::npos, log);
+}
