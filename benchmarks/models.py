@@ -1,0 +1,164 @@
+"""Race converted transformers models against the originals in bfloat16, both compiled and in CUDA graphs.
+
+Each contender has a process of its own, so that all compile at once. They are then timed in turns.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+import torch_gemm
+from benchmarks.timing import Replay, size_of
+
+LLAMA_3_8B: dict[str, Any] = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 8,
+    "max_position_embeddings": 8192,
+}
+ROUNDS = 9
+# Of the last hidden state, against the original's. Random weights amplify rounding more than trained ones.
+TOLERANCES = {"bfloat16": 0.05, "fp8": 0.4, "fp8_block": 0.4, "int8": 0.1}
+
+# Under torch.compile, transformers hands SDPA a mask even where none is needed. It makes none for this name.
+transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    batch: int
+    tokens: int
+    bars: dict[str, float]
+    cached: int = 0
+    attention: str = "sdpa"
+
+
+DECODE, PREFILL = {"bfloat16": 1.04, "fp8": 1.4}, {"bfloat16": 1.0, "fp8": 1.4}
+CASES = {
+    "decode_1": Case("llama", 1, 1, DECODE, cached=127),
+    "decode_16": Case("llama", 16, 1, DECODE, cached=127),
+    "prefill": Case("llama", 1, 4096, PREFILL),
+    "encoder": Case("bert", 128, 128, {"int8": 1.25}),
+    "decode_16_unmasked": Case("llama", 16, 1, DECODE, cached=127, attention="unmasked"),
+    "prefill_unmasked": Case("llama", 1, 4096, PREFILL, attention="unmasked"),
+    "encoder_unmasked": Case("bert", 128, 128, {"int8": 1.25}, attention="unmasked"),
+}
+
+
+def new_model(case: Case) -> Any:
+    """Without an output head."""
+    config = transformers.AutoConfig.for_model(case.model, **LLAMA_3_8B if case.model == "llama" else {})
+    model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation=case.attention)
+    return model.eval()
+
+
+def step_of(model: Any, case: Case) -> Callable[[Tensor], Tensor]:
+    if not case.cached:
+        return lambda ids: model(ids, use_cache=False)[0]
+    cache: Any = transformers.StaticCache(model.config, max_cache_len=case.cached + case.tokens)
+    model(torch.randint(1000, (case.batch, case.cached)), None, None, cache)
+
+    def decode(ids: Tensor) -> Tensor:
+        hidden: Tensor = model(ids, None, None, cache)[0]
+        for layer in cache.layers:  # every replay is the same step
+            layer.cumulative_length.sub_(case.tokens)
+        return hidden
+
+    return decode
+
+
+class Contender:
+    """The one in this process."""
+
+    replay: Replay
+    step: Callable[[Tensor], Tensor]
+
+    @classmethod
+    def prepare(cls, case: Case, variant: str) -> tuple[list[float], int]:
+        """A sample of its result, and the bytes of its linear layers."""
+        torch.set_grad_enabled(False)
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            model = new_model(case)
+            ids, calibration = torch.randint(1000, (2, case.batch, case.tokens))
+            if variant != "original":
+                torch_gemm.convert(model, None if variant == "bfloat16" else variant)
+            if variant == "int8":
+                torch_gemm.calibrate(model, [calibration])
+            cls.step = torch.compile(step_of(model, case), fullgraph=True, dynamic=False)
+        sample = cls.step(ids).flatten()[-(1 << 16) :].tolist()
+        torch.cuda.empty_cache()
+        cls.replay = Replay(cls.step, [(ids,)], 20 if case.cached else 4)
+        layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+        return sample, sum(size_of(*layer.state_dict().values()) for layer in layers)
+
+    @classmethod
+    def microseconds(cls) -> float:
+        cls.replay.microseconds()  # the GPU comes from another process
+        return cls.replay.microseconds()
+
+    @classmethod
+    def kernels(cls) -> str:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            cls.replay.microseconds()
+        events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)[:14]
+        calls = cls.replay.calls
+        return "\n".join(f"{e.device_time_total / calls:10.1f} us {e.count // calls:4} x {e.key[:90]}" for e in events)
+
+
+def report(name: str, workers: dict[str, ProcessPoolExecutor], prepared: dict[str, tuple[list[float], int]]) -> None:
+    times: dict[str, list[float]] = {variant: [] for variant in workers}
+    for turn in range(ROUNDS):
+        for variant in list(workers)[:: 1 if turn % 2 else -1]:
+            times[variant].append(workers[variant].submit(Contender.microseconds).result())
+    original = statistics.median(times.pop("original"))
+    expected, original_bytes = torch.tensor(prepared["original"][0]), prepared["original"][1]
+    for variant, measured in times.items():
+        sample, size = prepared[variant]
+        error = float((torch.tensor(sample) - expected).norm() / expected.norm())
+        ours, bar = statistics.median(measured), CASES[name].bars.get(variant)
+        verdict = "" if bar is None else f"{'holds' if original / ours >= bar else 'SHORT'} (bar {bar})"
+        print(
+            f"{name:20}{variant:10}original {original:8.1f} us  ours {ours:8.1f} us  x{original / ours:.3f}  weights "
+            f"{size / original_bytes:6.2%}  error {error:.3f}  {verdict if error <= TOLERANCES[variant] else 'WRONG'}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES)[:4], help=f"of {', '.join(CASES)}; the first four")
+    parser.add_argument("--variants", nargs="+", choices=TOLERANCES, help="instead of those that have a bar")
+    parser.add_argument("--profile", action="store_true", help="list the kernels of each case's last variant")
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"there is no case {', '.join(sorted(unknown))}")
+
+    variants = {name: ["original", *(args.variants or CASES[name].bars)] for name in args.cases}
+    workers = {name: {each: ProcessPoolExecutor(1, get_context("spawn")) for each in variants[name]} for name in variants}
+    pending = {
+        name: {each: worker.submit(Contender.prepare, CASES[name], each) for each, worker in workers[name].items()}
+        for name in variants
+    }
+    prepared = {name: {each: future.result() for each, future in pending[name].items()} for name in variants}
+    for name in variants:
+        report(name, workers[name], prepared[name])
+    for name in variants if args.profile else ():
+        last = variants[name][-1]
+        print(name, last, "\n" + workers[name][last].submit(Contender.kernels).result(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

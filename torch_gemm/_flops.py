@@ -1,0 +1,20 @@
+"""What `FlopCounterMode` counts for the ops: the product's multiplications and additions, as for `torch.matmul`."""
+
+import math
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+
+def register_flop_formulas() -> None:
+    register_flop_formula([torch.ops.tgemm.gemm, torch.ops.tgemm.gemm_quant])(_flops)
+    register_flop_formula(torch.ops.tgemm.gemm_out)(lambda _, *shapes, **options: _flops(*shapes, **options))
+
+
+def _flops(a: torch.Size, b: torch.Size, *_: Any, **options: Any) -> int:
+    values_per_element = 2 if options.get("a_format") else 1
+    if options.get("interleave"):
+        return 2 * math.prod(a) * b[1] * values_per_element
+    rows, columns = a[-2] if len(a) > 1 else 1, b[-1] if len(b) > 1 else 1
+    return 2 * math.prod(torch.broadcast_shapes(a[:-2], b[:-2])) * rows * columns * a[-1] * values_per_element

@@ -1,0 +1,80 @@
+"""What a module's own code does with its children, read from the bytecode of its methods."""
+
+import dis
+import inspect
+import re
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from types import CodeType
+from typing import NamedTuple
+
+import torch
+
+# Methods that run while a model is built, and never for a request.
+_SET_UP = re.compile(r"(^|_)(init|initialize|reset|tie|resize|prune)(_|$)")
+
+
+class Read(NamedTuple):
+    """`owner.attribute` in a method. `owner` is "self", the attribute before it, or None for any other value."""
+
+    method: str
+    owner: str | None
+    attribute: str
+    called: bool
+    then: str | None  # the attribute that is read from the result
+
+
+@cache
+def reads_of(kind: type) -> tuple[Read, ...]:
+    """Base classes count up to the last one that has a `forward`. Those beyond hold a framework's services."""
+    bases = [base for base in kind.__mro__ if base is not torch.nn.Module]
+    count = max((i + 1 for i, base in enumerate(bases) if "forward" in vars(base)), default=0)
+    reads: list[Read] = []
+    for base in bases[:count]:
+        for name, member in vars(base).items():
+            function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+            if inspect.isfunction(function) and not _SET_UP.search(name):
+                reads += _reads_in(getattr(inspect.unwrap(function), "__code__", function.__code__), name)
+    return tuple(reads)
+
+
+def _reads_in(code: CodeType, method: str) -> Iterator[Read]:
+    instructions = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for (before, step), (_, after) in pairwise(pairwise(instructions)):
+        if attribute := _attribute_of(step):
+            # Python 3.13 loads two variables with one instruction.
+            variable = before.argval[-1] if before.opname.count("FAST") == 2 else before.argval
+            on_self = before.opname.startswith(("LOAD_", "STORE_FAST_LOAD")) and variable == "self"
+            called = step.opname == "LOAD_METHOD" or "self" in step.argrepr.removeprefix(attribute)
+            owner = _attribute_of(before) or ("self" if on_self else None)
+            yield Read(method, owner, attribute, called, _attribute_of(after))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _reads_in(constant, method)
+
+
+def _attribute_of(step: dis.Instruction) -> str | None:
+    return step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+
+
+def ancestors(model: torch.nn.Module, path: str) -> Iterator[tuple[torch.nn.Module, list[str]]]:
+    """Each module above `path`, with the names that lead from it to there."""
+    names = path.split(".") if path else []
+    for depth in range(len(names)):
+        yield model.get_submodule(".".join(names[:depth])), names[depth:]
+
+
+def weight_reader(model: torch.nn.Module, path: str) -> str | None:
+    """The class of a module above `path` that may use that layer's weight without calling the layer."""
+    containers = torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict
+    above = list(ancestors(model, path))
+    for depth, (module, names) in enumerate(above):
+        # `layer.weight` on a variable may be that of any child, or of any element of a container.
+        within_reach = all(isinstance(between, containers) for between, _ in above[depth + 1 :])
+        for read in reads_of(type(module)):
+            if read.attribute != "weight" or read.then == "device":
+                continue
+            if read.owner == names[-1] or (read.owner is None and within_reach):
+                return type(module).__name__
+    return None

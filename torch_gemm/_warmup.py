@@ -1,0 +1,124 @@
+"""Compiling ahead of time every kernel that a converted model can need."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from tqdm.auto import tqdm
+
+from torch_gemm._plans import explain
+from torch_gemm.nn import Linear
+
+# The arguments that have a row for each token, if they are matrices.
+_BY_TOKEN = ("x", "a", "scale_a", "partials")
+
+
+def warmup(model: torch.nn.Module, max_tokens: int) -> None:
+    """Compile and load, in parallel, the kernels for calls of 1 to `max_tokens` tokens, batch and sequence together.
+
+    Call it last: with the model on its GPU, in its dtype, calibrated and sharded, and under autocast if requests are.
+    Layers on the CPU need no kernels.
+    """
+    if not isinstance(max_tokens, int) or max_tokens < 1:
+        raise ValueError(f"tgemm: max_tokens is {max_tokens!r}, expected a whole number from 1")
+    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+    if not layers:
+        raise ValueError("tgemm: the model has no torch_gemm.nn.Linear, expected one that went through convert()")
+    calls = calls_of([layer for layer in layers if layer.weight.is_cuda])
+    if not calls:
+        return
+    jobs = [(call, tokens) for call in tqdm(calls, desc="Planning") for tokens in call.token_counts(max_tokens)]
+    # The ops release the GIL, and only threads that want the same kernel wait for each other.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(tqdm(pool.map(lambda job: job[0].run(job[1]), jobs), desc="Compiling", total=len(jobs)))
+
+
+class Operand(NamedTuple):
+    """What a kernel's choice can depend on."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass
+class Call:
+    """A call of an op by a layer, on the layer's own tensors."""
+
+    op: Any
+    arguments: dict[str, Any]
+
+    def token_counts(self, max_tokens: int, arch: str | None = None) -> Iterator[int]:
+        """The fewest tokens for each plan. A single row has no pitch, so it may take other kernels than two."""
+        yield from range(1, min(max_tokens, 2) + 1)
+        if "a" not in self.arguments:
+            return
+        by_token, plans = self._by_token(max_tokens), set()
+        for tokens in range(2, max_tokens + 1):
+            rows = {name: tensor[:tokens] for name, tensor in by_token.items()}
+            plan = str(explain(arch=arch, **self.arguments | rows))
+            if plan not in plans and tokens > 2:
+                yield tokens
+            plans.add(plan)
+
+    def run(self, tokens: int) -> None:
+        with torch.no_grad():
+            self.op(**self.arguments | self._by_token(tokens))
+
+    def _by_token(self, tokens: int) -> dict[str, Tensor]:
+        return {
+            name: tensor.new_empty(*tensor.shape[:-2], tokens, tensor.size(-1))
+            for name, tensor in self.arguments.items()
+            if name in _BY_TOKEN and tensor is not None and tensor.dim() >= 2
+        }
+
+
+def calls_of(layers: list[Linear]) -> list[Call]:
+    """The distinct calls that these layers make."""
+    recorder = _Recorder()
+    for layer in layers:
+        dtypes = {layer.input_dtype}
+        if torch.is_autocast_enabled("cuda"):
+            dtypes |= {torch.get_autocast_dtype("cuda"), torch.float32}
+        for dtype in dtypes:
+            x = torch.zeros(2, layer.in_features, dtype=dtype, device=layer.weight.device)
+            with torch.no_grad(), recorder:
+                result = layer.forward(_placed_for(layer, x) if layer.sharded else x)
+                if layer.fed is not None:
+                    layer.fed.forward(result)
+    return list(recorder.calls.values())
+
+
+def _placed_for(layer: Linear, x: Tensor) -> Tensor:
+    """As the layer's style places it: split if the weight's inputs are."""
+    weight: Any = layer.weight
+    inputs = 0 if layer.transposed else weight.dim() - 1
+    placements = [Shard(1) if of_weight.is_shard(inputs) else Replicate() for of_weight in weight.placements]
+    return distribute_tensor(x, weight.device_mesh, placements, src_data_rank=None)
+
+
+class _Recorder(TorchDispatchMode):
+    """Notes the calls of our ops, and answers them with zeros so that nothing compiles yet."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: dict[tuple[Any, ...], Call] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types:
+            return NotImplemented  # a DTensor comes back here as its local shard
+        if op.namespace != "tgemm":
+            return op(*args, **kwargs)
+        arguments = {parameter.name: value for parameter, value in zip(op._schema.arguments, args, strict=False)}
+        arguments |= kwargs
+        described = tree_map_only(Tensor, lambda x: Operand(x.shape, x.stride(), x.dtype, x.device), arguments)
+        self.calls.setdefault((op, *described.items()), Call(op, arguments))
+        results = op(**tree_map_only(Tensor, lambda x: x.to("meta"), arguments))
+        return tree_map_only(Tensor, lambda x: torch.zeros_like(x, device=args[0].device), results)
