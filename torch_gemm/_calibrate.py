@@ -19,6 +19,10 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
     A batch is a tensor, a sequence of the model's arguments or a mapping of its keyword arguments. Values beyond
     the largest that is seen here will saturate. It returns the model, which a failure leaves as it was.
     """
+    if isinstance(batches, Tensor | Mapping):
+        raise TypeError(
+            f"tgemm: batches is a {type(batches).__name__}, expected an iterable of batches. For one, pass [batch]"
+        )
     names = {
         layer: name
         for name, layer in model.named_modules()

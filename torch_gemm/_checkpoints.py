@@ -63,6 +63,6 @@ def with_own_names(tensors: Mapping[str, Any]) -> dict[str, Any]:
     if "weight_zero_point" in own and own.pop("weight_zero_point").float().any():
         raise ValueError("tgemm: weight_zero_point is not all zeros, expected a symmetrically quantised weight")
     # Each row of the input gets a scale of its own at run time, so a static one has no use.
-    own.pop("input_scale", None)
-    own.pop("input_zero_point", None)
+    for name in ("input_scale", "input_zero_point", "activation_scale"):
+        own.pop(name, None)
     return own

@@ -15,7 +15,7 @@ from torch import fx
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torch_gemm._reads import ancestors, reads_of
+from torch_gemm._reads import ancestors, has_branch, reads_of
 from torch_gemm._weights import GATED
 
 _ACTIVATION_CLASSES = {
@@ -83,8 +83,9 @@ def find_mlps(model: Module, path: str, layers: Collection[Module]) -> Iterator[
 
 
 def _trace(owner: Module, method: str) -> fx.Graph | None:
-    # With a second parameter, the symbols would take one side of each `if mask is None` without a trace.
-    if "forward" in vars(owner) or len(inspect.signature(getattr(owner, method)).parameters) != 1:
+    code = getattr(owner, method)
+    # A trace would see one side of a branch.
+    if "forward" in vars(owner) or len(inspect.signature(code).parameters) != 1 or has_branch(code):
         return None
     tracer = fx.proxy.GraphAppendingTracer(fx.Graph())
 
@@ -97,7 +98,8 @@ def _trace(owner: Module, method: str) -> fx.Graph | None:
         containers = {name: value for name, value in vars(module).items() if type(value) in (list, dict)}
         vars(twin).update(tree_map(lambda leaf: leaf, containers), training=False, _modules={}, _buffers={})
         for name, child in module._modules.items():
-            if child is not None and method == _ACROSS_CHILDREN and child._modules and not has_hooks(child):
+            holds_layers = child is not None and method == _ACROSS_CHILDREN and child._modules
+            if child is not None and holds_layers and not has_hooks(child) and not has_branch(child.forward):
                 twin._modules[name] = stand_in(child, f"{prefix}{name}.").forward
             else:
                 twin._modules[name] = child and partial(record, prefix + name)
@@ -111,7 +113,9 @@ def _trace(owner: Module, method: str) -> fx.Graph | None:
     except Exception:  # code that needs a real tensor, or looks inside a child, is no plain MLP
         return None
     unchanged = all(list(map(id, tree_leaves(vars(twin)))) == list(map(id, state)) for twin, state in states.items())
-    return tracer.graph if unchanged else None
+    # A call whose result goes nowhere is made for its effect, as `x.mul_(2)` is.
+    pure = all(node.users for node in tracer.graph.nodes if node.op != "output")
+    return tracer.graph if unchanged and pure else None
 
 
 class _Search:

@@ -3,7 +3,7 @@
 import dis
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
 from types import CodeType
@@ -56,6 +56,10 @@ def _reads_in(code: CodeType, method: str) -> Iterator[Read]:
 
 def _attribute_of(step: dis.Instruction) -> str | None:
     return step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+
+
+def has_branch(method: Callable[..., object]) -> bool:
+    return any(re.search("JUMP.*IF", step.opname) for step in dis.get_instructions(inspect.unwrap(method)))
 
 
 def ancestors(model: torch.nn.Module, path: str) -> Iterator[tuple[torch.nn.Module, list[str]]]:

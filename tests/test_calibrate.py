@@ -1,0 +1,68 @@
+import pytest
+import torch
+from small_models import GatedMlp, assert_near, converted_layers, logits, ops_in, plain_mlp, rows, tokens, transformer
+from support import assert_same, each
+
+from torch_gemm import calibrate, convert
+
+each_static = each("precision", ["fp8", "int8"])
+
+
+@each_static
+@pytest.mark.parametrize("make", [GatedMlp, plain_mlp])
+def test_the_first_gemm_writes_8_bits_into_the_second(device, precision, make):
+    model, x = make(), rows(64)
+    expected = model(x)
+    first, _ = converted_layers(convert(model, precision)).values()
+    largest = first(x).abs().max().float()
+    assert calibrate(model, [x / 2, x, x[:0]]) is model
+    torch.testing.assert_close(first.out_scale, largest / {"fp8": 448, "int8": 127}[precision])
+    assert ops_in(model, x) == ["quantize", "gemm", "gemm"]
+    assert_near(model(x), expected, "fp8")
+
+
+@each("kind", ["llama", "phi3", "gpt2", "bert", "distilbert"])
+def test_every_mlp_of_a_transformer_is_calibrated(kind):
+    model, ids = transformer(kind), tokens()
+    expected = logits(model, ids)
+    calibrate(convert(model, "int8"), iter([ids, (ids,), [ids], {"input_ids": ids}]))
+    assert sum(layer.out_scale is not None for layer in converted_layers(model).values()) == 2
+    assert_near(logits(model, ids), expected, "int8")
+
+
+def test_calibrating_again_starts_afresh_and_keeps_the_mode():
+    model, x = convert(GatedMlp(), "int8"), rows(8)
+    scale = calibrate(model, [x]).gate_up_proj.out_scale
+    assert calibrate(model, [8 * x]).gate_up_proj.out_scale > 8 * scale
+    assert_same(calibrate(model, [x]).gate_up_proj.out_scale, scale)
+    assert model.training
+
+
+FAILURES = {
+    "no batch reached an MLP": [],
+    "NaN or infinity in gate_up_proj": [torch.full((1, 256), torch.nan)],
+    "tgemm: ": [torch.ones(1, 256), torch.ones(1, 255)],
+}
+
+
+@each("message", FAILURES)
+def test_a_failure_leaves_the_model_as_it_was(message):
+    x = rows(8)
+    model = calibrate(convert(GatedMlp(), "int8"), [x])
+    expected = model(x)
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        calibrate(model, FAILURES[message])
+    assert_same(model(x), expected)
+    assert not model.gate_up_proj._forward_hooks
+
+
+@each("precision", [None, "fp8_block"])
+def test_other_precisions_have_nothing_to_calibrate(precision):
+    with pytest.raises(ValueError, match="no MLP to calibrate"):
+        calibrate(convert(GatedMlp(), precision), [rows(8)])
+
+
+@pytest.mark.parametrize("batch", [torch.ones(8, 256), {"x": torch.ones(8, 256)}])
+def test_one_batch_is_not_taken_for_a_list_of_them(batch):
+    with pytest.raises(TypeError, match=r"expected an iterable of batches. For one, pass \[batch\]"):
+        calibrate(convert(GatedMlp(), "int8"), batch)

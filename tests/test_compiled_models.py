@@ -1,0 +1,110 @@
+"""Converted models under torch.compile, export, AOTInductor, FlopCounterMode and the profiler."""
+
+import pytest
+import torch
+from small_models import GatedMlp, assert_near, each_precision, logits, rows, tokens, transformer
+from support import BF16, E4M3, F16, F32, I8, U8, assert_same, each, gemm, meta, needs_gpu, whole
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.export import Dim, export
+from torch.utils.flop_counter import FlopCounterMode
+
+import torch_gemm
+from torch_gemm import calibrate, convert
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch._dynamo.reset()
+
+
+def small_llama(precision):
+    model = convert(transformer(num_hidden_layers=1), precision)
+    return calibrate(model, [tokens()]) if precision == "int8" else model
+
+
+@each_precision
+def test_a_transformer_is_one_graph_at_every_length(device, precision):
+    model, counter = small_llama(precision), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    for ids in (tokens(2, 9), tokens(3, 40)):
+        assert_near(logits(compiled, ids), logits(model, ids))
+    assert counter.frame_count == 1
+
+
+@needs_gpu
+@each_precision
+def test_reduce_overhead_replays_a_graph(precision):
+    model = convert(GatedMlp(), precision)
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    torch._dynamo.utils.counters.clear()
+    with torch.no_grad():
+        for x in rows(4, 16):
+            assert_same(compiled(x), model(x))
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@each_precision
+def test_export_with_a_dynamic_batch_and_length(device, precision):
+    model, ids = small_llama(precision), tokens(3, 40)
+    program = export(model, (tokens(),), dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
+    assert_same(logits(program.module(), ids), logits(model, ids))
+
+
+class EveryDtypeArgument(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlps = torch.nn.ModuleList(convert(GatedMlp(), precision) for precision in ("int8", "fp8_block", None))
+        calibrate(self.mlps[0], [rows(8)])
+
+    def forward(self, x):
+        products = [gemm(x, x.t(), out_dtype=dtype) for dtype in (F32, F16, U8)]
+        reduced = torch_gemm.reduce(products[0][None], activation="relu", out_dtype=BF16)
+        blocks = torch_gemm.gemm_quant(x, x.t(), out_dtype=I8)
+        return *(mlp(x) for mlp in self.mlps), *products, reduced, *blocks, *torch_gemm.quantize(x, E4M3)
+
+
+def test_aot_inductor_gets_each_dtype_right(device, tmp_path):
+    model, x = EveryDtypeArgument(), whole(19, 256)
+    with torch.no_grad():
+        program = export(model, (rows(8),), dynamic_shapes=({0: Dim("rows", min=2, max=128)},))
+        path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    for actual, expected in zip(torch._inductor.aoti_load_package(path)(x), model(x), strict=True):
+        assert_same(actual, expected)
+
+
+def flops(function, *arguments, **options):
+    with FlopCounterMode(display=False) as counter:
+        function(*arguments, **options)
+    return counter.get_total_flops()
+
+
+@each_precision
+def test_a_converted_model_has_the_originals_flops(precision):
+    model, ids = transformer(), tokens()
+    expected = flops(logits, model, ids)
+    assert flops(logits, convert(model, precision), ids) == expected > 0
+
+
+@each("shapes", [((5, 8), (8, 6)), ((3, 1, 5, 8), (2, 8, 6)), ((1, 8), (8, 6)), ((0, 8), (8, 6))])
+def test_the_flops_are_those_of_matmul(shapes):
+    a, b = (meta(*shape) for shape in shapes)
+    assert flops(gemm, a, b) == flops(torch_gemm.gemm, a, b, out=a @ b) == flops(torch.matmul, a, b)
+
+
+def test_the_flops_of_vectors_and_packed_operands():
+    assert flops(gemm, meta(8), meta(8)) == 2 * 8
+    assert flops(gemm, meta(5, 32, dtype=U8), meta(32, 6, dtype=U8), a_format="int4", b_format="int4") == 2 * 5 * 6 * 64
+    assert flops(gemm, meta(2, 5, 32, dtype=I8), meta(2, 96, 32, dtype=I8), interleave=32) == 2 * 5 * 96 * 64
+
+
+@needs_gpu
+def test_the_profiler_names_each_kernels_work():
+    model, x = convert(GatedMlp(), "fp8"), rows(16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        model(x)
+        torch.cuda.synchronize()
+    names = [event.key for event in profile.key_averages() if event.key.startswith("tgemm_")]
+    for words in (("quantize", "bf16", "e4m3"), ("e4m3", "gated_silu", "to_bf16")):
+        assert any(all(word in name for word in words) for name in names), names
