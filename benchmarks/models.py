@@ -147,7 +147,9 @@ def main() -> None:
         parser.error(f"there is no case {', '.join(sorted(unknown))}")
 
     variants = {name: ["original", *(args.variants or CASES[name].bars)] for name in args.cases}
-    workers = {name: {each: ProcessPoolExecutor(1, get_context("spawn")) for each in variants[name]} for name in variants}
+    workers = {
+        name: {each: ProcessPoolExecutor(1, get_context("spawn")) for each in variants[name]} for name in variants
+    }
     pending = {
         name: {each: worker.submit(Contender.prepare, CASES[name], each) for each, worker in workers[name].items()}
         for name in variants

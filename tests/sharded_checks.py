@@ -182,7 +182,7 @@ def a_sharded_mlp_compiles_to_one_graph(mesh):
 @check
 def warmup_sees_the_local_calls(mesh):
     parts = sharded(convert(GatedMlp(hidden=512)), mesh)
-    calls = calls_of([parts.gate_up_proj, parts.down_proj])
+    calls = calls_of([parts.gate_up_proj, parts.down_proj], max_tokens=8)
     assert [str(call.op) for call in calls] == ["tgemm.gemm.default"] * 2 + ["tgemm.reduce.default"]
     assert [call.arguments["b"].shape for call in calls[:2]] == [(256, 512), (256, 256)]
 

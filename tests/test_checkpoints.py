@@ -198,7 +198,9 @@ BAD_CHECKPOINTS = {
     r"format_version is 2, expected 1.*loading down_proj": lambda: (
         convert(GatedMlp(), "fp8_block").state_dict() | {"down_proj.format_version": torch.tensor(2)}
     ),
-    r"has shape \[4, 5\].*loading down_proj": lambda: published_mlp() | {"down_proj.weight_scale_inv": torch.ones(4, 5)},
+    r"has shape \[4, 5\].*loading down_proj": lambda: (
+        published_mlp() | {"down_proj.weight_scale_inv": torch.ones(4, 5)}
+    ),
     "all the tensors of both at once": lambda: without(published_mlp(), "up_proj.weight_scale_inv"),
 }
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 from small_models import GatedMlp, assert_near, each_precision, logits, rows, tokens, transformer
 from support import BF16, E4M3, F16, F32, I8, U8, assert_same, each, gemm, meta, needs_gpu, whole
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import Dim, export
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -26,11 +25,11 @@ def small_llama(precision):
 
 @each_precision
 def test_a_transformer_is_one_graph_at_every_length(device, precision):
-    model, counter = small_llama(precision), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
-    for ids in (tokens(2, 9), tokens(3, 40)):
-        assert_near(logits(compiled, ids), logits(model, ids))
-    assert counter.frame_count == 1
+    model = small_llama(precision)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    for ids, stance in ((tokens(2, 9), "default"), (tokens(3, 40), "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert_near(logits(compiled, ids), logits(model, ids))
 
 
 @needs_gpu

@@ -98,7 +98,10 @@ def exact_input(width):
 
 
 def published(outputs, inputs, scale_shape):
-    weight, scale = whole(outputs, inputs, dtype=E4M3), powers_of_two(*scale_shape) if scale_shape else torch.tensor(4.0)
+    weight, scale = (
+        whole(outputs, inputs, dtype=E4M3),
+        powers_of_two(*scale_shape) if scale_shape else torch.tensor(4.0),
+    )
     by_block = len(scale_shape) == 2 and scale_shape[0] not in (1, outputs)
     spread = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:outputs, :inputs] if by_block else scale
     return weight, scale, weight.double() * (spread if by_block else spread.reshape(-1, 1))

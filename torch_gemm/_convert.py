@@ -147,7 +147,9 @@ class _Conversion:
 
     def can_change_its_result(self, layer: Module) -> bool:
         """Whether one attribute of one module leads to the layer and its weight."""
-        places = {(self.model.get_submodule(path.rpartition(".")[0]), path.split(".")[-1]) for path in self.paths[layer]}
+        places = {
+            (self.model.get_submodule(path.rpartition(".")[0]), path.split(".")[-1]) for path in self.paths[layer]
+        }
         return len(places) == 1 and len(self.sharers(layer)) == 1
 
     def can_join(self, mlp: Mlp) -> bool:

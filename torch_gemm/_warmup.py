@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
-from torch_gemm._plans import explain
+from torch_gemm._ops import gemm
+from torch_gemm._plans import Plan, explain
 from torch_gemm.nn import Linear
+
+_ops = torch.ops.tgemm
 
 # The arguments that have a row for each token, if they are matrices.
 _BY_TOKEN = ("x", "a", "scale_a", "partials")
@@ -30,13 +32,16 @@ def warmup(model: torch.nn.Module, max_tokens: int) -> None:
     layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
     if not layers:
         raise ValueError("tgemm: the model has no torch_gemm.nn.Linear, expected one that went through convert()")
-    calls = calls_of([layer for layer in layers if layer.weight.is_cuda])
+    calls = calls_of([layer for layer in layers if layer.weight.is_cuda], max_tokens)
     if not calls:
         return
-    jobs = [(call, tokens) for call in tqdm(calls, desc="Planning") for tokens in call.token_counts(max_tokens)]
+    jobs = [(call, tokens) for call in tqdm(calls, desc="Planning") for tokens in call.token_counts()]
     # The ops release the GIL, and only threads that want the same kernel wait for each other.
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor() as pool:
         list(tqdm(pool.map(lambda job: job[0].run(job[1]), jobs), desc="Compiling", total=len(jobs)))
+    # The threads' stream need not be the caller's, which will reuse their buffers.
+    for device in {call.device for call in calls}:
+        torch.cuda.synchronize(device)
 
 
 class Operand(NamedTuple):
@@ -48,41 +53,50 @@ class Operand(NamedTuple):
     device: torch.device
 
 
-@dataclass
 class Call:
-    """A call of an op by a layer, on the layer's own tensors."""
+    """A call of an op by a layer, on the layer's own tensors. Its runs share buffers, whose values do not matter."""
 
-    op: Any
-    arguments: dict[str, Any]
+    def __init__(self, op: Any, arguments: dict[str, Any], result: Any, max_tokens: int) -> None:
+        self.op, self.arguments, self.max_tokens = op, arguments, max_tokens
+        self.device: torch.device = next(iter(arguments.values())).device
+        by_token = {name: arguments[name] for name in _BY_TOKEN if arguments.get(name) is not None}
+        if op is _ops.gemm.default:
+            by_token["out"] = result
+        self.buffers = {
+            name: torch.empty(*like.shape[:-2], max_tokens, like.size(-1), dtype=like.dtype, device=self.device)
+            for name, like in by_token.items()
+            if like.dim() >= 2
+        }
 
-    def token_counts(self, max_tokens: int, arch: str | None = None) -> Iterator[int]:
+    def token_counts(self, arch: str | None = None) -> Iterator[int]:
         """The fewest tokens for each plan. A single row has no pitch, so it may take other kernels than two."""
-        yield from range(1, min(max_tokens, 2) + 1)
+        yield from range(1, min(self.max_tokens, 2) + 1)
         if "a" not in self.arguments:
             return
-        by_token, plans = self._by_token(max_tokens), set()
-        for tokens in range(2, max_tokens + 1):
-            rows = {name: tensor[:tokens] for name, tensor in by_token.items()}
-            plan = str(explain(arch=arch, **self.arguments | rows))
+        plans = set()
+        for tokens in range(2, self.max_tokens + 1):
+            plan = str(self.plan(tokens, arch))
             if plan not in plans and tokens > 2:
                 yield tokens
             plans.add(plan)
 
+    def plan(self, tokens: int, arch: str | None = None) -> Plan:
+        arguments = {name: value for name, value in self._arguments_for(tokens).items() if name != "out"}
+        if self.op is _ops.gemm_quant.default:
+            arguments["block_quantized"] = True
+        return explain(arch=arch, **arguments)
+
     def run(self, tokens: int) -> None:
-        with torch.no_grad():
-            self.op(**self.arguments | self._by_token(tokens))
+        with torch.inference_mode():
+            (gemm if "out" in self.buffers else self.op)(**self._arguments_for(tokens))
 
-    def _by_token(self, tokens: int) -> dict[str, Tensor]:
-        return {
-            name: tensor.new_empty(*tensor.shape[:-2], tokens, tensor.size(-1))
-            for name, tensor in self.arguments.items()
-            if name in _BY_TOKEN and tensor is not None and tensor.dim() >= 2
-        }
+    def _arguments_for(self, tokens: int) -> dict[str, Any]:
+        return self.arguments | {name: buffer.narrow(-2, 0, tokens) for name, buffer in self.buffers.items()}
 
 
-def calls_of(layers: list[Linear]) -> list[Call]:
+def calls_of(layers: list[Linear], max_tokens: int) -> list[Call]:
     """The distinct calls that these layers make."""
-    recorder = _Recorder()
+    recorder = _Recorder(max_tokens)
     for layer in layers:
         dtypes = {layer.input_dtype}
         if torch.is_autocast_enabled("cuda"):
@@ -107,18 +121,20 @@ def _placed_for(layer: Linear, x: Tensor) -> Tensor:
 class _Recorder(TorchDispatchMode):
     """Notes the calls of our ops, and answers them with zeros so that nothing compiles yet."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_tokens: int) -> None:
         super().__init__()
+        self.max_tokens = max_tokens
         self.calls: dict[tuple[Any, ...], Call] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types:
+        if DTensor in types:
             return NotImplemented  # a DTensor comes back here as its local shard
-        if op.namespace != "tgemm":
+        if op.namespace != "tgemm" or args[0].is_meta:
             return op(*args, **kwargs)
         arguments = {parameter.name: value for parameter, value in zip(op._schema.arguments, args, strict=False)}
         arguments |= kwargs
         described = tree_map_only(Tensor, lambda x: Operand(x.shape, x.stride(), x.dtype, x.device), arguments)
-        self.calls.setdefault((op, *described.items()), Call(op, arguments))
         results = op(**tree_map_only(Tensor, lambda x: x.to("meta"), arguments))
+        if (key := (op, *described.items())) not in self.calls:
+            self.calls[key] = Call(op, arguments, results, self.max_tokens)
         return tree_map_only(Tensor, lambda x: torch.zeros_like(x, device=args[0].device), results)
