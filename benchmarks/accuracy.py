@@ -19,8 +19,9 @@ import torch_gemm
 TEXT = (Path(__file__).parent / "alice.txt").read_text(encoding="utf-8")
 LANGUAGE_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-PRECISIONS = (None, "fp8", "fp8_block", "int8")
+VARIANTS = ("unquantised", "fp8", "fp8 calibrated", "fp8_block", "int8", "int8 calibrated")
 WINDOW = 512
+CALIBRATION_WINDOWS = 2
 
 
 @torch.no_grad()
@@ -29,16 +30,23 @@ def perplexity(model: Any, windows: Tensor) -> float:
 
 
 def perplexities(
-    name: str, windows: int, precisions: tuple[str | None, ...] = PRECISIONS, dtype: str = "auto", device: str = "cpu"
-) -> dict[str | None, float]:
-    """Of the "original", and for each precision."""
+    name: str, windows: int, variants: tuple[str, ...] = VARIANTS, dtype: str = "auto", device: str = "cpu"
+) -> dict[str, float]:
+    """Of the "original" and of each variant, on the first windows of the text. Calibration reads the last."""
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt", verbose=False).input_ids[0]
-    if not 0 < windows <= len(tokens) // WINDOW:
-        raise SystemExit(f"windows is {windows}, expected 1 to {len(tokens) // WINDOW}")
-    ids = tokens[: windows * WINDOW].view(windows, WINDOW).to(device)
-    results: dict[str | None, float] = {"original": perplexity(model.to(device), ids)}
-    return results | {each: perplexity(torch_gemm.convert(copy.deepcopy(model), each), ids) for each in precisions}
+    text = tokens.unfold(0, WINDOW, WINDOW).to(device)
+    held_out, calibration = text[:-CALIBRATION_WINDOWS], text[-CALIBRATION_WINDOWS:]
+    if not 0 < windows <= len(held_out):
+        raise SystemExit(f"windows is {windows}, expected 1 to {len(held_out)}")
+    results = {"original": perplexity(model.to(device), held_out[:windows])}
+    for variant in variants:
+        precision, _, calibrated = variant.partition(" ")
+        converted = torch_gemm.convert(copy.deepcopy(model), None if precision == "unquantised" else precision)
+        if calibrated:
+            torch_gemm.calibrate(converted, calibration.split(1))
+        results[variant] = perplexity(converted, held_out[:windows])
+    return results
 
 
 @torch.no_grad()
@@ -71,8 +79,8 @@ def main() -> None:
     )
     for name in LANGUAGE_MODELS:
         results = perplexities(name, args.windows, device=args.device)
-        for precision, value in results.items():
-            print(f"{name}  {precision or 'unquantised':12}{value:8.3f}  {value / results['original'] - 1:+.2%}")
+        for variant, value in results.items():
+            print(f"{name}  {variant:16}{value:8.3f}  {value / results['original'] - 1:+.2%}")
 
 
 if __name__ == "__main__":

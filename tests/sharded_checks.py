@@ -142,6 +142,9 @@ def pytorchs_own_styles_serve_too(mesh):
 def a_calibrated_mlp_and_conv1d(mesh):
     model, x = calibrate(convert(GatedMlp(), "int8"), [rows(64)]), rows(5)
     assert_near(sharded(model, mesh)(x), model(x), "int8")
+    other = sharded(convert(GatedMlp(), "int8"), mesh)
+    other.load_state_dict(sharded(model, mesh).state_dict())
+    assert_near(other(x), model(x), "int8")
     for precision in (None, "fp8"):
         model, x = convert(transformer("gpt2"), precision).transformer.h[0].mlp, rows(5, width=128)
         assert_near(sharded(model, mesh, "c_fc", "c_proj")(x), model(x))

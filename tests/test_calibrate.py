@@ -13,12 +13,45 @@ each_static = each("precision", ["fp8", "int8"])
 def test_the_first_gemm_writes_8_bits_into_the_second(device, precision, make):
     model, x = make(), rows(64)
     expected = model(x)
-    first, _ = converted_layers(convert(model, precision)).values()
+    first, second = converted_layers(convert(model, precision)).values()
     largest = first(x).abs().max().float()
     assert calibrate(model, [x / 2, x, x[:0]]) is model
-    torch.testing.assert_close(first.out_scale, largest / {"fp8": 448, "int8": 127}[precision])
+    torch.testing.assert_close(second.channel_scale.max(), largest / {"fp8": 448, "int8": 127}[precision])
     assert ops_in(model, x) == ["quantize", "gemm", "gemm"]
     assert_near(model(x), expected, "fp8")
+
+
+@each_static
+def test_the_second_layer_still_takes_floats(device, precision):
+    model, hidden = convert(GatedMlp(), precision), rows(8, width=320)
+    expected = model.down_proj(hidden)
+    assert_near(calibrate(model, [rows(64)]).down_proj(hidden), expected, precision)
+
+
+def test_an_outlying_channel_does_not_take_the_precision_of_the_rest():
+    model, x = plain_mlp(), rows(256)
+    with torch.no_grad():
+        model[0].weight[7] *= 100
+        model[3].weight[:, 7] /= 10
+    expected = model(x)
+    scale = calibrate(convert(model, "int8"), [x])[3].channel_scale
+    assert scale[7] > 10 * scale.median()
+    assert_near(model(x), expected, "int8")
+
+
+def test_an_fp8_weight_is_not_rounded_again():
+    model = convert(GatedMlp(), "fp8")
+    weight, meant = model.down_proj.weight.clone(), model.down_proj.dequantized()
+    for size in (1, 3):
+        calibrate(model, [size * rows(8)])
+        assert_same(model.down_proj.weight, weight)
+        torch.testing.assert_close(model.down_proj.dequantized(), meant)
+
+
+@each_static
+def test_batches_of_zeros_give_finite_scales(precision):
+    model = calibrate(convert(GatedMlp(bias=False), precision), [0 * rows(8)])
+    assert model(rows(8)).isfinite().all()
 
 
 @each("kind", ["llama", "phi3", "gpt2", "bert", "distilbert"])
@@ -26,15 +59,16 @@ def test_every_mlp_of_a_transformer_is_calibrated(kind):
     model, ids = transformer(kind), tokens()
     expected = logits(model, ids)
     calibrate(convert(model, "int8"), iter([ids, (ids,), [ids], {"input_ids": ids}]))
-    assert sum(layer.out_scale is not None for layer in converted_layers(model).values()) == 2
+    assert sum(layer.calibrated for layer in converted_layers(model).values()) == 2
     assert_near(logits(model, ids), expected, "int8")
 
 
 def test_calibrating_again_starts_afresh_and_keeps_the_mode():
     model, x = convert(GatedMlp(), "int8"), rows(8)
-    scale = calibrate(model, [x]).gate_up_proj.out_scale
-    assert calibrate(model, [8 * x]).gate_up_proj.out_scale > 8 * scale
-    assert_same(calibrate(model, [x]).gate_up_proj.out_scale, scale)
+    expected, largest = model(x), calibrate(model, [x]).down_proj.channel_scale.max()
+    assert calibrate(model, [8 * x]).down_proj.channel_scale.max() > 8 * largest
+    assert_same(calibrate(model, [x]).down_proj.channel_scale.max(), largest)
+    assert_near(model(x), expected, "int8")
     assert model.training
 
 

@@ -63,8 +63,8 @@ def stored_tensors(weight, first_scale=None, second_scale=None, hidden=320):
 # Files in this form exist. A change here needs a new format_version, and a reader for the old one.
 VERSION_1 = {
     (None, 320): stored_tensors(BF16),
-    ("fp8", 320): stored_tensors(E4M3, (640, 1), (256, 1)) | {"gate_up_proj.out_scale": (F32,)},
-    ("int8", 320): stored_tensors(I8, (640, 1), (256, 1)) | {"gate_up_proj.out_scale": (F32,)},
+    ("fp8", 320): stored_tensors(E4M3, (640, 1), (256, 1)) | {"down_proj.channel_scale": (F32, 320)},
+    ("int8", 320): stored_tensors(I8, (640, 1), (256, 1)) | {"down_proj.channel_scale": (F32, 320)},
     ("fp8_block", 320): stored_tensors(E4M3, (640, 2), (2, 3)),
     ("fp8_block", 384): stored_tensors(E4M3, (6, 2), (2, 3), hidden=384),
 }
@@ -92,10 +92,10 @@ def test_version_1_keeps_its_meaning(precision, dtype, largest):
             "gate_up_proj.weight": torch.tensor([[0, 8], [0, -3]]).to(dtype),
             "gate_up_proj.weight_scale": torch.tensor([[2.0], [0.5]]),
             "gate_up_proj.bias": torch.tensor([8.0, 4.0]),
-            "gate_up_proj.out_scale": torch.tensor(4.0),
             "gate_up_proj.format_version": version,
             "down_proj.weight": torch.tensor([[1], [-2]]).to(dtype),
-            "down_proj.weight_scale": torch.tensor([[1.0], [0.25]]),
+            "down_proj.weight_scale": torch.tensor([[4.0], [1.0]]),
+            "down_proj.channel_scale": torch.tensor([4.0]),
             "down_proj.bias": torch.tensor([0.0, 1.0]),
             "down_proj.format_version": version,
         }

@@ -114,6 +114,7 @@ def test_a_published_scale_multiplies_the_weight(device, scale_shape, name):
     bias, x = whole(576), exact_input(400)
     layer = Linear.from_quantized(weight.t().contiguous().t(), bias=bias, **{name: scale.to(BF16)})
     assert layer.precision == ("fp8_block" if scale_shape == (5, 4) else "fp8")
+    assert_same(layer.dequantized(), meant.float())
     assert_same(layer(x), (x.double() @ meant.t() + bias).float())
 
 

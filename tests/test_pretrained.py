@@ -14,8 +14,8 @@ pytestmark = pytest.mark.pretrained
 
 @each("name", accuracy.LANGUAGE_MODELS)
 def test_perplexity_stays_near_the_originals(name):
-    results = accuracy.perplexities(name, windows=2, precisions=(None, "fp8"), dtype="float32")
-    assert results[None] == pytest.approx(results["original"], rel=0.005)
+    results = accuracy.perplexities(name, windows=2, variants=("unquantised", "fp8"), dtype="float32")
+    assert results["unquantised"] == pytest.approx(results["original"], rel=0.005)
     assert results["fp8"] == pytest.approx(results["original"], rel=0.03)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,15 +10,18 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from torch_gemm._convert import Model, logger
-from torch_gemm._ops import quantize
 from torch_gemm.nn import Linear
+
+# A few batches underestimate most channels, so none gets less range than this share of them needed.
+_ORDINARY_CHANNELS = 0.99
+_CANDIDATES = 9
 
 
 def calibrate(model: Model, batches: Iterable[Any]) -> Model:
-    """Run a model that was converted to "fp8" or "int8" on typical inputs, and fix the scale inside each MLP.
+    """Run a model that was converted to "fp8" or "int8" on typical inputs, and fix the scales inside each MLP.
 
     A batch is a tensor, a sequence of the model's arguments or a mapping of its keyword arguments. Values beyond
-    the largest that is seen here will saturate. It returns the model, which a failure leaves as it was.
+    those that are seen here may saturate. It returns the model, which a batch that fails leaves as it was.
     """
     if isinstance(batches, Tensor | Mapping):
         raise TypeError(
@@ -33,37 +37,77 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
             "tgemm: the model has no MLP to calibrate, expected one that convert() has fused in 'fp8' or 'int8', and "
             "that is not sharded. 'fp8_block' needs no calibration"
         )
-    largest = _largest_outputs(model, names, batches)
-    if not largest:
+    seen = _observe(model, names, batches)
+    if not seen:
         raise ValueError("tgemm: no batch reached an MLP, expected at least one that does")
-    if broken := [names[layer] for layer, value in largest.items() if not value.isfinite()]:
+    if broken := [names[layer] for layer, channels in seen.items() if not channels.largest.isfinite().all()]:
         raise ValueError(f"tgemm: the batches give NaN or infinity in {broken[0]}, expected finite values")
-    if unseen := [name for layer, name in names.items() if layer not in largest]:
+    if unseen := [name for layer, name in names.items() if layer not in seen]:
         logger.warning("tgemm: not calibrated, because no batch reached them: %s", ", ".join(unseen))
-    for layer, value in largest.items():
-        _, layer.out_scale = quantize(value.reshape(1), layer.weight.dtype, "tensor")
+    for layer, channels in seen.items():
+        if layer.fed is not None:
+            layer.fed._set_channel_scale(_channel_scale(channels, layer.fed))
     return model
 
 
-def _largest_outputs(model: torch.nn.Module, layers: Iterable[Linear], batches: Iterable[Any]) -> dict[Linear, Tensor]:
-    largest: dict[Linear, Tensor] = {}
+@dataclass
+class _Channels:
+    """What each of a layer's output channels has held."""
 
-    def observe(layer: Linear, _: Any, output: Tensor) -> None:
+    largest: Tensor
+    sum_of_squares: Tensor
+    rows: int = 0
+
+    def add(self, output: Tensor) -> None:
+        values = output.reshape(-1, output.size(-1)).float()
+        self.largest = torch.maximum(self.largest, values.abs().amax(0))
+        self.sum_of_squares += values.square().sum(0)
+        self.rows += len(values)
+
+
+def _channel_scale(channels: _Channels, second: Linear) -> Tensor:
+    """One range for all channels but the outliers, which get their own.
+
+    A few channels of a trained MLP are tens of times larger than the rest. One int8 range for all would leave the
+    rest a few levels, but a channel's own range enlarges its column of the next weight, and so coarsens that. This
+    takes the common range with the least error from both. fp8 has an exponent, and needs no such trade.
+    """
+    largest = channels.largest if channels.largest.any() else torch.ones_like(channels.largest)
+    if second.precision == "fp8":
+        return torch.full_like(largest, float(largest.max()) / torch.finfo(second.weight.dtype).max)
+    weight, mean_squares = second.dequantized().abs_(), channels.sum_of_squares / channels.rows
+    column_squares = weight.square().sum(0)
+
+    def rounding_error(ranges: Tensor) -> float:
+        of_input = (ranges.square() * column_squares).sum()
+        of_weight = (weight * ranges).amax(1).square().sum() * (mean_squares / ranges.square()).sum()
+        return float(of_input + of_weight)
+
+    widest, narrowest = largest.max(), largest[largest > 0].quantile(_ORDINARY_CHANNELS)
+    commons = [widest * (narrowest / widest) ** (i / (_CANDIDATES - 1)) for i in range(_CANDIDATES)]
+    return min((largest.clamp(min=common) for common in commons), key=rounding_error) / torch.iinfo(torch.int8).max
+
+
+def _observe(model: torch.nn.Module, layers: Iterable[Linear], batches: Iterable[Any]) -> dict[Linear, _Channels]:
+    seen: dict[Linear, _Channels] = {}
+
+    def note(layer: Linear, _: Any, output: Tensor) -> None:
         if output.numel():
-            value = output.abs().amax().float()
-            largest[layer] = torch.maximum(largest.get(layer, value), value)
+            nothing = output.new_zeros(2, layer.out_features, dtype=torch.float32)
+            seen.setdefault(layer, _Channels(nothing[0], nothing[1])).add(output)
 
     with ExitStack() as undo, torch.no_grad():
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         model.eval()
         for layer in layers:
-            undo.callback(setattr, layer, "out_scale", layer.out_scale)
-            layer.out_scale = None
-            undo.enter_context(layer.register_forward_hook(observe))
+            # So that its result comes as floats, also if it is calibrated already.
+            undo.callback(setattr, layer, "_fed", layer._fed)
+            layer._fed = ()
+            undo.enter_context(layer.register_forward_hook(note))
         for batch in tqdm(batches, desc="Calibrating"):
             if isinstance(batch, Mapping):
                 model(**batch)
             else:
                 model(*batch if isinstance(batch, tuple | list) else [batch])
-    return largest
+    return seen

@@ -18,10 +18,13 @@ _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *_weight
 
 
 class Quantized(NamedTuple):
-    """What the first layer of an MLP hands to the second: 8-bit `values` that stand for `values * scale` in `dtype`."""
+    """What the first layer of an MLP hands to the second: 8-bit `values` that stand for `values * scale` in `dtype`.
+
+    Without a `scale` they are in units of the second's `channel_scale`.
+    """
 
     values: Tensor
-    scale: Tensor
+    scale: Tensor | None
     dtype: torch.dtype
 
 
@@ -36,7 +39,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
     """
 
     weight_scale: Tensor | None
-    out_scale: Tensor | None
+    channel_scale: Tensor | None
     format_version: Tensor | None
 
     def __init__(
@@ -64,7 +67,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         self._dtype = self.weight.dtype
         # A tuple keeps it from becoming a child.
         self._fed: tuple[Linear, ...] = ()
-        for name in ("weight_scale", "out_scale", "format_version"):
+        for name in ("weight_scale", "channel_scale", "format_version"):
             self.register_buffer(name, None)
         if precision is not None:
             self._store(*_weights.quantize_weight(self.weight, precision), self.bias)
@@ -124,11 +127,11 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         if activation not in _weights.GATED.values():
             raise ValueError(f"tgemm: activation is {activation!r}, expected 'swiglu', 'geglu' or 'geglu_tanh'")
         if any(not isinstance(half, Linear) or half.activation for half in (gate, up)) or (
-            gate.precision != up.precision or gate.transposed or up.transposed
+            gate.precision != up.precision or any(half.transposed or half.calibrated for half in (gate, up))
         ):
             raise ValueError(
                 f"tgemm: gate is {gate} and up is {up}, expected two torch_gemm.nn.Linear of one precision, with "
-                "[N, K] weights and no activation"
+                "[N, K] weights, no activation and no calibration"
             )
         halves = [_checkpoints.with_own_names(half.state_dict()) for half in (gate, up)]
         joined = _weights.join_halves(halves[0], halves[1], gate.precision)
@@ -161,6 +164,10 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         return self.activation in _weights.GATED.values()
 
     @property
+    def calibrated(self) -> bool:
+        return self.channel_scale is not None
+
+    @property
     def sharded(self) -> bool:
         return isinstance(self.weight, DTensor)
 
@@ -168,6 +175,17 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
     def input_dtype(self) -> torch.dtype:
         """What the weight's type would be if it were not quantised."""
         return self._dtype if self.precision else self.weight.dtype
+
+    def dequantized(self) -> Tensor:
+        """The `[N, K]` weight that the layer multiplies by, as a new float32 tensor."""
+        weight = (self.weight.t() if self.transposed else self.weight).detach().to(torch.float32, copy=True)
+        if self.weight_scale is None:
+            return weight
+        scale = self.weight_scale
+        if self.precision == "fp8_block":
+            scale = _weights.scale_of_each_row(scale, len(weight)).repeat_interleave(_weights.BLOCK, 1)
+        weight *= scale[:, : self.in_features]
+        return weight if self.channel_scale is None else weight.div_(self.channel_scale)
 
     def forward(self, input: Tensor | Quantized) -> Any:
         tensors: list[Any] = [self.weight, self.weight_scale, self.bias]
@@ -199,9 +217,9 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         options |= {"scale_a": x.scale, "scale_b": scale.t(), "scale_block": _weights.BLOCK if in_blocks else 0}
         if in_blocks and self.fed is not None:
             return Quantized(*gemm_quant(x.values, b, **options), x.dtype)
-        if self.out_scale is not None and self.fed is not None:
-            values = gemm(x.values, b, out_scale=self.out_scale, out_dtype=weight.dtype, **options)
-            return Quantized(values, self.out_scale, x.dtype)
+        if self.fed is not None and self.fed.calibrated:
+            values = gemm(x.values, b, out_scale=self.fed.channel_scale, out_dtype=weight.dtype, **options)
+            return Quantized(values, None, x.dtype)
         return gemm(x.values, b, out_dtype=x.dtype, **options)
 
     def _quantized(self, x: Tensor) -> Quantized:
@@ -210,6 +228,8 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
             x = x.float()
         elif device != "meta" and torch.is_autocast_enabled(device):
             dtype = torch.get_autocast_dtype(device)
+        if self.channel_scale is not None:
+            x = x / self.channel_scale
         return Quantized(*quantize(x, self.weight.dtype, "block" if self.precision == "fp8_block" else "row"), dtype)
 
     @classmethod
@@ -235,6 +255,16 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         self.weight = _as_parameter(weight)
         self.register_parameter("bias", None if bias is None else _as_parameter(bias))
 
+    def _set_channel_scale(self, channel_scale: Tensor) -> None:
+        """From now on the input counts in these units, and the weight's columns make up for them."""
+        factors = channel_scale if self.channel_scale is None else channel_scale / self.channel_scale
+        if self.weight_scale is not None and (factors == factors[0]).all():
+            self.weight_scale = self.weight_scale * factors[0]  # spares the weight a second rounding
+        else:
+            weight = self.dequantized().mul_(channel_scale)
+            self._store(*_weights.quantize_weight(weight, str(self.precision)), self.bias)
+        self.channel_scale = channel_scale
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         """Behind `.to()`, `.half()` and their kin. An 8-bit weight and the scales move, but keep their types."""
         fixed = [self.weight, *self.buffers(recurse=False)] if self.precision else []
@@ -252,7 +282,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         own = _checkpoints.with_own_names(tensors)
         if "weight" in own and own["weight"].dim() > self.weight.dim():  # gathered from ColwiseParallel's gated layer
-            own = {name: tensor.flatten(0, 1) if tensor.dim() else tensor for name, tensor in own.items()}
+            own = {name: tensor.flatten(0, 1) if tensor.dim() > 1 else tensor for name, tensor in own.items()}
         if "weight" in own:
             given, stored = own["weight"].dtype, self.weight.dtype
             # Copying would cast the weight and leave its scale behind.
@@ -261,6 +291,8 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
                     f"tgemm: weight is {given} in the checkpoint and {stored} in the model. Load a float checkpoint "
                     "before convert(), and an 8-bit one after convert() with its precision"
                 )
+        if "channel_scale" in own and self.precision not in ("fp8", "int8"):
+            raise ValueError(f"tgemm: the checkpoint is calibrated, expected a layer in 'fp8' or 'int8', not {self}")
         if self.weight_scale is None:
             return own
         if "weight" in own:
@@ -274,10 +306,10 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         _checkpoints.adapt(self, state_dict, prefix)
         # The layer ends up calibrated exactly if the checkpoint's was.
-        if prefix + "out_scale" in state_dict and self._fed and self.precision != "fp8_block":
-            self.out_scale = self.weight.new_ones((), dtype=torch.float32) if self.out_scale is None else self.out_scale
-        elif prefix + "weight" in state_dict:
-            self.out_scale = None
+        if prefix + "channel_scale" not in state_dict:
+            self.channel_scale = None if prefix + "weight" in state_dict else self.channel_scale
+        elif self.channel_scale is None and self.weight_scale is not None:
+            self.channel_scale = self.weight_scale.new_ones(self.in_features)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
