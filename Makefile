@@ -10,20 +10,33 @@ endif
 
 LIBRARY := torch_gemm/_C.abi3.so
 
-.PHONY: build demo test bench tools lint wheel-test clean always
+.PHONY: build demo test model-test sanitize bench cuda-tools tools lint wheel-test clean always
 
 build: $(LIBRARY)
+	@$(RUN) -c "import tqdm" 2>/dev/null || $(RUN) -m pip install tqdm
 
 demo: build
 	$(RUN) -m examples.demo
 
 test: build
-	$(RUN) -c "import pytest, xdist, hypothesis" 2>/dev/null || $(RUN) -m pip install pytest pytest-xdist hypothesis
+	$(RUN) -c "import pytest, xdist, hypothesis, matplotlib, transformers" 2>/dev/null || \
+	  $(RUN) -m pip install pytest pytest-xdist hypothesis matplotlib "transformers>=5"
 	$(RUN) -m pytest -q -n auto --maxprocesses 12
 
+# Downloads three small models from the Hugging Face hub.
+model-test: build tools
+	$(RUN) -m pytest -q -m pretrained
+
+sanitize: build
+	$(RUN) -m tests.sanitize
+
 bench: build
-	$(RUN) -m benchmarks.speed --batch-invariant
+	$(RUN) -m benchmarks.scoreboard
 	$(RUN) -m benchmarks.overheads
+
+# For the tests of Volta's kernels, and those that read machine code.
+cuda-tools: $(ENVIRONMENT)
+	test -d build/cuda-tools || $(RUN) -m pip install -q --target build/cuda-tools nvidia-cuda-nvrtc-cu12 nvidia-cuda-nvdisasm
 
 tools: $(ENVIRONMENT)
 	$(RUN) -m pip install -q -r .ci/requirements.txt

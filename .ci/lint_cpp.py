@@ -14,7 +14,8 @@ DEVICE_CODE = Path(".ci/device_code.cpp")
 def tidy(source: Path) -> int:
     torch_folder = Path(torch.__file__).parent
     includes = [torch_folder / "include", *torch_folder.parent.glob("nvidia/*/include")]
-    flags = ["-std=c++20", "-Icsrc", "-DUSE_CUDA", *(f"-isystem{folder}" for folder in includes)]
+    flags = ["-std=c++20", "-Icsrc", "-Itorch_gemm/include", "-DUSE_CUDA"]
+    flags += [f"-isystem{folder}" for folder in includes]
     if source == DEVICE_CODE:
         # The target is for the register constraints of inline PTX.
         flags += ["--target=nvptx64", "-D__CUDACC_RTC__"]
@@ -26,7 +27,7 @@ def tidy(source: Path) -> int:
 def main() -> None:
     files = [
         path
-        for folder in ("csrc", "tests", ".ci")
+        for folder in ("csrc", "tests", ".ci", "examples", "torch_gemm")
         for path in Path(folder).rglob("*")
         if path.suffix in (".h", ".cuh", ".cpp")
     ]

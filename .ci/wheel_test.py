@@ -1,4 +1,4 @@
-"""Builds the sdist, builds a wheel from it, installs that outside the checkout and runs the demo on it."""
+"""Builds the sdist, builds a wheel from it, installs that outside the checkout and runs the examples on it."""
 
 import shutil
 import subprocess
@@ -6,9 +6,22 @@ import sys
 import tempfile
 from pathlib import Path
 
+INT8_ERROR = 0.02
+
 
 def python(*arguments: str | Path, cwd: Path = Path()) -> None:
     subprocess.run([sys.executable, *arguments], cwd=cwd, check=True)
+
+
+def run_cpp_example(site: Path, build: Path) -> None:
+    query = [sys.executable, "-c", "import torch_gemm; print(torch_gemm.cmake_prefix_path, end='')"]
+    prefixes = subprocess.check_output(query, cwd=site, text=True)
+    subprocess.run(["cmake", "-S", "examples/cpp", "-B", build, f"-DCMAKE_PREFIX_PATH={prefixes}"], check=True)
+    subprocess.run(["cmake", "--build", build], check=True)
+    output = subprocess.check_output([build / "mlp"], text=True)
+    print(output, end="")
+    if not 0 < float(output.split()[-1]) < INT8_ERROR:
+        raise SystemExit(f"The C++ example's error is not between 0 and {INT8_ERROR}.")
 
 
 def main() -> None:
@@ -19,6 +32,7 @@ def main() -> None:
         python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site, wheel)
         # A script's own folder comes first on the import path.
         python(shutil.copy("examples/demo.py", site), cwd=site)
+        run_cpp_example(site, Path(name) / "cpp")
 
 
 if __name__ == "__main__":

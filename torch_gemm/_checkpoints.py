@@ -1,4 +1,4 @@
-"""Reading state dicts, our own and published ones. docs/checkpoints.md defines the stored form."""
+"""Reading state dicts, our own and published ones. docs/models.md defines the stored form."""
 
 from collections.abc import Mapping
 from typing import Any
