@@ -6,13 +6,12 @@ from functools import cache, partial
 
 import torch
 
-from benchmarks.timing import Contender, Replay, input_sets, race
 from benchmarks.workloads import KINDS, Shape, rand
+from torch_gemm._timing import Contender, Replay, input_sets, race
 
 # Deep, and a whole number of waves on 132 SMs.
 PEAK_SHAPE = Shape(1, 4224, 4096, 8192)
-PEAK_KIND = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8_tensor_fast", torch.int8: "int8"}
-PEAK_KIND |= {torch.float32: "fp32", torch.float64: "fp64"}
+PEAK_KIND = {"bias_gelu": "bf16", "swiglu": "bf16", "fp8": "fp8_tensor_fast", "int4": "int8"}
 
 
 @cache
@@ -37,6 +36,7 @@ def operations_per_microsecond(kind: str) -> float:
     return 2 * math.prod(PEAK_SHAPE) / min(times)
 
 
-def floor_microseconds(kind: str, shape: Shape, dtype: torch.dtype, bytes_moved: int) -> float:
-    peak = operations_per_microsecond(kind if kind == "tf32" else PEAK_KIND[dtype])
-    return max(bytes_moved / bytes_per_microsecond(), 2 * math.prod(shape) / peak)
+def floor_microseconds(kind: str, operations: int, bytes_moved: int) -> float:
+    operands = kind if kind in PEAK_KIND else kind.split("_")[0]
+    peak = operations_per_microsecond(PEAK_KIND.get(operands, operands))
+    return max(bytes_moved / bytes_per_microsecond(), operations / peak)

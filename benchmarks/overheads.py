@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.floor import bytes_per_microsecond
-from benchmarks.timing import input_sets, race, size_of
 from benchmarks.workloads import FP8, rand
+from torch_gemm._timing import input_sets, race, size_of
 
 ops = torch.ops.tgemm
 

@@ -3,18 +3,19 @@
 import argparse
 import csv
 import json
+import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 
-import torch_gemm
 from benchmarks.floor import floor_microseconds
-from benchmarks.timing import Contender, input_sets, race, size_of
 from benchmarks.workloads import KINDS, Shape
+from torch_gemm._timing import Contender, input_sets, race, size_of
+from torch_gemm._tuning_file import use_plans
 
 HERE = Path(__file__).parent
 
@@ -54,34 +55,49 @@ def measure(case: dict[str, str], batch_invariant: bool) -> Result:
     result = Result(case["group"], case["kind"], Shape(*(int(case[key]) for key in Shape._fields)))
     work = KINDS[result.kind](result.shape)
     sets = input_sets(work.make)
-    try:
-        output = work.ours(*sets[0])
-    except NotImplementedError as error:
-        result.failure = f"REFUSED {error}"
-        return result
+    ours = partial(work.ours, plan=case.get("plan") or None)
+    output = ours(*sets[0])
 
-    contenders: dict[str, Contender] = {**work.peers, "tgemm": work.ours}
+    contenders: dict[str, Contender] = {**work.peers, "tgemm": ours}
     if batch_invariant:
-        contenders["invariant"] = partial(work.ours, batch_invariant=True)
+        contenders["invariant"] = partial(ours, batch_invariant=True)
     times = race(contenders, sets)
     result.peer = min(work.peers, key=times.__getitem__)
-    result.peer_us, result.ours_us, result.invariant_us = times[result.peer], times["tgemm"], times.get("invariant", 0)
-    result.floor_us = floor_microseconds(result.shape, sets[0][0].dtype, size_of(*sets[0], output))
-    result.plan = str(torch_gemm.explain(**work.arguments(*sets[0])))
+    result.peer_us, result.ours_us = round(times[result.peer], 2), round(times["tgemm"], 2)
+    result.invariant_us = round(times.get("invariant", 0), 2)
+    result.plan = work.plan(*sets[0], **ours.keywords)
 
     exact = work.exact(*sets[0])
     relative_error = ((output.double() - exact).norm() / exact.norm()).item()
     if not relative_error <= work.tolerance:
         result.failure = f"WRONG, error {relative_error:.1e}"
+    operations = 2 * work.products * math.prod(result.shape)
+    result.floor_us = round(floor_microseconds(result.kind, operations, size_of(*sets[0], output)), 2)
     return result
 
 
+def measure_all(cases: list[dict[str, str]], batch_invariant: Container[str]) -> list[Result]:
+    """The groups in `batch_invariant` are also timed with that option."""
+    use_plans({})  # the bars are for the planner's choice
+    results = []
+    for case in cases:
+        results.append(measure(case, case["group"] in batch_invariant))
+        print(results[-1], flush=True)
+    print(*verdicts(results), sep="\n")
+    return results
+
+
+def write_results(path: Path, results: list[Result]) -> None:
+    machine = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
+    path.write_text(json.dumps(machine | {"results": [asdict(result) for result in results]}))
+
+
 def verdicts(results: list[Result]) -> Iterator[str]:
-    """A line for each group. A refused or wrong case fails its group."""
+    """A line for each group. A wrong case fails its group."""
     for bar in read_rows(HERE / "targets.csv"):
         group = [result for result in results if result.group == bar["group"]]
         if failures := sum(bool(result.failure) for result in group):
-            yield f"{bar['group']:8}SHORT {failures} of {len(group)} refused or wrong"
+            yield f"{bar['group']:8}SHORT {failures} of {len(group)} wrong"
         elif group:
             ratios = [result.ratio for result in group]
             mean, worst = statistics.geometric_mean(ratios), min(ratios)
@@ -104,15 +120,10 @@ def main() -> None:
     if unknown := set(args.groups) - {case["group"] for case in cases}:
         parser.error(f"{args.suite} has no group {', '.join(sorted(unknown))}")
 
-    results = []
-    for case in cases:
-        if case["group"] in args.groups or not args.groups:
-            results.append(measure(case, args.batch_invariant))
-            print(results[-1], flush=True)
-    print(*verdicts(results), sep="\n")
+    cases = [case for case in cases if case["group"] in args.groups or not args.groups]
+    results = measure_all(cases, {case["group"] for case in cases if args.batch_invariant})
     if args.out:
-        machine = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
-        args.out.write_text(json.dumps(machine | {"results": [asdict(result) for result in results]}))
+        write_results(args.out, results)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import torch_gemm  # noqa: F401
-from benchmarks.timing import Inputs
+import torch_gemm
+from torch_gemm._timing import Inputs
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+
+DEVICE = "cuda" if torch.cuda.is_available() else "meta"  # enough to plan a call
 
 Function = Callable[..., Tensor]
 
@@ -32,9 +34,13 @@ class Work:
     tolerance: float
     names: tuple[str, ...] = ()  # of the inputs after a and b, as gemm's arguments
     options: dict[str, Any] = field(default_factory=dict)
+    products: int = 1  # of the case's shape
 
     def arguments(self, *inputs: Tensor) -> dict[str, Any]:
         return dict(zip(("a", "b", *self.names), inputs, strict=True)) | self.options
+
+    def plan(self, *inputs: Tensor, **options: Any) -> str:
+        return str(torch_gemm.explain(**self.arguments(*inputs), **options))
 
     def ours(self, *inputs: Tensor, **options: Any) -> Tensor:
         result: Tensor = torch.ops.tgemm.gemm(**self.arguments(*inputs), **options)
@@ -46,12 +52,12 @@ Kind = Callable[[Shape], Work]
 
 def rand(*shape: int, dtype: torch.dtype = BF16, scale: float = 1.0) -> Tensor:
     if dtype == torch.int8:
-        return torch.randint(-127, 128, shape, device="cuda", dtype=dtype)
-    return (torch.randn(*shape, device="cuda") * scale).to(dtype)
+        return torch.randint(-127, 128, shape, device=DEVICE, dtype=dtype)
+    return (torch.randn(*shape, device=DEVICE) * scale).to(dtype)
 
 
 def scales(*shape: int, size: float = 1.0) -> Tensor:
-    return (torch.rand(*shape, device="cuda") + 0.5) * size
+    return (torch.rand(*shape, device=DEVICE) + 0.5) * size
 
 
 def layer(shape: Shape, dtype: torch.dtype = BF16, weight_scale: float = 1.0) -> Inputs:
@@ -107,20 +113,62 @@ def fp8(rowwise: bool, fast: bool) -> Kind:
     return build
 
 
+def block_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    scale_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return product(a.double() * scale_a.repeat_interleave(128, 1), b.double() * scale_b)
+
+
 def fp8_block(shape: Shape) -> Work:
     _, m, n, k = shape
-
-    def exact(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
-        scale_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
-        return product(a.double() * scale_a.repeat_interleave(128, 1), b.double() * scale_b)
-
     return Work(
         lambda: (*layer(shape, FP8), scales(k // 128, m).T, scales(n // 128, k // 128).T),
         {"scaled_mm": partial(torch._scaled_mm, out_dtype=BF16)},
-        exact,
+        block_product,
         4e-3,
         ("scale_a", "scale_b"),
         {"scale_block": 128, "out_dtype": BF16},
+    )
+
+
+class BlockMlp(Work):
+    """From bfloat16 to bfloat16, through a SwiGLU MLP with block scales. Its plan is that of the first product."""
+
+    def arguments(self, *inputs: Tensor) -> dict[str, Any]:
+        x, gate_up, scale_b = inputs[:3]
+        a, scale_a = torch_gemm.quantize(x, FP8, "block")
+        return {"a": a, "b": gate_up, "scale_a": scale_a, "scale_b": scale_b} | self.options
+
+    def plan(self, *inputs: Tensor, **options: Any) -> str:
+        return super().plan(*inputs, block_quantized=True, **options)
+
+    def ours(self, *inputs: Tensor, **options: Any) -> Tensor:
+        hidden, scale_a = torch_gemm.gemm_quant(**self.arguments(*inputs), **options)
+        down, scale_b = inputs[3:]
+        return torch_gemm.gemm(hidden, down, scale_a=scale_a, scale_b=scale_b, scale_block=128, **options)
+
+
+def fp8_block_mlp(shape: Shape) -> Work:
+    _, m, n, k = shape
+
+    def weight(outputs: int, inputs: int) -> Inputs:
+        return rand(outputs, inputs, dtype=FP8).T, scales(outputs // 128, inputs // 128, size=inputs**-0.5).T
+
+    def linear(multiply: Function, x: Tensor, b: Tensor, scale_b: Tensor) -> Tensor:
+        blocks = x.float().unflatten(1, (-1, 128))
+        scale_a = blocks.abs().amax(2).clamp(min=1e-12) / 448
+        return multiply((blocks / scale_a[..., None]).flatten(1).to(FP8), b, scale_a.T.contiguous().T, scale_b)
+
+    def chain(multiply: Function, x: Tensor, *weights: Tensor) -> Tensor:
+        gate, up = linear(multiply, x, *weights[:2]).chunk(2, -1)
+        return linear(multiply, F.silu(gate) * up, *weights[2:])
+
+    return BlockMlp(
+        lambda: (rand(m, k), *weight(2 * n, k), *weight(k, n)),
+        compiled(lambda *inputs: chain(partial(torch._scaled_mm, out_dtype=BF16), *inputs)),
+        partial(chain, block_product),
+        1e-2,
+        options={"scale_block": 128, "activation": "swiglu"},
+        products=3,
     )
 
 
@@ -131,6 +179,18 @@ def int_mm(a: Tensor, b: Tensor) -> Tensor:
 
 def int8(shape: Shape) -> Work:
     return Work(lambda: layer(shape, torch.int8), {"int_mm": int_mm}, product, 0.0)
+
+
+def int4(shape: Shape) -> Work:
+    """PyTorch has no such product, so the peer multiplies the same sizes in int8."""
+    unpack, in_int8 = partial(torch_gemm.unpack_int4, format="int4"), layer(shape, torch.int8)
+    return Work(
+        lambda: tuple(x.view(torch.uint8) for x in layer(shape._replace(k=shape.k // 2), torch.int8)),
+        {"int_mm": lambda *_: int_mm(*in_int8)},
+        lambda a, b: product(unpack(a), unpack(b, dim=0)),
+        0.0,
+        options={"a_format": "int4", "b_format": "int4"},
+    )
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -217,7 +277,9 @@ KINDS: dict[str, Kind] = {
     "fp8_row": fp8(rowwise=True, fast=False),
     "fp8_tensor_fast": fp8(rowwise=False, fast=True),
     "fp8_block": fp8_block,
+    "fp8_block_mlp": fp8_block_mlp,
     "int8": int8,
+    "int4": int4,
     "int8_gelu_int8": int8_gelu_int8,
     "fp8_gelu_fp8": fp8_gelu_fp8,
     "bias_gelu": bias_gelu,

@@ -4,7 +4,7 @@ import tempfile
 import pytest
 import torch
 
-import torch_gemm  # noqa: F401
+os.environ["TGEMM_TUNING_FILE"] = os.path.join(os.devnull, "none")  # the developer's own plans stay out
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 

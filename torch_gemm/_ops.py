@@ -44,8 +44,8 @@ def gemm(
         b: `[..., K, N]` or a vector. A linear layer passes `weight.t()`.
         c: Broadcasts to the product's shape. It is not read if `beta` is 0.
         bias: `[N]` or `[..., 1, N]`.
-        scale_a: One element, or one a row.
-        scale_b: One element, or one a column.
+        scale_a: One element or one a row; with `scale_block`, also `[..., M, ceil(K/128)]`.
+        scale_b: One element or one a column; with `scale_block`, also `[..., ceil(K/128), ceil(N/128) or N]`.
         zero_a: The int32 zero point of an integer `a`, in `scale_a`'s shapes.
         b_sums: The int32 column sums of `b`, which spare `zero_a` a pass over it.
         out_scale: Divides the result: one element, one a row or one a column.
@@ -54,7 +54,9 @@ def gemm(
             `swiglu`, `geglu` or `geglu_tanh`.
         out_dtype: The result's type. By default the operands' own, bfloat16 for fp8 and for scaled integers,
             and int32 for other integers.
-        out_format: `int4` or `uint4`, for two values a byte.
+        a_format, b_format, out_format: `int4` or `uint4`, for a uint8 tensor with two values a byte.
+        scale_block: 128 for scales in blocks, which need 8-bit operands.
+        interleave: 32 or 64, for operands and a result in the layout of `torch_gemm.interleave`.
         split_k: How many parts of K to sum separately, 1 to 256. By default the planner chooses.
         split_k_mode: Where the parts meet: `serial`, `batched` or `cluster`.
         fast_accum: Leave fp8 sums in the tensor cores' narrower accumulator.
@@ -88,7 +90,7 @@ def gemm(
 
 
 def gemm_quant(a: Tensor, b: Tensor, *tensors: Tensor | None, **arguments: Any) -> tuple[Tensor, Tensor]:
-    """`quantize(gemm(a, b, ...), out_dtype, "block")` in one kernel. Not built yet: it only checks its arguments.
+    """`quantize(gemm(a, b, ...), out_dtype, "block")` in one kernel, by default to float8_e4m3fn.
 
     It takes `gemm`'s arguments but `out_scale`, `out_zero`, `out_format`, `interleave` and `out`.
     """
@@ -120,6 +122,9 @@ def reduce(
 
 
 def quantize(x: Tensor, dtype: torch.dtype, granularity: str = "row") -> tuple[Tensor, Tensor]:
-    """`(q, scale)` with `x` close to `q * scale`, for int8 or fp8, with one float32 scale a `row` or a `tensor`."""
+    """`(q, scale)` with `x` close to `q * scale`, for int8 or fp8.
+
+    There is one float32 scale a `tensor`, a `row`, a `block` of 1x128 or a `tile` of 128x128.
+    """
     result: tuple[Tensor, Tensor] = torch.ops.tgemm.quantize.default(x, dtype, granularity)
     return result

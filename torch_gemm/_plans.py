@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Arguments = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class CompiledKernel:
@@ -60,6 +62,16 @@ def explain(a: Tensor, b: Tensor, arch: str | None = None, **gemm_arguments: Any
     arguments = {"a": a, "b": b, "arch": arch, **gemm_arguments}
     text, family, tile, split_k, split_k_mode = torch.ops.tgemm._explain(**arguments)
     return Plan(text, family, tuple(tile), split_k, split_k_mode, partial(torch.ops.tgemm._compile, **arguments))
+
+
+def candidates(arguments: Arguments) -> tuple[str, dict[str, float]]:
+    """The problem's text, and the modelled microseconds of each plan that the planner weighs, its choice first."""
+    problem, plans, times = torch.ops.tgemm._candidates(**arguments)
+    return problem, dict(sorted(zip(plans, times, strict=True), key=lambda entry: entry[1]))
+
+
+def arguments_by_name(op: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    return {parameter.name: value for parameter, value in zip(op._schema.arguments, args, strict=False)} | kwargs
 
 
 def cache_info() -> CacheInfo:

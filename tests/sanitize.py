@@ -1,0 +1,76 @@
+"""Runs every family, split mode and pass under each tool of compute-sanitizer: `make sanitize`."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import torch_gemm
+
+TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
+F16, F32, FP8, I8 = torch.float16, torch.float32, torch.float8_e4m3fn, torch.int8
+FAMILIES = {"simt": F32, "dp4a": I8, "wmma": F16, "sm70": F16, "sm75": I8, "sm80": F16, "sm90": F16}
+
+
+def whole(*shape, dtype=F32):
+    return torch.randint(1, 3, shape).to(dtype)
+
+
+def layer(dtype, m=70, n=136, k=400):
+    return {"a": whole(m, k, dtype=dtype), "b": whole(n, k, dtype=dtype).t()}
+
+
+def calls():
+    gemm = torch_gemm.gemm
+    terms = {"c": whole(70, 136), "bias": whole(136), "scale_a": whole(70), "out_dtype": F32}
+    for family, dtype in FAMILIES.items():
+        yield gemm, layer(dtype) | terms | {"plan": f"{family}:tile=64x64", "split_k": 1}
+    for plan in ("sm80:tile=16x32", "sm90:tile=64x64"):
+        for mode in ("serial", "batched", "cluster"):
+            yield gemm, layer(F16) | terms | {"plan": plan, "split_k": 3, "split_k_mode": mode}
+    # Enough tiles that a block takes several, and enough steps to go round the ring.
+    for plan in ("sm90:tile=128x128,teams=2", "sm90:tile=128x64,patch=2x2"):
+        yield gemm, layer(F16, 2200, 2056, 128) | {"bias": whole(2056), "plan": plan, "split_k": 1}
+    yield gemm, layer(I8, 70, 131, 1301) | {"zero_a": whole(1, dtype=torch.int32), "split_k": 1}
+    yield gemm, layer(torch.uint8) | {"a_format": "int4", "b_format": "int4", "out_format": "int4", "split_k": 1}
+    yield gemm, {"a": whole(4, 70, 32, dtype=I8), "b": whole(4, 96, 32, dtype=I8), "interleave": 32, "split_k": 1}
+    blocks = {"scale_a": whole(70, 11), "scale_b": whole(11, 2), "scale_block": 128, "split_k": 1}
+    for family in ("sm80", "sm90"):
+        yield torch_gemm.gemm_quant, layer(I8, k=1296) | blocks | {"plan": family}
+    for granularity in ("tensor", "row", "block", "tile"):
+        yield torch_gemm.quantize, {"x": whole(130, 1100), "dtype": FP8, "granularity": granularity}
+
+
+def run_calls():
+    for op, arguments in calls():
+        on_gpu = {name: value.cuda() if torch.is_tensor(value) else value for name, value in arguments.items()}
+        torch.testing.assert_close(op(**on_gpu), op(**arguments), rtol=0, atol=0, check_device=False)
+
+
+def sanitize(tool):
+    command = [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "1",
+        sys.executable,
+        "-m",
+        __spec__.name,
+        "calls",
+    ]
+    # Each tensor in an allocation of its own, so that its bounds are known.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    run = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    print(f"{tool}:\n{run.stdout}", flush=True)
+    return run.returncode
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["calls"]:
+        run_calls()
+    else:
+        with ThreadPoolExecutor() as pool:
+            sys.exit(any(list(pool.map(sanitize, TOOLS))))

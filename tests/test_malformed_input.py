@@ -1,0 +1,114 @@
+"""Random nonsense ends in the contract's error, and whatever is accepted can be planned."""
+
+import random
+
+import pytest
+import torch
+from support import BF16, DTYPES, E4M3, F16, F32, F64, FAMILY_OPERANDS, I8, I32, U8, each, explain, gemm, tf32
+
+import torch_gemm
+
+HINTS = {
+    "tile": ["1x1", "64x48", "128x256", "1024x1024", "7x999"],
+    "teams": ["1", "2"],
+    "slices": ["1", "3", "8"],
+    "patch": ["1x1", "2x4", "8x1", "1x7"],
+    "split_k": ["1", "2", "8", "256"],
+    "split_k_mode": ["serial", "batched", "cluster"],
+}
+JUNK = ["", ",", ":", "=", "x", "0", "-1", "9" * 30, " ", "\0", "\n", "é", '"', "../", "tile", "%s", "x" * 10000]
+
+
+def plan_text(generator):
+    keys = generator.sample(list(HINTS), generator.randint(1, len(HINTS)))
+    hints = ",".join(f"{key}={generator.choice(HINTS[key])}" for key in keys)
+    return f"{generator.choice(list(FAMILY_OPERANDS))}:{hints}"
+
+
+def outcome(call):
+    """The call's result, or its message."""
+    try:
+        return call()
+    except RuntimeError as error:
+        kind, message = type(error), str(error)
+    assert kind is RuntimeError
+    assert message.startswith("tgemm: "), message
+    return message
+
+
+def test_damaged_plan_text():
+    generator, a = random.Random(0), torch.ones(2, 2, dtype=F16)
+    refused = 0
+    for _ in range(3000):
+        text = plan_text(generator)
+        start = generator.randrange(len(text))
+        text = text[:start] + generator.choice(JUNK) + text[start + generator.randint(0, 3) :]
+        result = outcome(lambda text=text: gemm(a, a, plan=text).tolist())
+        assert result == [[2, 2], [2, 2]] or result.startswith("tgemm: plan")
+        refused += isinstance(result, str)
+    assert 2500 < refused < 3000
+
+
+@each("arch", ["sm_70", "sm_75", "sm_86", "sm_90"])
+def test_any_hints_find_a_kernel(arch):
+    generator = random.Random(arch)
+    epilogues = [{}, {"activation": "swiglu", "out_format": "int4"}, {"activation": "geglu", "block_quantized": True}]
+    planned = 0
+    for _ in range(3000):
+        text, sizes = plan_text(generator), [generator.choice([2, 200, 4096, 70000]) for _ in range(3)]
+        call = (*sizes, generator.choice([F16, BF16, F32, F64, I8, E4M3]), generator.choice(["nt", "tn"]), arch)
+        epilogue = generator.choice(epilogues)
+        with tf32():
+            result = outcome(lambda: explain(*call, plan=text, **epilogue))  # noqa: B023
+        assert result.startswith("tgemm: plan") if isinstance(result, str) else text.startswith(result.family)
+        planned += not isinstance(result, str)
+    assert planned > 300
+
+
+OPTIONS = {
+    "alpha": [0, 2, 0.5, 2**40, float("nan"), True, 1j],
+    "beta": [0, -1, 0.5, float("inf")],
+    "activation": ["relu", "swiglu", "", "GELU", "x" * 10000, "é" * 200],
+    "out_dtype": [*DTYPES, torch.bool, torch.complex64, torch.int64],
+    "a_format": ["int4", "uint4", "fp4"],
+    "b_format": ["int4", ""],
+    "scale_block": [128, 1, -128, 2**40],
+    "split_k": [2, 0, -1, 256, 2**32 + 1],
+    "split_k_mode": ["cluster", "none", "\n"],
+}
+OF_GEMM_ALONE = {"out_format": ["int4", "int8"], "interleave": [32, 64, -32, 2**32 + 32]}
+TENSORS = ["a", "b", "c", "bias", "scale_a", "scale_b", "zero_a", "b_sums"]
+
+
+def spoiled_call(seed, device):
+    generator = random.Random(seed)
+    op = generator.choice([torch_gemm.gemm, torch_gemm.gemm, torch_gemm.gemm_quant])
+    options, tensors = OPTIONS, TENSORS
+    if op is torch_gemm.gemm:
+        options, tensors = options | OF_GEMM_ALONE, [*tensors, "out_scale", "out_zero"]
+    dtype = generator.choice([BF16, I8, U8, E4M3, F64])
+    arguments = {
+        "a": torch.zeros(4, 32, dtype=dtype, device=device),
+        "b": torch.zeros(32, 6, dtype=dtype, device=device),
+    }
+    for name in generator.sample([*options, *tensors], generator.randint(1, 3)):
+        if name in options:
+            arguments[name] = generator.choice(options[name])
+        else:
+            shape = generator.choices([0, 1, 1, 4, 6, 32], k=generator.choice([0, 1, 1, 2, 2, 3]))
+            own = generator.choice([dtype, F32, F32, I32, torch.bool, torch.int64, torch.complex64])
+            arguments[name] = torch.zeros(shape, dtype=own, device=device)
+    result = outcome(lambda: op(**arguments))
+    if isinstance(result, str):
+        return result
+    return [(tensor.shape, tensor.dtype) for tensor in (result if isinstance(result, tuple) else [result])]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_spoiled_calls_end_as_on_meta(device):
+    expected = {seed: spoiled_call(seed, "meta") for seed in range(10000)}
+    refused = [seed for seed, result in expected.items() if isinstance(result, str)]
+    assert 5000 < len(refused) < 9500
+    # On CUDA, each call that is accepted would compile a kernel.
+    for seed in refused if device == "cuda" else expected:
+        assert spoiled_call(seed, device) == expected[seed], seed

@@ -1,0 +1,126 @@
+"""The command line of tgemm."""
+
+import argparse
+import platform
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import torch_gemm
+from torch_gemm._timing import Contender, Inputs, input_sets, race
+from torch_gemm._tuning_file import tuning_path
+
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+    "fp8": torch.float8_e4m3fn,
+    "int8": torch.int8,
+}
+
+
+def info(_: argparse.Namespace) -> None:
+    print(f"tgemm {torch_gemm.__version__} in {Path(torch_gemm.__file__).parent}")
+    print(f"Python {platform.python_version()} on {platform.platform()}")
+    major, minor = divmod(torch.ops.tgemm._nvrtc_version(), 100)
+    print(f"PyTorch {torch.__version__}, CUDA {torch.version.cuda}, NVRTC {major}.{minor}")
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        architecture = 10 * gpu.major + gpu.minor
+        families = ", ".join(torch.ops.tgemm._families(architecture))
+        print(f"GPU {index}: {gpu.name}, sm_{architecture}, {gpu.multi_processor_count} SMs; families: {families}")
+    if not torch.cuda.is_available():
+        print("GPU: none")
+    print(f"Kernel cache: {describe_cache()}")
+    print(f"Tuning file: {tuning_path()}{'' if tuning_path().exists() else ' (none yet)'}")
+
+
+def cached_kernels() -> list[Path]:
+    return list(Path(torch_gemm.cache_info().directory).glob("[0-9a-f]" * 40 + ".kernel"))
+
+
+def describe_cache() -> str:
+    sizes = [path.stat().st_size for path in cached_kernels()]
+    return f"{len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB in {torch_gemm.cache_info().directory}"
+
+
+def cache(args: argparse.Namespace) -> None:
+    if args.action == "clear":
+        for path in cached_kernels():
+            path.unlink(missing_ok=True)
+    print(describe_cache())
+
+
+def random_layer(args: argparse.Namespace) -> Inputs:
+    if not torch.cuda.is_available():
+        raise RuntimeError("tgemm: this command needs a CUDA GPU, and PyTorch finds none")
+    x, weight = (torch.randn(rows, args.K, device="cuda").mul_(16).to(DTYPES[args.dtype]) for rows in (args.M, args.N))
+    return x, weight.t()
+
+
+def pytorch_route(dtype: str) -> tuple[str, Callable[[Tensor, Tensor], Tensor]]:
+    if dtype == "fp8":
+        one = torch.ones((), device="cuda")
+        return "torch._scaled_mm", partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16)
+    return ("torch._int_mm", torch._int_mm) if dtype == "int8" else ("torch.matmul", torch.matmul)
+
+
+def bench(args: argparse.Namespace) -> None:
+    sets = input_sets(partial(random_layer, args))
+    a, b = sets[0]
+    print(f"{torch.cuda.get_device_name()}, plan {torch_gemm.explain(a, b, plan=args.plan)}")
+    contenders: dict[str, Contender] = {"tgemm": partial(torch_gemm.gemm, plan=args.plan)}
+    peer, call = pytorch_route(args.dtype)
+    try:
+        call(a, b)
+        contenders[peer] = call
+    except RuntimeError as error:
+        print(f"{peer} refuses this call: {error}")
+    for name, microseconds in race(contenders, sets).items():
+        print(f"{name:18}{microseconds:10.1f} us{2e-6 * args.M * args.N * args.K / microseconds:8.1f} TFLOP/s")
+
+
+def tune(args: argparse.Namespace) -> None:
+    a, b = random_layer(args)
+    print(*torch_gemm.tune(a, b), f"Saved in {tuning_path()}", sep="\n")
+
+
+def size(text: str) -> int:
+    if not 1 <= int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"is {text}, expected 1 to 2^31 - 1")
+    return int(text)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m torch_gemm", description=__doc__)
+    commands = parser.add_subparsers(required=True, dest="command")
+
+    def command(run: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(run.__name__, help=summary, description=summary)
+        own.set_defaults(run=run)
+        return own
+
+    command(info, "print what a bug report needs")
+    benching = command(bench, "time a linear layer, [M, K] @ [N, K].t(), beside PyTorch's")
+    benching.add_argument("--plan", help="a family, or the text of a plan")
+    for own in (benching, command(tune, "find and save the fastest plan for a linear layer")):
+        for name in "MNK":
+            own.add_argument(name, type=size)
+        own.add_argument("--dtype", choices=DTYPES, default="bf16")
+    caching = command(cache, "show the size of the kernel cache, or clear it")
+    caching.add_argument("action", nargs="?", choices=["size", "clear"], default="size")
+
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except (RuntimeError, OSError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
