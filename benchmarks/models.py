@@ -6,7 +6,7 @@ Each contender has a process of its own, so that all compile at once. They are t
 import argparse
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from multiprocessing import get_context
 from typing import Any
@@ -83,7 +83,9 @@ class Contender:
     """The one in this process."""
 
     replay: Replay
+    # The graph reads their memory.
     step: Callable[[Tensor], Tensor]
+    ids: Tensor
 
     @classmethod
     def prepare(cls, case: Case, variant: str) -> tuple[list[float], int]:
@@ -92,15 +94,15 @@ class Contender:
         torch.manual_seed(0)
         with torch.device("cuda"):
             model = new_model(case)
-            ids, calibration = torch.randint(1000, (2, case.batch, case.tokens))
+            cls.ids, calibration = torch.randint(1000, (2, case.batch, case.tokens))
             if variant != "original":
                 torch_gemm.convert(model, None if variant == "bfloat16" else variant)
             if variant == "int8":
                 torch_gemm.calibrate(model, [calibration])
             cls.step = torch.compile(step_of(model, case), fullgraph=True, dynamic=False)
-        sample = cls.step(ids).flatten()[-(1 << 16) :].tolist()
+        sample = cls.step(cls.ids).flatten()[-(1 << 16) :].tolist()
         torch.cuda.empty_cache()
-        cls.replay = Replay(cls.step, [(ids,)], 20 if case.cached else 4)
+        cls.replay = Replay(cls.step, [(cls.ids,)], 20 if case.cached else 4)
         layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
         return sample, sum(size_of(*layer.state_dict().values()) for layer in layers)
 
@@ -111,9 +113,9 @@ class Contender:
 
     @classmethod
     def kernels(cls) -> str:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
             cls.replay.microseconds()
-        events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)[:14]
+        events = sorted(trace.key_averages(), key=lambda event: -event.device_time_total)[:14]
         calls = cls.replay.calls
         return "\n".join(f"{e.device_time_total / calls:10.1f} us {e.count // calls:4} x {e.key[:90]}" for e in events)
 
@@ -137,11 +139,17 @@ def report(name: str, workers: dict[str, ProcessPoolExecutor], prepared: dict[st
         )
 
 
+def profile(workers: dict[str, ProcessPoolExecutor]) -> None:
+    wait([worker.submit(Contender.kernels) for worker in workers.values()])  # a profiler takes seconds to start
+    for name, worker in workers.items():
+        print(name, worker.submit(Contender.kernels).result(), sep="\n", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES)[:4], help=f"of {', '.join(CASES)}; the first four")
     parser.add_argument("--variants", nargs="+", choices=TOLERANCES, help="instead of those that have a bar")
-    parser.add_argument("--profile", action="store_true", help="list the kernels of each case's last variant")
+    parser.add_argument("--profile", action="store_true", help="list each contender's kernels")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(sorted(unknown))}")
@@ -157,9 +165,8 @@ def main() -> None:
     prepared = {name: {each: future.result() for each, future in pending[name].items()} for name in variants}
     for name in variants:
         report(name, workers[name], prepared[name])
-    for name in variants if args.profile else ():
-        last = variants[name][-1]
-        print(name, last, "\n" + workers[name][last].submit(Contender.kernels).result(), flush=True)
+    if args.profile:
+        profile({f"{name} {each}": worker for name in workers for each, worker in workers[name].items()})
 
 
 if __name__ == "__main__":
