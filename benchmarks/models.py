@@ -43,6 +43,8 @@ class Case:
     bars: dict[str, float]
     cached: int = 0
     attention: str = "sdpa"
+    # Whether the call has the `attention_mask` that a tokenizer gives.
+    padding_mask: bool = False
 
 
 DECODE, PREFILL = {"bfloat16": 1.04, "fp8": 1.4}, {"bfloat16": 1.0, "fp8": 1.4}
@@ -50,10 +52,10 @@ CASES = {
     "decode_1": Case("llama", 1, 1, DECODE, cached=127),
     "decode_16": Case("llama", 16, 1, DECODE, cached=127),
     "prefill": Case("llama", 1, 4096, PREFILL),
-    "encoder": Case("bert", 128, 128, {"int8": 1.25}),
-    "decode_16_unmasked": Case("llama", 16, 1, DECODE, cached=127, attention="unmasked"),
+    "encoder": Case("bert", 128, 128, {"int8": 1.25}, padding_mask=True),
+    # The mask that transformers then makes sends SDPA to its float32 fallback.
+    "encoder_ids_only": Case("bert", 128, 128, {"int8": 1.25}),
     "prefill_unmasked": Case("llama", 1, 4096, PREFILL, attention="unmasked"),
-    "encoder_unmasked": Case("bert", 128, 128, {"int8": 1.25}, attention="unmasked"),
 }
 
 
@@ -66,7 +68,8 @@ def new_model(case: Case) -> Any:
 
 def step_of(model: Any, case: Case) -> Callable[[Tensor], Tensor]:
     if not case.cached:
-        return lambda ids: model(ids, use_cache=False)[0]
+        mask = torch.ones(case.batch, case.tokens, dtype=torch.int64) if case.padding_mask else None
+        return lambda ids: model(ids, mask, use_cache=False)[0]
     cache: Any = transformers.StaticCache(model.config, max_cache_len=case.cached + case.tokens)
     model(torch.randint(1000, (case.batch, case.cached)), None, None, cache)
 
@@ -147,7 +150,7 @@ def profile(workers: dict[str, ProcessPoolExecutor]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES)[:4], help=f"of {', '.join(CASES)}; the first four")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
     parser.add_argument("--variants", nargs="+", choices=TOLERANCES, help="instead of those that have a bar")
     parser.add_argument("--profile", action="store_true", help="list each contender's kernels")
     args = parser.parse_args()

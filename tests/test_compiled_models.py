@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from small_models import GatedMlp, assert_near, each_precision, logits, rows, tokens, transformer
+from small_models import GatedMlp, assert_near, each_8_bits, each_precision, logits, rows, tokens, transformer
 from support import BF16, E4M3, F16, F32, I8, U8, assert_same, each, gemm, meta, needs_gpu, whole
+from torch._inductor.utils import run_and_get_code
 from torch.export import Dim, export
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_gemm
 from torch_gemm import calibrate, convert
+from torch_gemm.nn import Linear
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -30,6 +32,33 @@ def test_a_transformer_is_one_graph_at_every_length(device, precision):
     for ids, stance in ((tokens(2, 9), "default"), (tokens(3, 40), "fail_on_recompile")):
         with torch.compiler.set_stance(stance):
             assert_near(logits(compiled, ids), logits(model, ids))
+
+
+class Projections(torch.nn.Module):
+    def __init__(self, *precisions):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(Linear(256, 64, dtype=BF16, precision=name) for name in precisions)
+
+    def forward(self, x):
+        return [layer(x) for layer in self.layers]
+
+
+@torch.no_grad()
+def quantisations_under_inductor(function, x):
+    results, (code,) = run_and_get_code(torch.compile(function, fullgraph=True), x)
+    for actual, expected in zip(results, function(x), strict=True):
+        assert_same(actual, expected)
+    return code.count("= torch.ops.tgemm.quantize.default(")
+
+
+@each_8_bits
+def test_layers_with_one_input_quantise_it_once(device, precision):
+    assert quantisations_under_inductor(Projections(precision, precision, precision), rows(5)) == 1
+
+
+def test_a_quantisation_that_differs_or_is_returned_is_not_shared():
+    model = Projections("fp8", "int8", "fp8_block")
+    assert quantisations_under_inductor(lambda x: [*model(x), *torch_gemm.quantize(x, I8)], rows(5)) == 4
 
 
 @needs_gpu
@@ -64,7 +93,7 @@ class EveryDtypeArgument(torch.nn.Module):
         return *(mlp(x) for mlp in self.mlps), *products, reduced, *blocks, *torch_gemm.quantize(x, E4M3)
 
 
-def test_aot_inductor_gets_each_dtype_right(device, tmp_path):
+def test_aot_inductor_gets_each_dtype_right(tmp_path):
     model, x = EveryDtypeArgument(), whole(19, 256)
     with torch.no_grad():
         program = export(model, (rows(8),), dynamic_shapes=({0: Dim("rows", min=2, max=128)},))

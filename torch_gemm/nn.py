@@ -223,6 +223,8 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         return gemm(x.values, b, out_dtype=x.dtype, **options)
 
     def _quantized(self, x: Tensor) -> Quantized:
+        if torch.compiler.is_compiling():
+            from torch_gemm import _shared_inputs  # noqa: F401  (it imports Inductor, which takes seconds)
         dtype, device = x.dtype, x.device.type
         if dtype == torch.float64:
             x = x.float()
