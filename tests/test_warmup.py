@@ -34,17 +34,18 @@ def test_equal_layers_make_one_call_that_covers_every_plan(precision):
 
 REQUESTS = """
 import os, torch, torch_gemm
-from small_models import logits, tokens, transformer
+from small_models import GatedMlp, rows
 
 torch.set_default_device("cuda")
 precision = os.environ["PRECISION"] or None
-model = torch_gemm.convert(transformer(hidden_size=1024, intermediate_size=2752, vocab_size=1001), precision)
+model = torch.nn.Sequential(GatedMlp(1024, 2752), torch.nn.Linear(1024, 1001, dtype=torch.bfloat16))
+torch_gemm.convert(model, precision)
 if precision == "int8":
-    torch_gemm.calibrate(model, [tokens()])
+    torch_gemm.calibrate(model, [rows(8, width=1024)])
 torch_gemm.warmup(model, 600)
 before = torch_gemm.cache_info()
 for shape in [(1, length) for length in (1, 2, 3, 17, 64, 65, 129, 257, 333, 600)] + [(16, 1), (3, 100), (7, 77)]:
-    logits(model, tokens(*shape))
+    model(rows(*shape, width=1024))
 print(before.compiled + before.loaded > 0, torch_gemm.cache_info() == before)
 """
 
