@@ -2,7 +2,9 @@
 #include "abi/types.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): these are CUDA's names
+#define __CUDA_ARCH__ 900
 #define __device__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __shared__
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -10,12 +12,14 @@
 struct Dim3 {
   unsigned x;
 };
-extern const Dim3 threadIdx, blockIdx, blockDim;
+extern const Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
 void __syncwarp();
 void __threadfence();
 int __shfl_sync(unsigned mask, int value, int lane);
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int lanes);
 unsigned __reduce_max_sync(unsigned mask, unsigned value);
 uint64_t __cvta_generic_to_shared(const void* pointer);
 int __float2int_rn(float value);
@@ -41,6 +45,7 @@ template <class T>
 int64_t llrint(T x);
 void* memcpy(void* to, const void* from, uint64_t bytes);
 
+#include "kernels/multistage_gemm.cuh"
 #include "kernels/quantize.cuh"
 #include "kernels/reduce.cuh"
 #include "kernels/repack.cuh"
@@ -58,22 +63,42 @@ constexpr EpilogueSpec kExact{.accumulator = Type::i32, .out = Type::i32, .c = T
 constexpr EpilogueSpec kEveryTerm{Type::i32,        Type::i4, Type::f16, Type::bf16, Type::f32, Type::f32, Type::f32,
                                   Activation::gelu, true,     false,     true,       true,      true,      true};
 
-template <Type kOperand, EpilogueSpec kEpilogue, SplitMode kSplit>
-constexpr Sm90Spec kSpec{.tile = {128, 128, 2, 1},
-                         .a = kOperand,
-                         .b = kOperand,
-                         .promote = is_fp8(kOperand),
-                         .tma_store = is_fp8(kOperand),
-                         .split = kSplit,
-                         .epilogue = kEpilogue};
+constexpr EpilogueSpec kQuantizing{
+    .accumulator = Type::f32, .out = Type::e4m3, .out_scale = Type::f32, .quantize = true};
+constexpr EpilogueSpec kDouble{.accumulator = Type::f64, .out = Type::f64};
+
+constexpr GemmSpec spec_of(Family family, Type operand, EpilogueSpec epilogue, SplitMode split = SplitMode::none) {
+  constexpr Tile kHopperTile{.m = 128, .n = 128, .warps_m = 8};
+  constexpr Tile kOtherTile{.m = 64, .n = 128, .warps_m = 2, .warps_n = 2};
+  const auto copy_bytes = static_cast<uint8_t>(is_scalar(family) ? word_bytes(operand) : kVectorBytes);
+  return {.tile = family == Family::sm90 ? kHopperTile : kOtherTile,
+          .family = family,
+          .stages = static_cast<uint8_t>(copies_asynchronously(family, kArchitecture) ? 3 : 2),
+          .a = {.type = operand, .copy_bytes = copy_bytes},
+          .b = {.type = operand, .copy_bytes = copy_bytes},
+          .promote = is_fp8(operand),
+          .tma_store = family == Family::sm90 && is_fp8(operand),
+          .split = split,
+          .block_scales = {.a = epilogue.quantize, .b = epilogue.quantize},
+          .epilogue = epilogue};
+}
 
 void instantiate() {
-  Sm90Gemm<kSpec<Type::e4m3, kPlain, SplitMode::none>, Instruction>::run({});
-  Sm90Gemm<kSpec<Type::i8, kEveryTerm, SplitMode::none>, Instruction>::run({});
-  Sm90Gemm<kSpec<Type::i8, kExact, SplitMode::serial>, Instruction>::run({});
-  Sm90Gemm<kSpec<Type::bf16, kPlain, SplitMode::cluster>, Instruction>::run({});
+  Sm90Gemm<spec_of(Family::sm90, Type::e4m3, kQuantizing), Instruction>::run({});
+  Sm90Gemm<spec_of(Family::sm90, Type::i8, kEveryTerm), Instruction>::run({});
+  Sm90Gemm<spec_of(Family::sm90, Type::i8, kExact, SplitMode::serial), Instruction>::run({});
+  Sm90Gemm<spec_of(Family::sm90, Type::bf16, kPlain, SplitMode::cluster), Instruction>::run({});
+  MultistageGemm<spec_of(Family::simt, Type::f32, kPlain)>::run({});
+  MultistageGemm<spec_of(Family::dp4a, Type::i8, kExact, SplitMode::serial)>::run({});
+  MultistageGemm<spec_of(Family::wmma, Type::f16, kPlain, SplitMode::cluster)>::run({});
+  MultistageGemm<spec_of(Family::sm70, Type::f16, kPlain, SplitMode::batched)>::run({});
+  MultistageGemm<spec_of(Family::sm75, Type::i4, kEveryTerm)>::run({});
+  MultistageGemm<spec_of(Family::sm80, Type::e4m3, kQuantizing)>::run({});
+  MultistageGemm<spec_of(Family::sm80, Type::f64, kDouble)>::run({});
   reduce<ReduceSpec{kEveryTerm}>({});
   repack<RepackSpec{2, true}>({});
-  Quantize<QuantizeSpec{Type::bf16, Type::i8, QuantizePass::row, true}>::run({});
-  Quantize<QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::tensor_apply, false}>::run({});
+  quantize<QuantizeSpec{Type::bf16, Type::i8, QuantizePass::row, true}>({});
+  quantize<QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::tensor_apply, false}>({});
+  quantize<QuantizeSpec{Type::f16, Type::e4m3, QuantizePass::block, true}>({});
+  quantize<QuantizeSpec{Type::f16, Type::e5m2, QuantizePass::tile, true}>({});
 }

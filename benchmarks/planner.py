@@ -1,6 +1,7 @@
 """Time the planner's candidates on seeded random shapes, judge its choices, and fit its model of time."""
 
 import argparse
+import itertools
 import json
 import math
 import random
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from benchmarks.speed import read_rows
 from benchmarks.workloads import KINDS, Shape
 from torch_gemm._plans import Arguments, candidates
 from torch_gemm._timing import input_sets, race
@@ -28,6 +30,9 @@ SHARES |= {"tf32": 1, "fp32": 1, "fp64": 1}
 
 # A candidate that the model puts this far behind its choice is not timed.
 HOPELESS = 2
+
+# In the fit, a bad choice counts this many times as much as a bad estimate.
+REGRET_WEIGHT = 5
 
 
 @dataclass
@@ -61,7 +66,7 @@ def time_candidates(sample: Sample, most: int, with_final: bool) -> None:
     work = KINDS[sample.kind](sample.shape)
     sets = input_sets(work.make)
     arguments = work.arguments(*sets[0])
-    operands = [inputs[:2] for inputs in sets]
+    operands = [(call["a"], call["b"]) for call in itertools.starmap(work.arguments, sets)]
     _, modelled = candidates(arguments)
     sample.choice = next(iter(modelled))
     plans = [plan for plan, time in modelled.items() if time < HOPELESS * modelled[sample.choice]][:most]
@@ -87,13 +92,21 @@ def judge(samples: list[Sample]) -> None:
 
 def measure(args: argparse.Namespace) -> None:
     use_plans({})
-    samples = list(draw(args.seed, args.shapes))
+    listed = [case for suite in args.suites for case in read_rows(suite) if not case.get("plan")]
+    samples = [*draw(args.seed, args.shapes), *(Sample(case["kind"], Shape.of(case)) for case in listed)]
     with args.out.open("w") as out:
         for sample in tqdm(samples, mininterval=10):
             time_candidates(sample, args.candidates, with_final=args.command == "check")
             print(json.dumps(asdict(sample)), file=out, flush=True)
     if args.command == "check":
         judge(samples)
+
+
+def likely_regret(modelled: dict[str, float], measured: dict[str, float]) -> float:
+    """Of the model's choice, smoothed so that it has a slope: a plan that is 2% behind has a third of the chance."""
+    fastest, best = min(modelled.values()), min(measured.values())
+    chances = {plan: (fastest / time) ** 55 for plan, time in modelled.items()}
+    return sum(chance * math.log(measured[plan] / best) for plan, chance in chances.items()) / sum(chances.values())
 
 
 class Fit:
@@ -123,6 +136,7 @@ class Fit:
             weights = [(best / sample.heats[plan]) ** 2 for plan in plans]
             common = sum(map(math.prod, zip(errors, weights, strict=True))) / sum(weights)
             residuals += [0.3 * common, *((e - common) * weight for e, weight in zip(errors, weights, strict=True))]
+            residuals.append(REGRET_WEIGHT * likely_regret({plan: modelled[plan] for plan in plans}, sample.heats))
         return residuals
 
 
@@ -135,7 +149,7 @@ def fit(args: argparse.Namespace) -> None:
     from scipy.optimize import least_squares
 
     problem = Fit(read_samples(args.samples))
-    found = least_squares(problem.residuals, [0] * len(problem.start), loss="soft_l1", f_scale=0.05, max_nfev=15)
+    found = least_squares(problem.residuals, [0] * len(problem.start), loss="soft_l1", f_scale=0.15, max_nfev=15)
     values = iter(problem.costs(found.x))
     COSTS.write_text(CONSTANT.sub(lambda match: f"{match[1]}{next(values):.3g};", COSTS.read_text()))
 
@@ -149,6 +163,7 @@ def main() -> None:
         command.add_argument("out", type=Path, help="gets a line of JSON for each shape")
         command.add_argument("--shapes", type=int, default=200)
         command.add_argument("--candidates", type=int, default=24, help="the most to time for one shape")
+        command.add_argument("--suites", type=Path, nargs="+", default=[], help="also time these files' cases")
         command.set_defaults(run=measure)
     command = commands.add_parser("fit", help="rewrite csrc/plan/costs.h; needs SciPy, and no GPU")
     command.add_argument("samples", type=Path, nargs="+")

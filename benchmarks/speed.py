@@ -37,6 +37,9 @@ class Result:
     def ratio(self) -> float:
         return self.peer_us / self.ours_us
 
+    def teraflops(self, microseconds: float) -> float:
+        return 2e-6 * math.prod(self.shape) / microseconds
+
     def __str__(self) -> str:
         case = f"{self.group:8}{self.kind:16}{'x'.join(map(str, self.shape)):21}"
         if self.failure:
@@ -52,7 +55,7 @@ def read_rows(path: Path) -> list[dict[str, str]]:
 
 
 def measure(case: dict[str, str], batch_invariant: bool) -> Result:
-    result = Result(case["group"], case["kind"], Shape(*(int(case[key]) for key in Shape._fields)))
+    result = Result(case["group"], case["kind"], Shape.of(case))
     work = KINDS[result.kind](result.shape)
     sets = input_sets(work.make)
     ours = partial(work.ours, plan=case.get("plan") or None)
@@ -89,23 +92,40 @@ def measure_all(cases: list[dict[str, str]], batch_invariant: Container[str]) ->
 
 def write_results(path: Path, results: list[Result]) -> None:
     machine = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
-    path.write_text(json.dumps(machine | {"results": [asdict(result) for result in results]}))
+    path.write_text(json.dumps(machine | {"results": [asdict(result) for result in results]}) + "\n")
+
+
+def read_results(path: Path) -> tuple[str, list[Result]]:
+    """The GPU's name, and the results."""
+    stored = json.loads(path.read_text())
+    return stored["device"], [Result(**row | {"shape": Shape(*row["shape"])}) for row in stored["results"]]
+
+
+def mean_and_worst(results: list[Result]) -> tuple[float, float]:
+    ratios = [result.ratio for result in results]
+    return statistics.geometric_mean(ratios), min(ratios)
+
+
+def cost_of_invariance(results: list[Result]) -> float:
+    return statistics.geometric_mean(result.invariant_us / result.ours_us for result in results) - 1
+
+
+def of_group(results: list[Result], group: str) -> list[Result]:
+    return [result for result in results if result.group == group]
 
 
 def verdicts(results: list[Result]) -> Iterator[str]:
     """A line for each group. A wrong case fails its group."""
     for bar in read_rows(HERE / "targets.csv"):
-        group = [result for result in results if result.group == bar["group"]]
+        group = of_group(results, bar["group"])
         if failures := sum(bool(result.failure) for result in group):
             yield f"{bar['group']:8}SHORT {failures} of {len(group)} wrong"
         elif group:
-            ratios = [result.ratio for result in group]
-            mean, worst = statistics.geometric_mean(ratios), min(ratios)
+            mean, worst = mean_and_worst(group)
             holds = mean >= float(bar["geomean"]) and worst >= float(bar["worst"])
             line = f"geomean x{mean:.3f} (bar {bar['geomean']}), worst x{worst:.3f} (bar {bar['worst']})"
             if group[0].invariant_us:
-                cost = statistics.geometric_mean(result.invariant_us / result.ours_us for result in group)
-                line += f", batch_invariant costs {cost - 1:.1%}"
+                line += f", batch_invariant costs {cost_of_invariance(group):.1%}"
             yield f"{bar['group']:8}{'holds' if holds else 'SHORT'} {line}"
 
 

@@ -25,6 +25,10 @@ class Shape(NamedTuple):
     n: int
     k: int
 
+    @classmethod
+    def of(cls, case: dict[str, str]) -> "Shape":
+        return cls(*(int(case[size]) for size in cls._fields))
+
 
 @dataclass
 class Work:
@@ -136,13 +140,11 @@ class BlockMlp(Work):
     def arguments(self, *inputs: Tensor) -> dict[str, Any]:
         x, gate_up, scale_b = inputs[:3]
         a, scale_a = torch_gemm.quantize(x, FP8, "block")
-        return {"a": a, "b": gate_up, "scale_a": scale_a, "scale_b": scale_b} | self.options
-
-    def plan(self, *inputs: Tensor, **options: Any) -> str:
-        return super().plan(*inputs, block_quantized=True, **options)
+        return {"a": a, "b": gate_up, "scale_a": scale_a, "scale_b": scale_b, "block_quantized": True} | self.options
 
     def ours(self, *inputs: Tensor, **options: Any) -> Tensor:
-        hidden, scale_a = torch_gemm.gemm_quant(**self.arguments(*inputs), **options)
+        first = {name: value for name, value in self.arguments(*inputs).items() if name != "block_quantized"}
+        hidden, scale_a = torch_gemm.gemm_quant(**first, **options)
         down, scale_b = inputs[3:]
         return torch_gemm.gemm(hidden, down, scale_a=scale_a, scale_b=scale_b, scale_block=128, **options)
 
@@ -154,9 +156,10 @@ def fp8_block_mlp(shape: Shape) -> Work:
         return rand(outputs, inputs, dtype=FP8).T, scales(outputs // 128, inputs // 128, size=inputs**-0.5).T
 
     def linear(multiply: Function, x: Tensor, b: Tensor, scale_b: Tensor) -> Tensor:
-        blocks = x.float().unflatten(1, (-1, 128))
-        scale_a = blocks.abs().amax(2).clamp(min=1e-12) / 448
-        return multiply((blocks / scale_a[..., None]).flatten(1).to(FP8), b, scale_a.T.contiguous().T, scale_b)
+        blocks = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(1, (-1, 128))
+        scale_a = (blocks.abs().amax(2).clamp(min=1e-12) / 448).float()
+        a = (blocks / scale_a[..., None]).flatten(1).float().to(FP8)
+        return multiply(a, b, scale_a.T.contiguous().T, scale_b)
 
     def chain(multiply: Function, x: Tensor, *weights: Tensor) -> Tensor:
         gate, up = linear(multiply, x, *weights[:2]).chunk(2, -1)
@@ -165,7 +168,7 @@ def fp8_block_mlp(shape: Shape) -> Work:
     return BlockMlp(
         lambda: (rand(m, k), *weight(2 * n, k), *weight(k, n)),
         compiled(lambda *inputs: chain(partial(torch._scaled_mm, out_dtype=BF16), *inputs)),
-        partial(chain, block_product),
+        lambda x, *weights: chain(block_product, x.double(), *weights),
         1e-2,
         options={"scale_block": 128, "activation": "swiglu"},
         products=3,

@@ -10,11 +10,11 @@ from torch import Tensor
 
 import torch_gemm
 
-ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-DEVICE = "cuda" if ON_HOPPER else "cpu"
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
 # Llama-3-8B's sizes on a GPU, and an eighth of each on the CPU.
-HIDDEN, QKV, MLP = (4096, 6144, 14336) if ON_HOPPER else (512, 768, 1792)
-TOKENS = (16, 4096) if ON_HOPPER else (16, 128)
+HIDDEN, QKV, MLP = (4096, 6144, 14336) if ON_GPU else (512, 768, 1792)
+TOKENS = (16, 4096) if ON_GPU else (16, 128)
 LAYERS = {"qkv": (QKV, HIDDEN), "attention out": (HIDDEN, HIDDEN), "gate, up": (2 * MLP, HIDDEN), "down": (HIDDEN, MLP)}
 
 
@@ -29,7 +29,7 @@ def microseconds(call: Callable[[], Tensor]) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             call()
-        if ON_HOPPER:
+        if ON_GPU:
             torch.cuda.synchronize()
         rounds.append((time.perf_counter() - start) / calls * 1e6)
     return statistics.median(rounds)
@@ -83,16 +83,16 @@ def compile_for_hopper() -> None:
 
 
 def main() -> None:
-    if ON_HOPPER:
+    if ON_GPU:
         print(f"On {torch.cuda.get_device_name()}, in eager mode. Errors are relative to float64.\n")
     else:
-        print("No Hopper GPU: this runs the CPU implementation, which is there for testing and not for speed.\n")
+        print("No GPU: this runs the CPU implementation, which is there for testing and not for speed.\n")
     print(f"{'layer':20}{'tokens':>6}{'tgemm: error':>16}{'time':>12}{'PyTorch: error':>16}{'time':>12}")
     for tokens in TOKENS:
         for name, (n, k) in LAYERS.items():
             dense_layer(name, tokens, n, k)
     int8_layer(TOKENS[-1], MLP, HIDDEN)
-    if not ON_HOPPER:
+    if not ON_GPU:
         compile_for_hopper()
 
 

@@ -18,49 +18,43 @@ def whole(*shape, dtype=F32):
     return torch.randint(1, 3, shape).to(dtype)
 
 
-def layer(dtype, m=70, n=136, k=400):
-    return {"a": whole(m, k, dtype=dtype), "b": whole(n, k, dtype=dtype).t()}
-
-
-def calls():
+def calls(tma_stores):
+    """initcheck does not see a store by TMA, and reports each later read. An odd N keeps TMA from the output."""
     gemm = torch_gemm.gemm
-    terms = {"c": whole(70, 136), "bias": whole(136), "scale_a": whole(70), "out_dtype": F32}
+    n, wide = (136, 2056) if tma_stores else (137, 2057)
+
+    def layer(dtype, m=70, n=n, k=400):
+        return {"a": whole(m, k, dtype=dtype), "b": whole(n, k, dtype=dtype).t()}
+
+    terms = {"c": whole(70, n), "bias": whole(n), "scale_a": whole(70), "out_dtype": F32}
     for family, dtype in FAMILIES.items():
         yield gemm, layer(dtype) | terms | {"plan": f"{family}:tile=64x64", "split_k": 1}
     for plan in ("sm80:tile=16x32", "sm90:tile=64x64"):
         for mode in ("serial", "batched", "cluster"):
+            if not tma_stores and plan.startswith("sm90") and mode == "batched":
+                continue  # TMA always stores these parts
             yield gemm, layer(F16) | terms | {"plan": plan, "split_k": 3, "split_k_mode": mode}
     # Enough tiles that a block takes several, and enough steps to go round the ring.
     for plan in ("sm90:tile=128x128,teams=2", "sm90:tile=128x64,patch=2x2"):
-        yield gemm, layer(F16, 2200, 2056, 128) | {"bias": whole(2056), "plan": plan, "split_k": 1}
+        yield gemm, layer(F16, 2200, wide, 128) | {"bias": whole(wide), "plan": plan, "split_k": 1}
     yield gemm, layer(I8, 70, 131, 1301) | {"zero_a": whole(1, dtype=torch.int32), "split_k": 1}
     yield gemm, layer(torch.uint8) | {"a_format": "int4", "b_format": "int4", "out_format": "int4", "split_k": 1}
     yield gemm, {"a": whole(4, 70, 32, dtype=I8), "b": whole(4, 96, 32, dtype=I8), "interleave": 32, "split_k": 1}
     blocks = {"scale_a": whole(70, 11), "scale_b": whole(11, 2), "scale_block": 128, "split_k": 1}
-    for family in ("sm80", "sm90"):
-        yield torch_gemm.gemm_quant, layer(I8, k=1296) | blocks | {"plan": family}
+    for plan in ("sm80", "sm90:tile=64x128", "sm90:tile=128x128"):
+        yield torch_gemm.gemm_quant, layer(I8, k=1296) | blocks | {"plan": plan}
     for granularity in ("tensor", "row", "block", "tile"):
         yield torch_gemm.quantize, {"x": whole(130, 1100), "dtype": FP8, "granularity": granularity}
 
 
-def run_calls():
-    for op, arguments in calls():
+def run_calls(tool):
+    for op, arguments in calls(tma_stores=tool != "initcheck"):
         on_gpu = {name: value.cuda() if torch.is_tensor(value) else value for name, value in arguments.items()}
         torch.testing.assert_close(op(**on_gpu), op(**arguments), rtol=0, atol=0, check_device=False)
 
 
 def sanitize(tool):
-    command = [
-        "compute-sanitizer",
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "1",
-        sys.executable,
-        "-m",
-        __spec__.name,
-        "calls",
-    ]
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode=1", sys.executable, "-m", __spec__.name, tool]
     # Each tensor in an allocation of its own, so that its bounds are known.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     run = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -69,8 +63,8 @@ def sanitize(tool):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["calls"]:
-        run_calls()
+    if sys.argv[1:]:
+        run_calls(sys.argv[1])
     else:
         with ThreadPoolExecutor() as pool:
             sys.exit(any(list(pool.map(sanitize, TOOLS))))

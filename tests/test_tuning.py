@@ -1,5 +1,6 @@
 import json
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from support import BF16, E4M3, assert_same, check, each, finish, gemm, needs_gp
 
 import torch_gemm
 from torch_gemm import _tuning_file
+from torch_gemm._timing import race
 
 PROBLEM = "1x16x256x4096 sm90 bf16/k bf16/k bf16"
 ODD_PLAN = "sm90:tile=128x96,teams=1,patch=1x1,split_k=5,split_k_mode=serial"
@@ -109,3 +111,13 @@ def test_a_model_s_equal_layers_are_tuned_once(path):
     (tuned,) = torch_gemm.tune(model, x)
     assert json.loads(path.read_text())["gpus"] == {torch.cuda.get_device_name(): {tuned.problem: tuned.plan}}
     assert_same(model(x), before)
+
+
+@pytest.mark.gpu
+def test_racing_many_candidates_takes_the_memory_of_few():
+    size = 64 << 20
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    race({str(i): partial(torch.ones, size, dtype=torch.uint8, device="cuda") for i in range(24)}, [()], 1, 100)
+    assert torch.cuda.max_memory_reserved() - before < 4 * size

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
 from torch_gemm._ops import gemm
-from torch_gemm._plans import Plan, explain
+from torch_gemm._plans import Plan, arguments_by_name, explain
 from torch_gemm.nn import Linear
 
 _ops = torch.ops.tgemm
@@ -131,8 +131,7 @@ class _Recorder(TorchDispatchMode):
             return NotImplemented  # a DTensor comes back here as its local shard
         if op.namespace != "tgemm" or args[0].is_meta:
             return op(*args, **kwargs)
-        arguments = {parameter.name: value for parameter, value in zip(op._schema.arguments, args, strict=False)}
-        arguments |= kwargs
+        arguments = arguments_by_name(op, args, kwargs)
         described = tree_map_only(Tensor, lambda x: Operand(x.shape, x.stride(), x.dtype, x.device), arguments)
         results = op(**tree_map_only(Tensor, lambda x: x.to("meta"), arguments))
         if (key := (op, *described.items())) not in self.calls:

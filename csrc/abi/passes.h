@@ -33,7 +33,7 @@ struct RepackSpec {
   constexpr int thread_bytes() const { return lanes_across_rows ? 2 * kVectorBytes : kVectorBytes; }
 };
 
-struct RepackParams {
+struct RepackJob {
   View source;
   void* target;  // [matrices, rows, pieces * thread_bytes]
   BatchShape batch;
@@ -42,6 +42,12 @@ struct RepackParams {
   uint32_t columns;
   uint32_t pieces;  // in a row
   uint64_t threads;
+};
+
+// One launch can serve both operands.
+struct RepackParams {
+  RepackJob jobs[2];
+  uint32_t first_job_blocks;
 };
 
 // A block holds a segment of x in registers: up to kQuantizeHeld runs of kQuantizeRun elements a thread.

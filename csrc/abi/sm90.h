@@ -65,6 +65,16 @@ struct OperandMaps {
   TensorMap whole, edge;
 };
 
+// The first steps that the first wave of blocks will read of an operand: groups of lines, in pieces of kStepBytes.
+struct Head {
+  const uint8_t* data;
+  int64_t line_stride;
+  int64_t group_stride;
+  Divisor line_pieces;
+  Divisor group_lines;
+  uint32_t pieces;
+};
+
 struct OperandParams {
   uint32_t rows;          // M, or the N of one half
   BatchIndex batch_mask;  // all ones, or 0 along a dimension that the operand broadcasts
@@ -74,6 +84,7 @@ struct OperandParams {
 struct Sm90Params {
   OperandMaps a_maps, b_maps;
   TensorMap out_map;
+  Head heads[2];  // of b and a
   OperandParams a, b;
   uint32_t patch_row_ranks;  // a bit for each block in the first row of a patch
   uint32_t matrices;

@@ -7,6 +7,8 @@
 #include "kernels/atom/wgmma.cuh"
 #include "kernels/epilogue/strip.cuh"
 #include "kernels/epilogue/term_table.cuh"
+#include "kernels/mainloop/head_start.cuh"
+#include "kernels/mainloop/scale_loader.cuh"
 #include "kernels/mainloop/warp_specialised.cuh"
 #include "kernels/split_k/cluster.cuh"
 #include "kernels/split_k/serial.cuh"
@@ -17,6 +19,7 @@ template <GemmSpec kSpec, class Instruction>
 class Sm90Gemm {
  public:
   TGEMM_DEVICE static void run(const Sm90Params& params) {
+    prefetch_heads(params);
     const int warp = warp_index();
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters>();
@@ -25,7 +28,7 @@ class Sm90Gemm {
         load_terms(params);
       } else if (kSpec.block_scales.any() && warp == kConsumerWarps + kProducerWarps) {
         join_block(params);
-        load_block_scales<kSpec>(params.gemm);
+        if constexpr (kSpec.block_scales.any()) ScaleLoader<kSpec>::run(params.gemm);
       } else if (warp == kConsumerWarps) {
         produce<kSpec, true>(params);
       } else {

@@ -41,8 +41,8 @@ std::pair<int64_t, int64_t> Matrices::dimension(Slot slot, int64_t from_end) con
 at::Tensor Matrices::operator[](Slot slot) const {
   if (tensors_[slot] == nullptr) return {};
   const auto rank = static_cast<int64_t>(checked_.product.batch.size()) + (is_interleaved(slot) ? 3 : 2);
-  c10::DimVector sizes(rank);
-  c10::DimVector strides(rank);
+  std::vector<int64_t> sizes(rank);
+  std::vector<int64_t> strides(rank);
   for (int64_t i = 0; i < rank; ++i) std::tie(sizes[i], strides[i]) = dimension(slot, rank - 1 - i);
   return tensors_[slot]->as_strided(sizes, strides);
 }

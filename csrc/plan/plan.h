@@ -10,6 +10,7 @@
 namespace tgemm {
 
 constexpr int kMaxParts = 256;
+constexpr int kCacheLine = 128;
 
 // What the caller asked for. Whatever is empty or 0 is the planner's choice.
 struct Request {
@@ -37,6 +38,10 @@ struct Problem {
   int64_t k_bytes = 1;
   Family family = Family::simt;
   OperandSpec a, b;
+  // The largest power of two, up to a cache line, that each row of a and of b starts on.
+  uint8_t a_alignment = kCacheLine;
+  uint8_t b_alignment = kCacheLine;
+
   bool out_takes_tma = false;
   BlockScaleSpec block_scales;
   EpilogueSpec epilogue;

@@ -1,8 +1,9 @@
-// A product is bound by its busiest SM or by device memory (docs/architecture.md).
+// A product is bound by its busiest SM, device memory, L2 or the power limit (docs/architecture.md).
 #include "plan/time_model.h"
 
 #include <cmath>
 #include <initializer_list>
+#include <numeric>
 
 #include "abi/sm90.h"
 #include "plan/reuse.h"
@@ -11,6 +12,7 @@ namespace tgemm {
 namespace {
 
 constexpr double kCyclesPerMicrosecond = 1590;
+constexpr int kSector = 32;  // bytes
 
 // A maximum that grows as the others come near it: the norm of order 2^doublings.
 double soft_max(int doublings, std::initializer_list<double> values) {
@@ -43,23 +45,49 @@ class Model {
   }
 
   double time() const {
-    const double busiest_sm = kernel_.family == Family::sm90 ? sm90_cycles() : multistage_cycles();
-    return soft_max(2, {busiest_sm / kCyclesPerMicrosecond, device_memory()}) + costs_.launch +
+    const double busiest_sm = on_hopper() ? sm90_cycles() : multistage_cycles();
+    return soft_max(3, {busiest_sm / kCyclesPerMicrosecond, device_memory(), l2(), power()}) + costs_.launch +
            costs_.first_stage_per_row * loaded_rows() + (plan_.patch.blocks() > 1 ? costs_.patch_sync : 0) +
            meeting_of_parts();
   }
 
  private:
+  bool on_hopper() const { return kernel_.family == Family::sm90; }
   bool in_cluster() const { return kernel_.split == SplitMode::cluster; }
   double rows() const { return real(lesser<int64_t>(tile_.m, problem_.m)); }
   double columns() const { return real(lesser<int64_t>(tile_.n, problem_.n)); }
   double loaded_rows() const { return rows() + columns(); }
 
+  double row_cost(int alignment) const {
+    return 1 + (alignment < kCacheLine ? costs_.across_lines : 0) + (alignment < kSector ? costs_.across_sectors : 0);
+  }
+
+  // What a block takes from L2 in a step, weighed.
+  double l2_rows() const {
+    return rows() / plan_.patch.n * row_cost(problem_.a_alignment) +
+           columns() / plan_.patch.m * row_cost(problem_.b_alignment);
+  }
+  double l2_bytes() const { return blocks_ * steps_ * kStepBytes * l2_rows(); }
+  double l2() const {
+    return l2_bytes() * (on_hopper() ? 1 : costs_.multistage_l2_factor) / costs_.l2_bytes_per_microsecond;
+  }
+
+  double math_cycles() const {
+    return tile_.m * tile_.n / 32.0 * (bits_of(kernel_.a.type) == 8 ? costs_.byte_math : 1);
+  }
+
+  // Idle SMs lend their power to the others.
+  double power() const {
+    if (!on_hopper()) return 0;
+    const double useful = products() / (blocks_ / plan_.parts * tile_.m * tile_.n);
+    const double step = costs_.power_per_math * math_cycles() * useful + costs_.power_per_l2_row * l2_rows();
+    return step * steps_ * blocks_ / device_.multiprocessors() / kCyclesPerMicrosecond;
+  }
+
   double products() const { return real(problem_.matrices) * real(problem_.m) * real(problem_.n); }
   double out_bytes_per_product() const { return bits_of(problem_.epilogue.out) / 8.0 / problem_.epilogue.halves(); }
 
   double sm90_step_cycles() const {
-    const double math = tile_.m * tile_.n / 32.0 * (bits_of(kernel_.a.type) == 8 ? costs_.byte_math : 1);
     // Each wgmma reads its 64 rows of a and all of its b, a row a cycle.
     const int width = wgmma_columns(kernel_);
     const double pieces = 1.0 * tile_.n / width;
@@ -69,11 +97,30 @@ class Model {
                                   (kernel_.block_scales.any() ? costs_.block_scaling : 0);
     const double warpgroup = kernel_.promote ? row_blocks(tile_) * pieces * promoted_piece
                                              : costs_.issue + costs_.issue_per_column * tile_.n;
-    const double latency = costs_.load_latency / (kernel_.stages - 1);
-    const double from_l2 = rows() / plan_.patch.n + columns() / plan_.patch.m;
-    const double loads = costs_.load_per_row * (from_l2 + costs_.multicast_row * (loaded_rows() - from_l2));
-    return soft_max(3, {std::max(math, shared_reads), warpgroup, latency, loads}) +
-           costs_.per_shared_read * shared_reads + costs_.per_l2_row * from_l2;
+    const bool multicast = plan_.patch.blocks() > 1;
+    const double latency = (costs_.load_latency + (multicast ? costs_.multicast_latency : 0)) / (kernel_.stages - 1);
+    const auto misaligned = [&](double rows, int alignment, uint32_t sharers) {
+      return rows * (row_cost(alignment) - 1) *
+             (sharers > 1 ? costs_.per_misaligned_multicast : costs_.per_misaligned_load);
+    };
+    const double loads = costs_.load_per_row * loaded_rows() + (multicast ? costs_.per_multicast : 0) +
+                         misaligned(rows(), problem_.a_alignment, plan_.patch.n) +
+                         misaligned(columns(), problem_.b_alignment, plan_.patch.m);
+    return soft_max(3, {std::max(math_cycles(), shared_reads), warpgroup, latency, loads}) +
+           costs_.per_shared_read * shared_reads +
+           (costs_.per_l2_row + (tile_.teams - 1) * costs_.two_team_cost) * l2_rows() +
+           (plan_.patch.n > 1 ? costs_.sharing_a_cost * loaded_rows() : 0);
+  }
+
+  // Rows that leave in short or misaligned pieces touch more lines and sectors for the same bytes.
+  double store_cost() const {
+    if (!on_hopper()) return 1;
+    if (!kernel_.tma_store) return costs_.without_tma_factor;
+    const EpilogueSpec& epilogue = kernel_.epilogue;
+    const int64_t pitch = problem_.n / epilogue.halves() * bits_of(epilogue.out) / 8;
+    const double pieces = 1.0 * kCacheLine / panel_row_bytes(epilogue.out, kernel_.out_columns());
+    return (1 + costs_.narrow_panel_cost * (pieces - 1)) *
+           (1 + costs_.misaligned_out_cost * (row_cost(static_cast<int>(std::gcd(pitch, kCacheLine))) - 1));
   }
 
   double epilogue_cycles_per_element() const {
@@ -83,8 +130,7 @@ class Model {
     const double functions = (int{epilogue.activation > Activation::relu} + int{epilogue.quantize}) *
                              costs_.per_activation / epilogue.halves();
     const double arithmetic = functions + costs_.per_term * (epilogue.row_terms() + epilogue.column_terms());
-    return costs_.per_out_byte *
-               (out_bytes * (kernel_.tma_store ? 1 : costs_.without_tma_factor) + bytes_of(epilogue.c)) +
+    return costs_.per_out_byte * (out_bytes * store_cost() + bytes_of(epilogue.c)) +
            arithmetic * (tile_.team_warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
   }
 
@@ -96,26 +142,37 @@ class Model {
     return whole + real(reuse_.waves - 1) * each_further;
   }
 
-  // Counted from the instructions' rates, not fitted. The blocks on an SM share its units and hide each other's waits.
+  // The blocks on an SM share its units and hide each other's waits.
   double multistage_cycles() const {
     const double blocks = real(reuse_.waves);
     const double together = lesser<double>(blocks, device_.shared_bytes / MultistageMemory(kernel_).total);
-    const double idle_schedulers = greater(1.0, kWarpgroupWarps / (together * tile_.team_warps()));
-    const double math = tile_.m * tile_.n * cycles_per_sum(kernel_.family, kernel_.a.type) * idle_schedulers;
+    const double warps = together * tile_.team_warps() / kWarpgroupWarps;  // for each of the SM's four schedulers
+    const bool scalar = is_scalar(kernel_.family);
+    const double math = tile_.m * tile_.n * cycles_per_sum(kernel_.family, kernel_.a.type) *
+                        (scalar ? costs_.multistage_scalar_math : costs_.multistage_mma_math) *
+                        (greater(1.0, 1 / warps) + costs_.lone_block_cost / (warps * warps));
     const double fragment_rows = tile_.warps_m * tile_.warps_n * (tile_.warp_rows() + tile_.warp_columns());
     const double loads =
-        fragment_rows * (is_scalar(kernel_.family) ? 3 : 1) + costs_.load_per_row * (tile_.m + tile_.n);
-    const double latency = costs_.load_latency * kStepBytes / tile_.k_bytes / (kernel_.stages - 1) / together;
-    const double epilogue = costs_.epilogue / together + rows() * tile_.n * epilogue_cycles_per_element();
-    return blocks * (steps_ * soft_max(1, {math, loads, latency}) + epilogue);
+        (scalar ? costs_.multistage_scalar_loads : costs_.multistage_mma_loads) * (fragment_rows + tile_.m + tile_.n);
+    const double latency = costs_.multistage_latency * kStepBytes / tile_.k_bytes / (kernel_.stages - 1) / together;
+    const double epilogue = costs_.multistage_epilogue / together + rows() * tile_.n * epilogue_cycles_per_element();
+    return blocks *
+           (steps_ * soft_max(2, {math, loads, latency}) * (1 + costs_.per_slice * (tile_.slices - 1)) + epilogue);
   }
 
   double device_memory() const {
-    const auto cost = [&](int64_t rows, const OperandReuse& reuse) {
-      return real(rows) * (1 + (reuse.streamed ? 0 : costs_.shared_cost * (1 - 1 / real(reuse.readers))));
+    const auto cost = [&](int64_t rows, const OperandReuse& reuse, int alignment, bool crossed) {
+      const double rereading = (reuse.streamed ? 0 : costs_.shared_cost) + (crossed ? costs_.crossed_cost : 0);
+      return real(rows) *
+             (1 + costs_.straddling_cost * (row_cost(alignment) - 1) + rereading * (1 - 1 / real(reuse.readers)));
     };
-    const double read =
-        real(problem_.matrices) * (cost(problem_.m, reuse_.a) + cost(problem_.n, reuse_.b)) * real(problem_.k_bytes);
+    const double rows_read = cost(problem_.m, reuse_.a, problem_.a_alignment, plan_.patch.m > plan_.patch.n) +
+                             cost(problem_.n, reuse_.b, problem_.b_alignment, plan_.patch.n > plan_.patch.m);
+    const auto saturating = [](double value, double half) { return value / (value + half); };
+    const double drift = (on_hopper() ? costs_.drift_cost : costs_.multistage_drift_cost) *
+                         saturating(real(reuse_.waves - 1), costs_.drift_waves) *
+                         saturating(steps_ * kStepBytes, costs_.drift_bytes);
+    const double read = real(problem_.matrices) * real(problem_.k_bytes) * rows_read + drift * l2_bytes();
     // SMs reach memory in twos.
     const double twos = device_.multiprocessors() / 2.0;
     const double uneven = std::ceil(blocks_ / twos) * twos / blocks_ - 1;

@@ -1,9 +1,12 @@
 #include "runtime/gemm.h"
 
+#include <numeric>
+
 #include "plan/family.h"
 #include "runtime/launch.h"
 #include "runtime/passes.h"
 #include "runtime/plan_lookup.h"
+#include "runtime/repack.h"
 #include "runtime/tensor_map.h"
 
 namespace tgemm {
@@ -40,14 +43,11 @@ c10::DataPtr sum_columns_of_b(Stream& stream, Call& call) {
 void run_matrices(Stream& stream, Call call, const Request& request) {
   const int architecture = stream.gpu().facts().architecture;
   const Family family = family_of(call, request, architecture);
-  const auto readable = [&](Slot slot) {
-    return direct_layout(call, slot, family) ? c10::DataPtr() : repack_operand(stream, call, slot);
-  };
+  const std::array operands = repack_operands(stream, call, family);
   const auto as_float = [&](Slot slot, bool in_blocks) {
     return in_blocks && call.tensors[slot].type != Type::f32 ? widen_block_scales(stream, call, slot) : c10::DataPtr();
   };
-  const std::array copies{readable(kA), readable(kB), as_float(kScaleA, call.block_scales.a),
-                          as_float(kScaleB, call.block_scales.b)};
+  const std::array scales{as_float(kScaleA, call.block_scales.a), as_float(kScaleB, call.block_scales.b)};
   const bool needs_sums = call.epilogue.zero_a && call.tensors[kBSums].type == Type::none;
   const c10::DataPtr b_sums = needs_sums ? sum_columns_of_b(stream, call) : c10::DataPtr();
   run_plan(stream, call, plan_for(problem_of(call, request, architecture), stream.gpu()));
@@ -63,8 +63,12 @@ void run_epilogue_alone(Stream& stream, Call call) {
 
 Problem problem_of(const Call& call, const Request& request, int architecture) {
   const Family family = family_of(call, request, architecture);
-  const auto layout = [&](Slot slot) {
-    return direct_layout(call, slot, family).value_or(repacked_layout(call.tensors[slot].type, family));
+  const std::optional<OperandSpec> a = direct_layout(call, kA, family);
+  const std::optional<OperandSpec> b = direct_layout(call, kB, family);
+  // Only the pitch counts, so that a call's bits do not depend on where its tensors lie.
+  const auto alignment = [&](Slot slot, const std::optional<OperandSpec>& direct) {
+    const int64_t pitch = direct ? operand_lines(call, slot, direct->major).line_stride : 0;
+    return static_cast<uint8_t>(std::gcd(pitch * bytes_of(call.tensors[slot].type), kCacheLine));
   };
   const auto positive = [](int64_t size) { return std::max<int64_t>(size, 1); };
   return {.matrices = positive(call.matrices()),
@@ -72,8 +76,11 @@ Problem problem_of(const Call& call, const Request& request, int architecture) {
           .n = positive(call.n),
           .k_bytes = positive(call.k_bytes()),
           .family = family,
-          .a = layout(kA),
-          .b = layout(kB),
+          .a = a.value_or(repacked_layout(call.tensors[kA].type, family)),
+          .b = b.value_or(repacked_layout(call.tensors[kB].type, family)),
+          .a_alignment = alignment(kA, a),
+          .b_alignment = alignment(kB, b),
+
           .out_takes_tma = family == Family::sm90 && out_takes_tma(call),
           .block_scales = call.block_scales,
           .epilogue = call.epilogue,

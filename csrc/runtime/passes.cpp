@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "runtime/operands.h"
-
 namespace tgemm {
 namespace {
 
@@ -92,37 +90,6 @@ void run_reduce(Stream& stream, const Call& whole, int64_t part_stride) {
                         .quads = static_cast<uint32_t>(quads_of(call))};
     stream.launch(kernel, {ceil_div(quads_of(call), kReduceThreads), kReduceThreads}, &params);
   });
-}
-
-c10::DataPtr repack_operand(Stream& stream, Call& call, Slot slot) {
-  const Operand operand = operand_of(call, slot);
-  const Call own = call.along(slot);
-  Matrix& matrix = call.tensors[slot];
-  const int size = bytes_of(matrix.type);
-  const RepackSpec spec{static_cast<uint8_t>(size), operand.rows > 1 && operand.row_stride < operand.k_stride};
-
-  // Long rows start on a cache line, which TMA loads fastest.
-  const int64_t row_bytes =
-      round_up(call.k_bytes(), call.k_bytes() > 4L * kStepBytes ? kStepBytes : spec.thread_bytes());
-  const int64_t bytes = own.matrices() * operand.rows * row_bytes;
-  c10::DataPtr copy = Stream::workspace(bytes);
-  RepackParams params{.source = rows_of_k(own, slot),
-                      .target = copy.get(),
-                      .batch = own.batch_shape(),
-                      .run_stride = matrix.run_stride.value_or(kRunUnits * operand.k_stride),
-                      .rows = static_cast<uint32_t>(operand.rows),
-                      .columns = static_cast<uint32_t>(call.k_units()),
-                      .pieces = static_cast<uint32_t>(row_bytes / spec.thread_bytes()),
-                      .threads = static_cast<uint64_t>(bytes / spec.thread_bytes())};
-
-  stream.launch(stream.gpu().kernel(spec), {ceil_div(bytes / spec.thread_bytes(), kRepackThreads), kRepackThreads},
-                &params);
-
-  const int64_t pitch = row_bytes / size;
-  matrix = {reinterpret_cast<uintptr_t>(copy.get()), matrix.type, slot == kA ? pitch : 1, slot == kA ? 1 : pitch};
-  matrix.padded = true;
-  call.stack(slot, slot, operand.rows * pitch);
-  return copy;
 }
 
 // An epilogue over no partials at all copies its c.

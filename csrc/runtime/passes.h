@@ -9,9 +9,6 @@ namespace tgemm {
 // Slot kA holds the first of `whole.k` partials, which lie `part_stride` elements apart.
 void run_reduce(Stream& stream, const Call& whole, int64_t part_stride);
 
-// Points the slot at an aligned, K-major copy of its operand, and returns the copy.
-c10::DataPtr repack_operand(Stream& stream, Call& call, Slot slot);
-
 // Points the slot at a float32 copy of its block scales, and returns the copy.
 c10::DataPtr widen_block_scales(Stream& stream, Call& call, Slot slot);
 

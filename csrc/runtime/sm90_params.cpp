@@ -1,5 +1,6 @@
 #include "runtime/sm90_params.h"
 
+#include "runtime/head.h"
 #include "runtime/tensor_map.h"
 
 namespace tgemm {
@@ -38,6 +39,8 @@ Sm90Params sm90_params(const Call& call, const Plan& plan, const Reuse& reuse, c
   describe_operand(call, kA, spec.a.major, call.m, spec.tile.m, reuse.a.streamed, params.a_maps, params.a);
   describe_operand(call, kB, spec.b.major, gemm.epilogue.n, spec.out_columns(), reuse.b.streamed, params.b_maps,
                    params.b);
+  params.heads[0] = head_of(call, kB, plan, gemm.schedule);
+  params.heads[1] = head_of(call, kA, plan, gemm.schedule);
   if (spec.tma_store) {
     const int row_bytes = panel_row_bytes(spec.epilogue.out, spec.out_columns());
     params.out_map = spec.split == SplitMode::batched ? out_map(into_workspace(call, gemm.partials), row_bytes)

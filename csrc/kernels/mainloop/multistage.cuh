@@ -86,8 +86,8 @@ class Multistage {
     b_.start(offset + kABytes, share, shares);
     if constexpr (kSpec.block_scales.any()) {
       if (share > 0 || stage * kStageUnits >= k_units_) return;
-      scales_of(stage).template fill<kSpec.tile.team_threads(), kAsync>(
-          params_, tile_, first_step_ + stage * kStageUnits / kStepUnits, threadIdx.x);
+      const ScaleSource<kSpec, kSpec.tile.team_threads()> source(params_, tile_, threadIdx.x);
+      scales_of(stage).template fill<kAsync>(source, first_step_ + stage * kStageUnits / kStepUnits);
     }
   }
 

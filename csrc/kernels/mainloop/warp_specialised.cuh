@@ -49,25 +49,6 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
   }
 }
 
-// One warp adds each step's block scales to its stage.
-template <GemmSpec kSpec>
-TGEMM_DEVICE void load_block_scales(const GemmParams& params) {
-  Pipeline<kSpec> pipeline;
-  ptx::wait_for_previous_kernel();
-  for (const Work work : BlockWork(params.schedule)) {
-    const Place tile = place_of<kSpec>(params, work);
-#pragma unroll 1
-    for (uint32_t step = work.first_step; step < work.first_step + work.steps; ++step) {
-      const uint32_t barrier = pipeline.claim();
-      pipeline.scales().template fill<kWarpThreads, true>(params, tile, step, lane_index());
-      ptx::mbarrier_arrive_after_copies(barrier);
-      pipeline.advance();
-    }
-  }
-  ptx::commit_copies();
-  ptx::wait_for_copies<0>();
-}
-
 // One warpgroup's side of the ring.
 template <GemmSpec kSpec, class Atom>
 class Multiplier {
@@ -158,26 +139,29 @@ class Multiplier {
 
   // One instruction's worth of a block's columns.
   TGEMM_DEVICE void promote_piece(float (&sums)[kSpec.tile.n / 2], int block, int first_column, bool last) {
-    typename Atom::Fragment partial;
-    ptx::wgmma_fence();
-    Atom::start_step(partial, a_block(block), pipeline_.b_tile() + first_column * kStepBytes, false);
-    ptx::wgmma_commit();
-
-    // The weights are read while the instruction runs. Scales by column are too many for that.
     constexpr int kSegment = ScaleTable<kSpec>::kSegment;
     constexpr bool kByColumn = kSegment == 1;
     constexpr int kSegments = kByColumn ? 1 : ceil_div(Atom::kColumns, kSegment);
     const ScaleTable<kSpec> scales = pipeline_.scales();
+    // Once the instruction has started, a read of shared memory queues behind its operands.
+    float of_rows[2];
+    float of_segments[kSegments];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) of_rows[i] = scales.of_row(first_row_ + block * kWgmmaRows + fragment_row(0, i));
+#pragma unroll
+    for (int i = 0; i < kSegments; ++i) of_segments[i] = kByColumn ? 1 : scales.of_column(first_column + i * kSegment);
+
+    typename Atom::Fragment partial;
+    ptx::wgmma_fence();
+    Atom::start_step(partial, a_block(block), pipeline_.b_tile() + first_column * kStepBytes, false);
+    ptx::wgmma_commit();
     float weights[2][kSegments];
 #pragma unroll
-    for (int i = 0; i < 2 * kSegments; ++i) {
-      const float of_row = scales.of_row(first_row_ + block * kWgmmaRows + fragment_row(0, i % 2));
-      weights[i % 2][i / 2] = kByColumn ? of_row : of_row * scales.of_column(first_column + i / 2 * kSegment);
-    }
+    for (int i = 0; i < 2 * kSegments; ++i) weights[i % 2][i / 2] = of_rows[i % 2] * of_segments[i / 2];
     if constexpr (kSpec.block_scales.any()) ptx::pin(weights);
     ptx::wgmma_wait<0>();
     ptx::pin(partial);
-    if (last && !kByColumn) pipeline_.release(pipeline_.stage(), patch_blocks_);
+    if (last && !kByColumn) release_stage();
 
 #pragma unroll
     for (int i = 0; i < Atom::kRegisters; ++i) {
@@ -188,10 +172,12 @@ class Multiplier {
       sum = fma(static_cast<float>(partial[i]), weight, sum);
     }
     ptx::pin(sums);
-    if (last && kByColumn) {
-      __syncwarp();
-      pipeline_.release(pipeline_.stage(), patch_blocks_);
-    }
+    if (last && kByColumn) release_stage();
+  }
+
+  TGEMM_DEVICE void release_stage() const {
+    if constexpr (kSpec.block_scales.any()) __syncwarp();  // every lane has read its scales
+    pipeline_.release(pipeline_.stage(), patch_blocks_);
   }
 
   Pipeline<kSpec> pipeline_;

@@ -3,6 +3,7 @@
 
 #include "kernels/device.cuh"
 
+// NOLINTBEGIN(readability-non-const-parameter): it does not see what asm writes
 namespace tgemm::ptx {
 
 // A type is part of an instruction's name. This emits the one for kA and kB, which are each `type` or else its sibling.
@@ -150,3 +151,4 @@ TGEMM_DEVICE void wmma_store(const float* sums, uint32_t address, int stride) { 
 TGEMM_DEVICE void wmma_store(const int32_t* sums, uint32_t address, int stride) { TGEMM_WMMA_STORE("r", "s32"); }
 
 }  // namespace tgemm::ptx
+// NOLINTEND(readability-non-const-parameter)
