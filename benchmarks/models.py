@@ -62,7 +62,8 @@ CASES = {
 def new_model(case: Case) -> Any:
     """Without an output head."""
     config = transformers.AutoConfig.for_model(case.model, **LLAMA_3_8B if case.model == "llama" else {})
-    model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation=case.attention)
+    models: Any = transformers.AutoModel
+    model = models.from_config(config, dtype=torch.bfloat16, attn_implementation=case.attention)
     return model.eval()
 
 

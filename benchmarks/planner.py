@@ -18,7 +18,7 @@ from tqdm import tqdm
 from benchmarks.speed import read_rows
 from benchmarks.workloads import KINDS, Shape
 from torch_gemm._plans import Arguments, candidates
-from torch_gemm._timing import input_sets, race
+from torch_gemm._timing import Inputs, input_sets, race
 from torch_gemm._tune import contenders_for
 from torch_gemm._tuning_file import use_plans
 
@@ -66,7 +66,7 @@ def time_candidates(sample: Sample, most: int, with_final: bool) -> None:
     work = KINDS[sample.kind](sample.shape)
     sets = input_sets(work.make)
     arguments = work.arguments(*sets[0])
-    operands = [(call["a"], call["b"]) for call in itertools.starmap(work.arguments, sets)]
+    operands: list[Inputs] = [(call["a"], call["b"]) for call in itertools.starmap(work.arguments, sets)]
     _, modelled = candidates(arguments)
     sample.choice = next(iter(modelled))
     plans = [plan for plan, time in modelled.items() if time < HOPELESS * modelled[sample.choice]][:most]

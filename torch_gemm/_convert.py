@@ -53,7 +53,7 @@ def convert(
         conversion.swap(next(iter(conversion.precisions)))
     for mlp, first in zip(mlps, firsts, strict=True):
         _link(mlp, first)
-    model.register_load_state_dict_pre_hook(rehearse_loading)
+    model.register_load_state_dict_pre_hook(rehearse_loading)  # type: ignore[no-untyped-call]
     return model
 
 

@@ -27,7 +27,7 @@ class FusedMlp(_checkpoints.Loading):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle finds a class by its name, and this one was made at run time.
-        return _new_fused, (type(self).__bases__[1],), self.__getstate__()
+        return _new_fused, (type(self).__bases__[1],), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """A published checkpoint has gate and up as two layers."""
@@ -44,7 +44,8 @@ class FusedMlp(_checkpoints.Loading):
 
 def replace_forward(module: Module, steps: tuple[str, ...], gate_and_up: tuple[str, str] | None) -> None:
     """From now on the module calls these children, one after another."""
-    module.__class__ = _fused_class(type(module))
+    original: type = type(module)
+    module.__class__ = _fused_class(original)
     vars(module).update(_steps=steps, _gate_and_up=gate_and_up)
 
 

@@ -90,7 +90,8 @@ def _trace(owner: Module, method: str) -> fx.Graph | None:
     tracer = fx.proxy.GraphAppendingTracer(fx.Graph())
 
     def record(name: str, *arguments: Any, **options: Any) -> fx.Proxy:
-        return tracer.create_proxy("call_module", name, arguments, options)
+        result: fx.Proxy = tracer.create_proxy("call_module", name, arguments, options)
+        return result
 
     def stand_in(module: Module, prefix: str) -> Any:
         twin: Any = copy.copy(module)
@@ -148,7 +149,7 @@ class _Search:
             self.owner,
             str(first.target),
             activation,
-            up and str(up.target),
+            str(up.target) if up else None,
             str(second.target) if second and feeds_layer else None,
             tuple(str(node.target) for node in absorbed),
             tuple(str(node.target) for node in dropouts if feeds_layer),
@@ -209,12 +210,12 @@ class _Search:
 def _used_elsewhere(model: Module, path: str, mlp: Mlp) -> bool:
     """Whether another method, or a module further up, may reach a part whose result would change."""
     names = {name.split(".")[0] for name in (mlp.first, mlp.up, *mlp.absorbed, *mlp.dropouts) if name}
-    own_reads = reads_of(type(mlp.owner))
+    own_reads = reads_of(mlp.owner)
     if any(len({read.method for read in own_reads if read[1:3] == ("self", name)}) > 1 for name in names):
         return True
     sliceable = isinstance(mlp.owner, torch.nn.Sequential)
     return any(
         read.attribute == down[-1] and (read.then in names or (sliceable and not read.called))
         for module, down in ancestors(model, path)
-        for read in reads_of(type(module))
+        for read in reads_of(module)
     )

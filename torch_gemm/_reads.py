@@ -25,8 +25,13 @@ class Read(NamedTuple):
     then: str | None  # the attribute that is read from the result
 
 
+def reads_of(module: object) -> tuple[Read, ...]:
+    kind: type = type(module)
+    return _reads_of_class(kind)
+
+
 @cache
-def reads_of(kind: type) -> tuple[Read, ...]:
+def _reads_of_class(kind: type) -> tuple[Read, ...]:
     """Base classes count up to the last one that has a `forward`. Those beyond hold a framework's services."""
     bases = [base for base in kind.__mro__ if base is not torch.nn.Module]
     count = max((i + 1 for i, base in enumerate(bases) if "forward" in vars(base)), default=0)
@@ -76,7 +81,7 @@ def weight_reader(model: torch.nn.Module, path: str) -> str | None:
     for depth, (module, names) in enumerate(above):
         # `layer.weight` on a variable may be that of any child, or of any element of a container.
         within_reach = all(isinstance(between, containers) for between, _ in above[depth + 1 :])
-        for read in reads_of(type(module)):
+        for read in reads_of(module):
             if read.attribute != "weight" or read.then == "device":
                 continue
             if read.owner == names[-1] or (read.owner is None and within_reach):

@@ -63,7 +63,7 @@ def tune(what: Tensor | Callable[..., object], /, *inputs: Any, **options: Any) 
 def contenders_for(arguments: Arguments, plans: list[str]) -> dict[str, Contender]:
     """For each plan, the call as a function of `a` and `b`, compiled."""
     rest = {name: value for name, value in arguments.items() if name not in ("a", "b", "block_quantized")}
-    op = gemm_quant if arguments.get("block_quantized") else gemm
+    op: Contender = gemm_quant if arguments.get("block_quantized") else gemm
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda plan: _ops._compile(**arguments | {"plan": plan}), plans))
     return {plan: partial(op, **rest | {"plan": plan}) for plan in plans}
@@ -97,7 +97,7 @@ class _Recorder(TorchDispatchMode):
     """Notes one call for each problem."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: dict[tuple[str, str], Arguments] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -122,7 +122,7 @@ class _Recorder(TorchDispatchMode):
     """Notes the calls of our ops, and answers them with zeros so that nothing compiles yet."""
 
     def __init__(self, max_tokens: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.max_tokens = max_tokens
         self.calls: dict[tuple[Any, ...], Call] = {}
 

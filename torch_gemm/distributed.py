@@ -18,7 +18,7 @@ class ColwiseParallel(parallel.ColwiseParallel):
 
     def _partition_linear_fn(self, name: str, module: Module, device_mesh: DeviceMesh) -> None:
         if not isinstance(module, Linear):
-            super()._partition_linear_fn(name, module, device_mesh)
+            super()._partition_linear_fn(name, module, device_mesh)  # type: ignore[no-untyped-call]
             return
         tensors = {"weight": module.weight, "bias": module.bias, "weight_scale": module.weight_scale}
         if module.weight_scale is not None and module.out_features % (BLOCK * device_mesh.size()):
@@ -37,7 +37,7 @@ class RowwiseParallel(parallel.RowwiseParallel):
 
     def _partition_linear_fn(self, name: str, module: Module, device_mesh: DeviceMesh) -> None:
         if not isinstance(module, Linear):
-            super()._partition_linear_fn(name, module, device_mesh)
+            super()._partition_linear_fn(name, module, device_mesh)  # type: ignore[no-untyped-call]
             return
         _distribute(module, "weight", module.weight, device_mesh, Shard(int(not module.transposed)), self.src_data_rank)
         scale = module.weight_scale

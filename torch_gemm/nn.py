@@ -89,7 +89,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         bias: Any = layer.bias
         if not weight.is_floating_point() or weight.element_size() == 1:
             raise ValueError(f"tgemm: the weight is {weight.dtype}, expected 16 bits or more. Use from_quantized")
-        options = {"dtype": weight.dtype, "activation": activation, "batch_invariant": batch_invariant}
+        options: dict[str, Any] = {"dtype": weight.dtype, "activation": activation, "batch_invariant": batch_invariant}
         if precision is None:
             return cls._of(weight, None, bias, transposed=is_conv1d(layer), **options).train(layer.training)
         values, scale = _weights.quantize_weight(weight.t() if is_conv1d(layer) else weight, precision)
@@ -118,7 +118,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
                 f"tgemm: beside weight and bias there are {sorted(tensors)}, expected weight_scale or weight_scale_inv"
             )
         scale = tensors["weight_scale"]
-        options = {"dtype": dtype, "activation": activation, "batch_invariant": batch_invariant}
+        options: dict[str, Any] = {"dtype": dtype, "activation": activation, "batch_invariant": batch_invariant}
         return cls._of(weight, scale, bias, precision=_weights.precision_of(weight, scale), **options)
 
     @classmethod
@@ -193,7 +193,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
             return self._multiply(input, *tensors)
         # ColwiseParallel keeps a gated layer's tensors as [gate or up, row, ...], so each rank has a gated layer.
         x: Any = input
-        local = [tensor if tensor is None else tensor.to_local().flatten(0, 1) for tensor in tensors]
+        local: list[Any] = [tensor if tensor is None else tensor.to_local().flatten(0, 1) for tensor in tensors]
         result = self._multiply(local_shard(x, [Replicate()]), *local)
         return from_shard(result, x, [Shard(x.dim() - 1)], (*x.shape[:-1], self.out_features))
 
@@ -277,7 +277,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
             keep = sample.dtype != tensor.dtype and any(tensor is other for other in fixed)
             return tensor.to(sample.device) if keep else fn(tensor)
 
-        super()._apply(keeping_fixed_types, recurse)
+        super()._apply(keeping_fixed_types, recurse)  # type: ignore[no-untyped-call]
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=device)).dtype
         return self
 

@@ -80,7 +80,6 @@ Problem problem_of(const Call& call, const Request& request, int architecture) {
           .b = b.value_or(repacked_layout(call.tensors[kB].type, family)),
           .a_alignment = alignment(kA, a),
           .b_alignment = alignment(kB, b),
-
           .out_takes_tma = family == Family::sm90 && out_takes_tma(call),
           .block_scales = call.block_scales,
           .epilogue = call.epilogue,
