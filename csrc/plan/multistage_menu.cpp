@@ -56,6 +56,11 @@ std::optional<GemmSpec> multistage_kernel(GemmSpec draft, const Problem& problem
   if (tile.thread_sums() > most_sums && tile.team_warps() < kMostWarps) tile.warps_n *= 2;
   if (tile.thread_sums() > most_sums) return std::nullopt;
 
+  // A long chain of float32 sums loses more bits than cuBLAS does, which splits a small output's K finely. Small tiles
+  // have the registers to sum each step apart. That changes the order of the sum too.
+  const bool exact_float = draft.family == Family::simt && draft.a.type == Type::f32;
+  if (exact_float && tile.thread_sums() <= 64 && !problem.request.batch_invariant) draft.promote = true;
+
   // Where registers leave room for two blocks on an SM, shared memory should too.
   const int share = tile.team_warps() < kMostWarps ? device.shared_bytes / 2 : device.shared_bytes;
   const bool asynchronous = copies_asynchronously(draft.family, device.architecture);

@@ -25,6 +25,9 @@ double soft_max(int doublings, std::initializer_list<double> values) {
   return sum;
 }
 
+// Rises from 0 towards 1.
+double saturating(double value, double half_way) { return value / (value + half_way); }
+
 double real(int64_t count) { return static_cast<double>(count); }
 
 // Roughly what an SM of the family's own generation takes for one sum over one step.
@@ -106,10 +109,17 @@ class Model {
     const double loads = costs_.load_per_row * loaded_rows() + (multicast ? costs_.per_multicast : 0) +
                          misaligned(rows(), problem_.a_alignment, plan_.patch.n) +
                          misaligned(columns(), problem_.b_alignment, plan_.patch.m);
-    return soft_max(3, {std::max(math_cycles(), shared_reads), warpgroup, latency, loads}) +
-           costs_.per_shared_read * shared_reads +
-           (costs_.per_l2_row + (tile_.teams - 1) * costs_.two_team_cost) * l2_rows() +
-           (plan_.patch.n > 1 ? costs_.sharing_a_cost * loaded_rows() : 0);
+    const double l2_row = costs_.per_l2_row + (tile_.teams - 1) * costs_.two_team_cost +
+                          costs_.per_l2_row_over_waves * saturating(real(reuse_.waves - 1), 2);
+    return (soft_max(3, {std::max(math_cycles(), shared_reads), warpgroup, latency, loads}) +
+            costs_.per_shared_read * shared_reads + l2_row * l2_rows()) *
+           sharing_factor();
+  }
+
+  double sharing_factor() const {
+    const double of_a = costs_.sharing_a_cost + costs_.misaligned_sharing_a_cost * (problem_.a_alignment < kCacheLine);
+    const double of_b = costs_.misaligned_sharing_b_cost * (problem_.b_alignment < kCacheLine);
+    return 1 + (plan_.patch.n > 1 ? of_a : 0) + (plan_.patch.m > 1 ? of_b : 0);
   }
 
   // Rows that leave in short or misaligned pieces touch more lines and sectors for the same bytes.
@@ -150,13 +160,15 @@ class Model {
     const bool scalar = is_scalar(kernel_.family);
     const double math = tile_.m * tile_.n * cycles_per_sum(kernel_.family, kernel_.a.type) *
                         (scalar ? costs_.multistage_scalar_math : costs_.multistage_mma_math) *
+                        (scalar && kernel_.promote ? 1 + 2.0 / kernel_.step_units() : 1) *
                         (greater(1.0, 1 / warps) + costs_.lone_block_cost / (warps * warps));
     const double fragment_rows = tile_.warps_m * tile_.warps_n * (tile_.warp_rows() + tile_.warp_columns());
     const double loads =
         (scalar ? costs_.multistage_scalar_loads : costs_.multistage_mma_loads) * (fragment_rows + tile_.m + tile_.n);
     const double latency = costs_.multistage_latency * kStepBytes / tile_.k_bytes / (kernel_.stages - 1) / together;
     const double epilogue = costs_.multistage_epilogue / together + rows() * tile_.n * epilogue_cycles_per_element();
-    return blocks *
+    const double empty_places = std::ceil(blocks / together) * together - blocks;
+    return (blocks + costs_.last_round_cost * empty_places) *
            (steps_ * soft_max(2, {math, loads, latency}) * (1 + costs_.per_slice * (tile_.slices - 1)) + epilogue);
   }
 
@@ -168,16 +180,20 @@ class Model {
     };
     const double rows_read = cost(problem_.m, reuse_.a, problem_.a_alignment, plan_.patch.m > plan_.patch.n) +
                              cost(problem_.n, reuse_.b, problem_.b_alignment, plan_.patch.n > plan_.patch.m);
-    const auto saturating = [](double value, double half) { return value / (value + half); };
     const double drift = (on_hopper() ? costs_.drift_cost : costs_.multistage_drift_cost) *
                          saturating(real(reuse_.waves - 1), costs_.drift_waves) *
                          saturating(steps_ * kStepBytes, costs_.drift_bytes);
-    const double read = real(problem_.matrices) * real(problem_.k_bytes) * rows_read + drift * l2_bytes();
+    const double row_bytes = real(problem_.matrices) * real(problem_.k_bytes);
+    const double reread = greater(0.0, l2_bytes() - row_bytes * real(problem_.m + problem_.n));
+    const double read = row_bytes * rows_read + drift * reread;
     // SMs reach memory in twos.
     const double twos = device_.multiprocessors() / 2.0;
     const double uneven = std::ceil(blocks_ / twos) * twos / blocks_ - 1;
-    return (read + costs_.out_byte_weight * products() * out_bytes_per_product()) / costs_.bytes_per_microsecond *
-           (1 + costs_.uneven_cost * uneven);
+    const double written = (costs_.out_byte_weight + costs_.scattered_out_cost * (store_cost() - 1)) * products() *
+                           out_bytes_per_product();
+    return (read + written) / costs_.bytes_per_microsecond *
+           (1 + costs_.uneven_cost * uneven + costs_.few_stages_cost / kernel_.stages +
+            (plan_.patch.n == 1 && reuse_.waves > 1 ? costs_.unpaired_cost : 0));
   }
 
   double meeting_of_parts() const {

@@ -13,8 +13,8 @@ TGEMM_DEVICE int strip_row(int team_warp, int block) {
   return (team_warp / kWarpgroupWarps * kBlocks + block) * kWgmmaRows + team_warp % kWarpgroupWarps * kStripRows;
 }
 
-// Writes those of a Hopper warp's partial sums that lie inside the output. Element (row, column) of a half goes to
-// target[row * row_stride + half * half_stride + column].
+// Writes those of a Hopper warp's partial sums whose quad starts inside the output, as they are read in whole quads.
+// Element (row, column) of a half goes to target[row * row_stride + half * half_stride + column].
 template <GemmSpec kSpec, class Accumulator, class Stride>
 TGEMM_DEVICE void write_strips(const Accumulator& sums, const EpilogueParams& params, const Place& tile, int team_warp,
                                Sum<kSpec.epilogue>* target, Stride row_stride, Stride half_stride) {
@@ -31,7 +31,7 @@ TGEMM_DEVICE void write_strips(const Accumulator& sums, const EpilogueParams& pa
       const int column = fragment_column(lane_index(), group % kGroups);
       const Pair pair{
           {sums[i / 2][fragment_register(group, i % 2, 0)], sums[i / 2][fragment_register(group, i % 2, 1)]}};
-      if (tile.column + column < params.n) {
+      if (tile.column + column / kQuad * kQuad < params.n) {
         *reinterpret_cast<Pair*>(target + row * row_stride + group / kGroups * half_stride + column) = pair;
       }
     }
