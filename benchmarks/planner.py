@@ -32,7 +32,7 @@ SHARES |= {"tf32": 1, "fp32": 1, "fp64": 1}
 HOPELESS = 2
 
 # In the fit, a bad choice counts this many times as much as a bad estimate.
-REGRET_WEIGHT = 12
+REGRET_WEIGHT = 8
 
 
 @dataclass
@@ -149,7 +149,7 @@ def fit(args: argparse.Namespace) -> None:
     from scipy.optimize import least_squares
 
     problem = Fit(read_samples(args.samples))
-    found = least_squares(problem.residuals, [0] * len(problem.start), max_nfev=15)
+    found = least_squares(problem.residuals, [0] * len(problem.start), max_nfev=10)
     values = iter(problem.costs(found.x))
     COSTS.write_text(CONSTANT.sub(lambda match: f"{match[1]}{next(values):.3g};", COSTS.read_text()))
 

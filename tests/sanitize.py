@@ -18,9 +18,10 @@ def whole(*shape, dtype=F32):
     return torch.randint(1, 3, shape).to(dtype)
 
 
-def calls(tma_stores):
-    """initcheck does not see a store by TMA, and reports each later read. An odd N keeps TMA from the output."""
+def calls(tool):
     gemm = torch_gemm.gemm
+    # initcheck does not see a store by TMA, and reports each later read. An odd N keeps TMA from the output.
+    tma_stores = tool != "initcheck"
     n, wide = (136, 2056) if tma_stores else (137, 2057)
 
     def layer(dtype, m=70, n=n, k=400):
@@ -40,15 +41,17 @@ def calls(tma_stores):
     yield gemm, layer(I8, 70, 131, 1301) | {"zero_a": whole(1, dtype=torch.int32), "split_k": 1}
     yield gemm, layer(torch.uint8) | {"a_format": "int4", "b_format": "int4", "out_format": "int4", "split_k": 1}
     yield gemm, {"a": whole(4, 70, 32, dtype=I8), "b": whole(4, 96, 32, dtype=I8), "interleave": 32, "split_k": 1}
-    blocks = {"scale_a": whole(70, 11), "scale_b": whole(11, 2), "scale_block": 128, "split_k": 1}
-    for plan in ("sm80", "sm90:tile=64x128", "sm90:tile=128x128"):
-        yield torch_gemm.gemm_quant, layer(I8, k=1296) | blocks | {"plan": plan}
+    for plan, steps in [("sm80", 11), ("sm90:tile=64x128", 3), ("sm90:tile=64x128", 11), ("sm90:tile=128x128", 11)]:
+        if tool == "racecheck" and plan.startswith("sm90") and steps > 3:
+            continue  # it does not follow one lane that arrives at a barrier for its whole warp
+        blocks = {"scale_a": whole(70, steps), "scale_b": whole(steps, 2), "scale_block": 128, "split_k": 1}
+        yield torch_gemm.gemm_quant, layer(I8, k=128 * steps - 112) | blocks | {"plan": plan}
     for granularity in ("tensor", "row", "block", "tile"):
         yield torch_gemm.quantize, {"x": whole(130, 1100), "dtype": FP8, "granularity": granularity}
 
 
 def run_calls(tool):
-    for op, arguments in calls(tma_stores=tool != "initcheck"):
+    for op, arguments in calls(tool):
         on_gpu = {name: value.cuda() if torch.is_tensor(value) else value for name, value in arguments.items()}
         torch.testing.assert_close(op(**on_gpu), op(**arguments), rtol=0, atol=0, check_device=False)
 

@@ -90,7 +90,7 @@ class Pipeline {
   TGEMM_DEVICE static void release(uint32_t stage, uint32_t patch_blocks) {
     const uint32_t barrier = Barrier::stage_empty(stage);
     const uint32_t lane = lane_index();
-    if (kSpec.split == SplitMode::cluster || (kSpec.block_scales.any() && patch_blocks == 1)) {
+    if constexpr (kSpec.split == SplitMode::cluster) {
       if (lane == 0) ptx::mbarrier_arrive(barrier);
     } else if (lane < patch_blocks) {
       ptx::mbarrier_arrive_in_cluster(ptx::cluster_address(barrier, lane));
