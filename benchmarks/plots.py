@@ -28,9 +28,9 @@ def speed_against_m(device: str, results: list[Result]) -> Figure:
         axes.plot(places, ours, "o-", color=OURS, ms=3, label="tgemm")
         for place, speed, result in zip(places, ours, own, strict=True):
             label = f"{result.ratio:.2f}"
-            axes.annotate(label, (place, speed), (-3, 6), textcoords="offset points", ha="center", size=7, color=OURS)
+            axes.annotate(label, (place, speed), (-7, 6), textcoords="offset points", ha="center", size=7, color=OURS)
         axes.set_xticks(places, [str(result.shape.m) for result in own], size=7)
-        axes.set(title=title, xlabel="M", ylim=(0, 1.15 * max(ours)))
+        axes.set(title=title, xlabel="M", xlim=(-1, len(own) - 0.5), ylim=(0, 1.15 * max(ours)))
         axes.legend(loc="lower right", fontsize=7, frameon=False)
     figure.axes[0].set_ylabel("tera-operations a second")
     return figure

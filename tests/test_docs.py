@@ -1,16 +1,43 @@
 import re
 from pathlib import Path
 
-import pytest
+from support import each, finish, start_python
+
+from benchmarks import scoreboard
+from benchmarks.speed import read_results
+from benchmarks.tables import with_tables
 
 ROOT = Path(__file__).parents[1]
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
+    for path in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md"])
-def test_the_examples_run(page, capsys):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
-        for shown in re.findall(r"print\(plan\)  # (.*)", example):
-            assert shown in capsys.readouterr().out
+@each("page", [page for page, text in PAGES.items() if "```python" in text])
+def test_the_examples_run(page, tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+    code = f"for example in {examples!r}: exec(example, {{}})"
+    output, _ = finish(start_python(code, TGEMM_TUNING_FILE=str(tmp_path / "tuning.json")))
+    assert all(shown in output for shown in re.findall(r"print\(plan\)  # (.*)", PAGES[page]))
+
+
+@each("page", PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (ROOT / page).parent / (path or Path(page).name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace("`", "").replace(" ", "-") for heading in headings]
+
+
+@each("page", ["README.md", "docs/performance.md"])
+def test_the_tables_show_the_results_file(page):
+    assert "<!-- table" in PAGES[page]
+    assert with_tables(PAGES[page], read_results(scoreboard.RESULTS)[1]) == PAGES[page]
+
+
+def test_the_plots_can_be_drawn(tmp_path):
+    scoreboard.draw_plots(tmp_path, *read_results(scoreboard.RESULTS))
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(path.name for path in ROOT.glob("docs/*.svg"))
