@@ -92,7 +92,7 @@ def test_a_family_holds_the_instructions_that_it_is_named_for(kind, tmp_path):
 
 
 @each("case", [("simt", "f32", 86), ("sm75", "f16", 75), ("sm80", "int8", 80), ("sm80", "f64", 80)])
-@each("tile", MULTISTAGE_TILES[1:])
+@each("tile", MULTISTAGE_TILES)
 def test_every_tile(case, tile):
     compiled(*case, tile, c=meta(SIZE, SIZE), activation="swiglu", out_dtype=E4M3)
 

@@ -39,7 +39,6 @@ std::vector<std::string> options_for(int architecture, Output output) {
                                    "--ptxas-options=--verbose"};
   // NVRTC's own cache would start the driver, and return a cubin without its log.
   if (nvrtc_version() >= 1209) options.emplace_back("--no-cache");
-  if (architecture < 75 && nvrtc_version() >= 1208) options.emplace_back("--Wno-deprecated-gpu-targets");
   return options;
 }
 

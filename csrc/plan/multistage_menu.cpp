@@ -38,6 +38,11 @@ int most_thread_sums(const GemmSpec& kernel) {
   return kernel.promote || operand == Type::f64 || narrow_copies || on_tensor_cores_of_volta ? 64 : 128;
 }
 
+// A gated float32 weight gives each of a thread's many words two sources. Hopper's code just fits.
+bool copies_crowd_sums(const GemmSpec& kernel, int architecture) {
+  return kernel.family == Family::simt && kernel.a.type == Type::f32 && kernel.epilogue.gated && architecture != 90;
+}
+
 int longest_stage(const GemmSpec& kernel, bool asynchronous) {
   if (kernel.tile.slices > 1) return kernel.tile.slices * kSmallestStage;
   const bool short_steps = is_scalar(kernel.family) && kernel.a.type != Type::f64;
@@ -52,7 +57,8 @@ std::optional<GemmSpec> multistage_kernel(GemmSpec draft, const Problem& problem
   Tile& tile = draft.tile;
   // Slices change the order of the sum, and a block scale must weigh a whole step.
   if (tile.slices > 1 && (problem.request.batch_invariant || draft.block_scales.any())) return std::nullopt;
-  const int most_sums = most_thread_sums(draft) / (is_emulated(draft, device.architecture) ? 2 : 1);
+  const bool crowded = is_emulated(draft, device.architecture) || copies_crowd_sums(draft, device.architecture);
+  const int most_sums = most_thread_sums(draft) / (crowded ? 2 : 1);
   if (tile.thread_sums() > most_sums && tile.team_warps() < kMostWarps) tile.warps_n *= 2;
   if (tile.thread_sums() > most_sums) return std::nullopt;
 

@@ -155,7 +155,7 @@ class Model {
   // The blocks on an SM share its units and hide each other's waits.
   double multistage_cycles() const {
     const double blocks = real(reuse_.waves);
-    const double together = lesser<double>(blocks, device_.shared_bytes / MultistageMemory(kernel_).total);
+    const double together = real(lesser<int64_t>(reuse_.waves, device_.shared_bytes / MultistageMemory(kernel_).total));
     const double warps = together * tile_.team_warps() / kWarpgroupWarps;  // for each of the SM's four schedulers
     const bool scalar = is_scalar(kernel_.family);
     const double math = tile_.m * tile_.n * cycles_per_sum(kernel_.family, kernel_.a.type) *

@@ -31,5 +31,7 @@ template <class Spec>
 void expect_clean(const Spec& spec, int architecture) {
   const std::string log = tgemm::compile(source_of(spec).text, architecture).log;
   expect(log.find(" 0 bytes stack frame, 0 bytes spill stores") != std::string::npos, log);
-  expect(log.find("warning") == std::string::npos, log);
+  // CUDA 12.9 begins with a notice that such a GPU is deprecated, which no option turns off.
+  const bool notice = log.starts_with("nvrtc: warning: Architectures prior to");
+  expect(log.find("warning", notice ? log.find('\n') : 0) == std::string::npos, log);
 }

@@ -11,13 +11,17 @@ TGEMM_DEVICE uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(va
 // Of each kLanes neighbouring lanes. The whole warp calls it.
 template <int kLanes>
 TGEMM_DEVICE uint32_t max_of_lanes(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  if (kLanes == kWarpThreads) return __reduce_max_sync(~0U, value);
-#endif
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) value = max(value, __shfl_xor_sync(~0U, value, distance));
   return value;
 }
+
+#if __CUDA_ARCH__ >= 800
+template <>
+TGEMM_DEVICE uint32_t max_of_lanes<kWarpThreads>(uint32_t value) {
+  return __reduce_max_sync(~0U, value);
+}
+#endif
 
 template <Type kQuantized>
 class DynamicScale {
