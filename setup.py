@@ -74,6 +74,8 @@ setup(
             define_macros=[("USE_CUDA", None)],
             libraries=["torch_cuda"],
             extra_compile_args=["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
+            # CMake links a library by its path only if it has a soname.
+            extra_link_args=["-Wl,-soname,_C.abi3.so"],
             # The library calls no Python, so one binary serves every version.
             py_limited_api=True,
         )

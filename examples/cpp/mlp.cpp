@@ -34,6 +34,7 @@ float relative_error(at::Device device) {
 
 int main() {
   try {
+    at::manual_seed(0);
     const at::Device device = at::hasCUDA() ? at::kCUDA : at::kCPU;
     std::cout << "On " << device << ", the relative error of int8 is " << relative_error(device) << '\n';
   } catch (const std::exception& error) {
