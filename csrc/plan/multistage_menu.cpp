@@ -32,15 +32,11 @@ bool is_emulated(const GemmSpec& kernel, int architecture) {
 int most_thread_sums(const GemmSpec& kernel) {
   const Type operand = kernel.a.type;
   if (kernel.family == Family::simt && bits_of(operand) < 32) return 64;  // unpacked values
+  if (kernel.family == Family::simt && kernel.epilogue.gated) return 64;  // two sources for each of many words
   const bool narrow_copies =
       !is_scalar(kernel.family) && lesser(kernel.a.copy_bytes, kernel.b.copy_bytes) < kVectorBytes;
   const bool on_tensor_cores_of_volta = kernel.family == Family::wmma || kernel.family == Family::sm70;
   return kernel.promote || operand == Type::f64 || narrow_copies || on_tensor_cores_of_volta ? 64 : 128;
-}
-
-// A gated float32 weight gives each of a thread's many words two sources. Hopper's code just fits.
-bool copies_crowd_sums(const GemmSpec& kernel, int architecture) {
-  return kernel.family == Family::simt && kernel.a.type == Type::f32 && kernel.epilogue.gated && architecture != 90;
 }
 
 int longest_stage(const GemmSpec& kernel, bool asynchronous) {
@@ -57,9 +53,10 @@ std::optional<GemmSpec> multistage_kernel(GemmSpec draft, const Problem& problem
   Tile& tile = draft.tile;
   // Slices change the order of the sum, and a block scale must weigh a whole step.
   if (tile.slices > 1 && (problem.request.batch_invariant || draft.block_scales.any())) return std::nullopt;
-  const bool crowded = is_emulated(draft, device.architecture) || copies_crowd_sums(draft, device.architecture);
-  const int most_sums = most_thread_sums(draft) / (crowded ? 2 : 1);
-  if (tile.thread_sums() > most_sums && tile.team_warps() < kMostWarps) tile.warps_n *= 2;
+  const int most_sums = most_thread_sums(draft) / (is_emulated(draft, device.architecture) ? 2 : 1);
+  // With 128 scalar sums, a warp that has a scheduler to itself runs at two thirds of the speed.
+  const int best_sums = is_scalar(draft.family) ? lesser(most_sums, 64) : most_sums;
+  if (tile.thread_sums() > best_sums && tile.team_warps() < kMostWarps) tile.warps_n *= 2;
   if (tile.thread_sums() > most_sums) return std::nullopt;
 
   // A long chain of float32 sums loses more bits than cuBLAS does, which splits a small output's K finely. Small tiles
