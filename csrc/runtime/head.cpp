@@ -44,8 +44,8 @@ Head head_of(const Call& call, Slot slot, const Plan& plan, const Schedule& sche
     group_stride = call.batch[0].stride[slot];
   }
 
-  // More than half of the ring would hold up the first step.
-  const int64_t steps = lesser<int64_t>(spec.stages / 2, schedule.steps_per_part);
+  // More than half of the ring, or of a short K, would hold up the first step.
+  const int64_t steps = lesser<int64_t>(spec.stages / 2, ceil_div(int64_t{schedule.steps_per_part}, 2));
   const int64_t units = lesser(steps * spec.step_units(), call.k_units() - (plan.parts - 1) * part_units);
   const int64_t size = bytes_of(spec.a.type);
   const bool k_major = (slot == kA ? spec.a : spec.b).major == Major::k;
