@@ -78,6 +78,13 @@ def test_block_scales_by_column(tile):
     assert_clean(dtype=I8, plan=f"sm90:tile={tile}", split_k=1, **scales)
 
 
+@each("tile", ["128x192", "128x256", "192x128"])
+@each("half", [2048 + 16, 2048 + 32])
+def test_block_scales_of_a_gated_weight_whose_halves_meet_inside_a_block(tile, half):
+    scales = BLOCK_SCALES | {"scale_b": meta(32, 33, dtype=F32)}
+    assert_clean(n=2 * half, dtype=E4M3, activation="swiglu", plan=f"sm90:tile={tile}", split_k=1, **scales)
+
+
 @each("tile", ["64x256", "128x128", "128x256", "192x128"])
 @each("activation", ["gelu", "swiglu"])
 @each("layer", ["plain", "block_scales"])

@@ -11,6 +11,9 @@ constexpr int kMnMajorBox = 64;  // an M- or N-major operand arrives in boxes of
 constexpr int consumer_warpgroups(const Tile& tile) { return tile.teams * tile.team_warps() / kWarpgroupWarps; }
 constexpr int sm90_threads(const Tile& tile) { return (consumer_warpgroups(tile) + 1) * kWarpgroupThreads; }
 
+// An SM has 512 registers for each thread of a warpgroup. The producers' warpgroup keeps what the consumers leave.
+constexpr int consumer_registers(const Tile& tile) { return consumer_warpgroups(tile) == 3 ? 152 : 232; }
+
 // The 64-row blocks that each warpgroup accumulates.
 constexpr int row_blocks(const Tile& tile) { return tile.warp_rows() / kStripRows; }
 
@@ -18,6 +21,12 @@ constexpr int row_blocks(const Tile& tile) { return tile.warp_rows() / kStripRow
 constexpr int wgmma_columns(const GemmSpec& spec) {
   if (!spec.promote || spec.tile.n < 256) return spec.tile.n;
   return spec.block_scales.segment == 1 ? 64 : 128;
+}
+
+// How many block scales of b a wgmma's columns span. A scale for every column is never held in registers.
+constexpr int held_segments(const GemmSpec& spec) {
+  const int segment = spec.block_scales.segment;
+  return segment == 1 ? 1 : ceil_div(wgmma_columns(spec), segment);
 }
 
 // Byte offsets: [stages | each warp's panels | each stage's block scales | each team's term table | barriers].

@@ -28,7 +28,7 @@ class Sm90Gemm {
         load_terms(params);
       } else if (kSpec.block_scales.any() && warp == kConsumerWarps + kProducerWarps) {
         join_block(params);
-        if constexpr (kSpec.block_scales.any()) ScaleLoader<kSpec>::run(params.gemm);
+        if constexpr (kSpec.block_scales.any()) load_block_scales<kSpec>(params.gemm);
       } else if (warp == kConsumerWarps) {
         produce<kSpec, true>(params);
       } else {
@@ -53,10 +53,10 @@ class Sm90Gemm {
   static constexpr int kFirstTermLoader = kConsumerWarps + kProducerWarps + scale_loader_warps(kSpec);
   static constexpr bool kHasTerms = kMemory.table_bytes > 0 || kEpilogue.has_c();
 
-  // An SM has 512 registers for each thread of a warpgroup. A lone consumer gets enough of them at launch.
+  // A lone consumer gets enough registers at launch.
   static constexpr bool kMovesRegisters = consumer_warpgroups(kTile) > 1;
+  static constexpr int kConsumerRegisters = consumer_registers(kTile);
   static constexpr int kProducerRegisters = consumer_warpgroups(kTile) == 2 ? 40 : 56;
-  static constexpr int kConsumerRegisters = consumer_warpgroups(kTile) == 2 ? 232 : 152;
 
   using Barrier = Barriers<kSpec>;
   using Mainloop = Multiplier<kSpec, WgmmaAtom<kSpec, Instruction>>;

@@ -9,7 +9,7 @@ struct Costs {
   double issue_per_column = 0.285;
   double promotion = 108;
   double promotion_per_column = 0.867;
-  double block_scaling = 36.7;
+  double block_scaling_per_row = 0.15;
   double load_latency = 501;
   double load_per_row = 1.55;
   double multicast_latency = 438;

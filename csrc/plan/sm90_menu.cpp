@@ -41,13 +41,14 @@ bool is_lean(const EpilogueSpec& epilogue) {
          (plain_out ? most_terms <= 1 : epilogue.exact && most_terms == 0);
 }
 
-// The limits count a thread's sums.
 bool fits_in_registers(const GemmSpec& kernel) {
   const int sums = kernel.tile.thread_sums();
   const int step_sums = kernel.promote ? wgmma_columns(kernel) / 2 : 0;
-  const int most = consumer_warpgroups(kernel.tile) == 3 ? 128 : 192;
+  const int weights = kernel.block_scales.b ? 3 * held_segments(kernel) : 0;  // of two rows, and the next piece's scale
+  constexpr int kForTheLoop = 12;
   constexpr int kMostBesideAnyEpilogue = 160;
-  return sums + step_sums <= most && (sums <= kMostBesideAnyEpilogue || is_lean(kernel.epilogue));
+  return sums + step_sums + weights + kForTheLoop <= consumer_registers(kernel.tile) &&
+         (sums <= kMostBesideAnyEpilogue || is_lean(kernel.epilogue));
 }
 
 }  // namespace

@@ -97,7 +97,7 @@ class Model {
     const double shared_reads = 1.0 * tile_.m / kWgmmaRows * pieces * (kWgmmaRows + width);
     const double promoted_piece = std::max(2 * width, kWgmmaRows + width) + costs_.promotion +
                                   costs_.promotion_per_column * width +
-                                  (kernel_.block_scales.any() ? costs_.block_scaling : 0);
+                                  (kernel_.block_scales.any() ? costs_.block_scaling_per_row * tile_.m : 0);
     const double warpgroup = kernel_.promote ? row_blocks(tile_) * pieces * promoted_piece
                                              : costs_.issue + costs_.issue_per_column * tile_.n;
     const bool multicast = plan_.patch.blocks() > 1;

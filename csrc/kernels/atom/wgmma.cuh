@@ -7,6 +7,21 @@
 
 namespace tgemm {
 
+// A place in the block's shared memory, as descriptors count it.
+struct TileAddress {
+  uint32_t vectors;
+
+  // In a cluster, the upper bits of an address name the block. The compiler cannot see through the shuffle, so it
+  // keeps the result instead of working it out again between one step's instructions and the next's.
+  TGEMM_DEVICE static TileAddress at(uint32_t offset) {
+    return {__shfl_sync(~0U, ((shared_address(shared_memory) & 0x3FFFF) + offset) / kVectorBytes, 0)};
+  }
+
+  TGEMM_DEVICE TileAddress after(uint32_t count, uint32_t bytes_each) const {
+    return {vectors + count * (bytes_each / kVectorBytes)};
+  }
+};
+
 // Describes a tile as TMA's 128-byte swizzle leaves it. Addresses and distances count 16 bytes.
 template <Major kMajor>
 struct Descriptor {
@@ -18,9 +33,8 @@ struct Descriptor {
   static constexpr uint64_t kSwizzle128 = 1;
   static constexpr uint32_t kToNextInstruction = kMajor == Major::k ? 32 / 16 : 16 * kStepBytes / 16;
 
-  TGEMM_DEVICE static uint64_t of(uint32_t tile, int instruction) {
-    // In a cluster, the upper bits of an address name the block.
-    const uint32_t low = (tile & 0x3FFFF) / 16 + (kToNextBox << 16) + instruction * kToNextInstruction;
+  TGEMM_DEVICE static uint64_t of(TileAddress tile, int instruction) {
+    const uint32_t low = tile.vectors + (kToNextBox << 16) + instruction * kToNextInstruction;
     return low | kToNextEightRows << 32 | kSwizzle128 << 62;
   }
 };
@@ -34,7 +48,7 @@ struct WgmmaAtom {
   using Fragment = Sum[kRegisters];
 
   // Starts `sums (+)= a @ b` over one step of K.
-  TGEMM_DEVICE static void start_step(Fragment& sums, uint32_t a, uint32_t b, bool accumulate) {
+  TGEMM_DEVICE static void start_step(Fragment& sums, TileAddress a, TileAddress b, bool accumulate) {
     using A = Descriptor<kSpec.a.major>;
     using B = Descriptor<kSpec.b.major>;
 #pragma unroll

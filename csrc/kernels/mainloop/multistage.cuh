@@ -86,8 +86,9 @@ class Multistage {
     b_.start(offset + kABytes, share, shares);
     if constexpr (kSpec.block_scales.any()) {
       if (share > 0 || stage * kStageUnits >= k_units_) return;
-      const ScaleSource<kSpec, kSpec.tile.team_threads()> source(params_, tile_, threadIdx.x);
-      scales_of(stage).template fill<kAsync>(source, first_step_ + stage * kStageUnits / kStepUnits);
+      const uint32_t block = first_step_ + stage * kStageUnits / kStepUnits;
+      const ScaleSource<kSpec, kSpec.tile.team_threads()> source(params_, tile_, block, threadIdx.x);
+      source.template copy_to<kAsync>(scales_of(stage));
     }
   }
 

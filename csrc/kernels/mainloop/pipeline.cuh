@@ -16,10 +16,6 @@ constexpr int term_loader_warps(const GemmSpec& spec) {
   return kWarpgroupWarps - kProducerWarps - scale_loader_warps(spec);
 }
 
-// A wide tile has too few stages to wait for scales that are asked for once their stage is free. A narrow one has
-// too many to hold their scales in registers.
-constexpr bool stages_scales_in_registers(const GemmSpec& spec) { return spec.tile.m * spec.tile.n >= 128 * 128; }
-
 template <GemmSpec kSpec>
 struct Barriers {
   static constexpr Sm90Memory kMemory{kSpec};
@@ -36,8 +32,7 @@ struct Barriers {
   // By one thread: the instruction takes one address for a whole warp.
   TGEMM_DEVICE static void initialise(uint32_t patch_blocks) {
     constexpr int kTeamWarps = kSpec.tile.team_warps();
-    constexpr int kScaleLoaders = scale_loader_warps(kSpec) * (stages_scales_in_registers(kSpec) ? 1 : kWarpThreads);
-    constexpr int kStageLoaders = kProducerWarps + kScaleLoaders;
+    constexpr int kStageLoaders = kProducerWarps + scale_loader_warps(kSpec) * kWarpThreads;
     constexpr int kTermLoaders = term_loader_warps(kSpec) * kWarpThreads;
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {

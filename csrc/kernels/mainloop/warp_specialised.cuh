@@ -1,7 +1,9 @@
 // The Hopper mainloop: two threads feed a ring of stages through TMA, and warpgroups multiply them.
 #pragma once
 
+#include "kernels/atom/wgmma.cuh"
 #include "kernels/mainloop/operand_loader.cuh"
+#include "kernels/mainloop/piece_weights.cuh"
 #include "kernels/mainloop/pipeline.cuh"
 #include "kernels/ptx/warpgroup.cuh"
 #include "kernels/scheduler/persistent.cuh"
@@ -59,7 +61,8 @@ class Multiplier {
   TGEMM_DEVICE Multiplier(uint32_t patch_blocks, uint32_t team, int team_warp)
       : patch_blocks_(patch_blocks),
         team_(team),
-        a_offset_(team_warp / kWarpgroupWarps * kBlocks * kBlockBytes),
+        first_a_(TileAddress::at(team_warp / kWarpgroupWarps * kBlocks * kBlockBytes)),
+        first_b_(TileAddress::at(kABytes)),
         first_row_(strip_row<kSpec.tile>(team_warp, 0) + fragment_row(lane_index(), 0)),
         turn_(team ^ 1) {}
 
@@ -77,8 +80,12 @@ class Multiplier {
 
  private:
   static constexpr uint32_t kBlockBytes = kWgmmaRows * kStepBytes;
+  static constexpr uint32_t kABytes = Sm90Memory(kSpec).a_bytes;
+  static constexpr uint32_t kStageBytes = Sm90Memory(kSpec).stage_bytes;
   static constexpr int kPieces = kSpec.tile.n / Atom::kColumns;
   static constexpr bool kTakesTurns = kSpec.tile.teams == 2;
+  using Scales = PieceScales<kSpec>;
+  using Weights = PieceWeights<kSpec>;
 
   TGEMM_DEVICE void take_turn() {
     if constexpr (kTakesTurns) {
@@ -91,7 +98,10 @@ class Multiplier {
     if (kTakesTurns && lane_index() == 0) ptx::mbarrier_arrive(Barriers<kSpec>::turn(team_ ^ 1));
   }
 
-  TGEMM_DEVICE uint32_t a_block(int block) const { return pipeline_.a_tile() + a_offset_ + block * kBlockBytes; }
+  TGEMM_DEVICE void start(typename Atom::Fragment& sums, int block, int first_column, bool accumulate) const {
+    Atom::start_step(sums, first_a_.after(pipeline_.stage(), kStageBytes).after(block, kBlockBytes),
+                     first_b_.after(pipeline_.stage(), kStageBytes).after(first_column, kStepBytes), accumulate);
+  }
 
   // One step stays in flight while the next is issued, so the tensor cores never drain.
   TGEMM_DEVICE void multiply_in_place(Accumulator& sums, uint32_t steps) {
@@ -101,9 +111,7 @@ class Multiplier {
       pipeline_.wait_until_full();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        Atom::start_step(sums[block], a_block(block), pipeline_.b_tile(), step > 0);
-      }
+      for (int block = 0; block < kBlocks; ++block) start(sums[block], block, 0, step > 0);
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
       if (step > 0) pipeline_.release(in_flight, patch_blocks_);
@@ -117,75 +125,63 @@ class Multiplier {
   }
 
   // Each step starts from zero and is added in fp32: fp8 instructions keep few accumulator bits, and block scales
-  // weigh each step. While this warpgroup adds, another of its team has the tensor cores.
+  // weigh each step. While this warpgroup adds, another of its team has the tensor cores. That leaves no time for
+  // anything else, so what the next piece needs is fetched while this one's instructions run.
   TGEMM_DEVICE void multiply_and_promote(Accumulator& sums, uint32_t steps) {
 #pragma unroll
     for (auto& block : sums) {
 #pragma unroll
       for (auto& sum : block) sum = 0;
     }
+    Scales next = wait_for_scales();
 #pragma unroll 1
-    for (uint32_t step = 0; step < steps; ++step) {
-      pipeline_.wait_until_full();
+    for (; steps > 0; --steps) {
+      const Pipeline<kSpec> step = pipeline_;
 #pragma unroll
       for (int piece = 0; piece < kBlocks * kPieces; ++piece) {
-        promote_piece(sums[piece / kPieces], piece / kPieces, piece % kPieces * Atom::kColumns,
-                      piece == kBlocks * kPieces - 1);
+        const bool last = piece == kBlocks * kPieces - 1;
+        typename Atom::Fragment partial;
+        ptx::wgmma_fence();
+        start(partial, piece / kPieces, first_column(piece), false);
+        ptx::wgmma_commit();
+
+        const Weights weights = next.weights();
+        if (last) pipeline_.advance();
+        if (!last) next = scales_of(piece + 1);
+        else if (steps > 1) next = wait_for_scales();
+
+        ptx::wgmma_wait<0>();
+        ptx::pin(partial);
+        if (last && !Weights::kByColumn) release(step);
+        weights.add(sums[piece / kPieces], partial, first_column(piece), step.scales());
+        if (last && Weights::kByColumn) release(step);
       }
-      pipeline_.advance();
     }
     pass_turn();
   }
 
-  // One instruction's worth of a block's columns.
-  TGEMM_DEVICE void promote_piece(float (&sums)[kSpec.tile.n / 2], int block, int first_column, bool last) {
-    constexpr int kSegment = ScaleTable<kSpec>::kSegment;
-    constexpr bool kByColumn = kSegment == 1;
-    constexpr int kSegments = kByColumn ? 1 : ceil_div(Atom::kColumns, kSegment);
-    const ScaleTable<kSpec> scales = pipeline_.scales();
-    // Once the instruction has started, a read of shared memory queues behind its operands.
-    float of_rows[2];
-    float of_segments[kSegments];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) of_rows[i] = scales.of_row(first_row_ + block * kWgmmaRows + fragment_row(0, i));
-#pragma unroll
-    for (int i = 0; i < kSegments; ++i) of_segments[i] = kByColumn ? 1 : scales.of_column(first_column + i * kSegment);
+  TGEMM_DEVICE static constexpr int first_column(int piece) { return piece % kPieces * Atom::kColumns; }
 
-    typename Atom::Fragment partial;
-    ptx::wgmma_fence();
-    Atom::start_step(partial, a_block(block), pipeline_.b_tile() + first_column * kStepBytes, false);
-    ptx::wgmma_commit();
-    float weights[2][kSegments];
-#pragma unroll
-    for (int i = 0; i < 2 * kSegments; ++i) weights[i % 2][i / 2] = of_rows[i % 2] * of_segments[i / 2];
-    if constexpr (kSpec.block_scales.any()) ptx::pin(weights);
-    ptx::wgmma_wait<0>();
-    ptx::pin(partial);
-    if (last && !kByColumn) release_stage();
-
-#pragma unroll
-    for (int i = 0; i < Atom::kRegisters; ++i) {
-      const int group = i / 4;
-      float weight = weights[i / 2 % 2][kByColumn ? 0 : group * kGroupColumns / kSegment];
-      if constexpr (kByColumn) weight *= scales.of_column(first_column + fragment_column(lane_index(), group) + i % 2);
-      float& sum = sums[first_column / 2 + i];
-      sum = fma(static_cast<float>(partial[i]), weight, sum);
-    }
-    ptx::pin(sums);
-    if (last && kByColumn) release_stage();
+  TGEMM_DEVICE Scales scales_of(int piece) const {
+    return {pipeline_.scales(), first_row_ + piece / kPieces * kWgmmaRows, first_column(piece)};
   }
 
-  TGEMM_DEVICE void release_stage() const {
+  TGEMM_DEVICE Scales wait_for_scales() const {
+    pipeline_.wait_until_full();
+    return scales_of(0);
+  }
+
+  TGEMM_DEVICE void release(const Pipeline<kSpec>& step) const {
     if constexpr (kSpec.block_scales.any()) __syncwarp();  // every lane has read its scales
-    pipeline_.release(pipeline_.stage(), patch_blocks_);
+    step.release(step.stage(), patch_blocks_);
   }
 
   Pipeline<kSpec> pipeline_;
   uint32_t patch_blocks_;
   uint32_t team_;
-  uint32_t a_offset_;
-  int first_row_;  // of this lane, in the tile
-  uint32_t turn_;  // the parity to wait for: team 0 goes first
+  TileAddress first_a_, first_b_;  // in stage 0
+  int first_row_;                  // of this lane, in the tile
+  uint32_t turn_;                  // the parity to wait for: team 0 goes first
 };
 
 }  // namespace tgemm
