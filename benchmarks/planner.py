@@ -39,6 +39,7 @@ REGRET_WEIGHT = 8
 class Sample:
     kind: str
     shape: Shape
+    family: str | None = None  # instead of the GPU's own
     heats: dict[str, float] = field(default_factory=dict)  # microseconds of each plan, from short races
     final: dict[str, float] = field(default_factory=dict)  # of the planner's choice, the fastest two and the peers
     choice: str = ""
@@ -65,7 +66,7 @@ def draw(seed: int, count: int) -> Iterator[Sample]:
 def time_candidates(sample: Sample, most: int, with_final: bool) -> None:
     work = KINDS[sample.kind](sample.shape)
     sets = input_sets(work.make)
-    arguments = work.arguments(*sets[0])
+    arguments = work.arguments(*sets[0]) | {"plan": sample.family}
     operands: list[Inputs] = [(call["a"], call["b"]) for call in itertools.starmap(work.arguments, sets)]
     _, modelled = candidates(arguments)
     sample.choice = next(iter(modelled))
@@ -92,8 +93,9 @@ def judge(samples: list[Sample]) -> None:
 
 def measure(args: argparse.Namespace) -> None:
     use_plans({})
-    listed = [case for suite in args.suites for case in read_rows(suite) if not case.get("plan")]
-    samples = [*draw(args.seed, args.shapes), *(Sample(case["kind"], Shape.of(case)) for case in listed)]
+    listed = [case for suite in args.suites for case in read_rows(suite)]
+    samples = list(draw(args.seed, args.shapes))
+    samples += [Sample(case["kind"], Shape.of(case), case.get("plan") or None) for case in listed]
     with args.out.open("w") as out:
         for sample in tqdm(samples, mininterval=10):
             time_candidates(sample, args.candidates, with_final=args.command == "check")
@@ -117,7 +119,8 @@ class Fit:
         self.calls: list[tuple[Arguments, bool]] = []
         for sample in samples:
             work = KINDS[sample.kind](sample.shape)
-            self.calls.append((work.arguments(*work.make()) | {"arch": "sm_90"}, sample.kind == "tf32"))
+            arguments = work.arguments(*work.make()) | {"arch": "sm_90", "plan": sample.family}
+            self.calls.append((arguments, sample.kind == "tf32"))
         self.start = [float(value) for _, value in CONSTANT.findall(COSTS.read_text())]
 
     def costs(self, logarithms: Any) -> list[float]:

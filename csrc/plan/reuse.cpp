@@ -23,9 +23,11 @@ Reuse reuse_of(const Plan& plan, const TileCounts& tiles, const DeviceFacts& dev
   const OperandReuse b = read_by(tiles.unit_rows(plan.patch));
 
   // Neighbours in a band read the same tile of b, and memory serves neighbours best. Where a is the larger operand
-  // and has few readers, bands of one row make those the neighbours.
+  // and a row of tiles is short, bands of one row make its readers the neighbours. A patch has its own neighbours.
   const Tile& tile = plan.kernel.tile;
-  const bool tall = a.readers <= kFewReaders && tiles.rows * tile.m > tiles.columns * tile.n;
+  const int64_t width = tiles.columns * tile.n;
+  const bool short_rows = a.readers <= kFewReaders || (plan.patch.blocks() == 1 && width <= kBandRows);
+  const bool tall = short_rows && tiles.rows * tile.m > width;
   return {a, b, tall ? 1 : kBandRows / tile.m, waves};
 }
 

@@ -3,7 +3,6 @@
 
 #include <cmath>
 #include <initializer_list>
-#include <numeric>
 
 #include "abi/sm90.h"
 #include "plan/reuse.h"
@@ -48,15 +47,25 @@ class Model {
   }
 
   double time() const {
-    const double busiest_sm = on_hopper() ? sm90_cycles() : multistage_cycles();
-    return soft_max(3, {busiest_sm / kCyclesPerMicrosecond, device_memory(), l2(), power()}) + costs_.launch +
-           costs_.first_stage_per_row * loaded_rows() + (plan_.patch.blocks() > 1 ? costs_.patch_sync : 0) +
-           meeting_of_parts();
+    const double waves = time_of_waves();
+    const double in_step = plan_.patch.blocks() > 1 ? costs_.patch_sync * saturating(waves, costs_.patch_sync_time) : 0;
+    return costs_.launch + costs_.first_stage_per_row * loaded_rows() + waves + in_step + meeting_of_parts();
   }
 
  private:
+  // A last wave of few blocks leaves memory idle, so it has a bound of its own.
+  double time_of_waves() const {
+    const double waves = real(reuse_.waves);
+    const double sm_wave = (on_hopper() ? sm90_cycles() : multistage_cycles()) / kCyclesPerMicrosecond / waves;
+    const double whole_gpu = soft_max(3, {device_memory(), l2(), power()});
+    const double in_full_waves = lesser(1.0, (waves - 1) * device_.multiprocessors() / blocks_);
+    return soft_max(3, {sm_wave * (waves - 1), whole_gpu * in_full_waves}) +
+           soft_max(3, {sm_wave, whole_gpu * (1 - in_full_waves)});
+  }
+
   bool on_hopper() const { return kernel_.family == Family::sm90; }
   bool in_cluster() const { return kernel_.split == SplitMode::cluster; }
+  bool plain_stores() const { return kernel_.split == SplitMode::none && !kernel_.tma_store; }
   double rows() const { return real(lesser<int64_t>(tile_.m, problem_.m)); }
   double columns() const { return real(lesser<int64_t>(tile_.n, problem_.n)); }
   double loaded_rows() const { return rows() + columns(); }
@@ -65,14 +74,20 @@ class Model {
     return 1 + (alignment < kCacheLine ? costs_.across_lines : 0) + (alignment < kSector ? costs_.across_sectors : 0);
   }
 
-  // What a block takes from L2 in a step, weighed.
+  // What a block takes from L2 in a step, weighed. Even without a patch, neighbours get a tile that both want for
+  // less. The last block of an odd band or row has no such neighbour.
   double l2_rows() const {
-    return rows() / plan_.patch.n * row_cost(problem_.a_alignment) +
-           columns() / plan_.patch.m * row_cost(problem_.b_alignment);
+    const bool share_a = reuse_.band_tiles == 1;
+    const double line = real(share_a ? reuse_.a.readers : lesser(reuse_.b.readers, reuse_.band_tiles));
+    const double in_pairs = plan_.patch.blocks() > 1 || in_cluster() ? 0 : 1 - std::fmod(line, 2) / line;
+    const double by_pairs = 1 + costs_.pair_sharing * in_pairs;
+    return rows() * row_cost(problem_.a_alignment) / plan_.patch.n / (share_a ? by_pairs : 1) +
+           columns() * row_cost(problem_.b_alignment) / plan_.patch.m / (share_a ? 1 : by_pairs);
   }
   double l2_bytes() const { return blocks_ * steps_ * kStepBytes * l2_rows(); }
   double l2() const {
-    return l2_bytes() * (on_hopper() ? 1 : costs_.multistage_l2_factor) / costs_.l2_bytes_per_microsecond;
+    const double on_sm90 = plain_stores() ? costs_.plain_stores_l2_factor : 1;
+    return l2_bytes() * (on_hopper() ? on_sm90 : costs_.multistage_l2_factor) / costs_.l2_bytes_per_microsecond;
   }
 
   double math_cycles() const {
@@ -103,17 +118,12 @@ class Model {
     const bool multicast = plan_.patch.blocks() > 1;
     const double latency = (costs_.load_latency + (multicast ? costs_.multicast_latency : 0)) / (kernel_.stages - 1);
     const auto misaligned = [&](double rows, int alignment, uint32_t sharers) {
-      return rows * (row_cost(alignment) - 1) *
-             (sharers > 1 ? costs_.per_misaligned_multicast : costs_.per_misaligned_load);
+      return sharers > 1 ? 0 : rows * (row_cost(alignment) - 1) * costs_.per_misaligned_load;
     };
     const double loads = costs_.load_per_row * loaded_rows() + (multicast ? costs_.per_multicast : 0) +
                          misaligned(rows(), problem_.a_alignment, plan_.patch.n) +
                          misaligned(columns(), problem_.b_alignment, plan_.patch.m);
-    const double l2_row = costs_.per_l2_row + (tile_.teams - 1) * costs_.two_team_cost +
-                          costs_.per_l2_row_over_waves * saturating(real(reuse_.waves - 1), 2);
-    return (soft_max(3, {std::max(math_cycles(), shared_reads), warpgroup, latency, loads}) +
-            costs_.per_shared_read * shared_reads + l2_row * l2_rows()) *
-           sharing_factor();
+    return soft_max(3, {std::max(math_cycles(), shared_reads), warpgroup, latency, loads}) * sharing_factor();
   }
 
   double sharing_factor() const {
@@ -124,13 +134,9 @@ class Model {
 
   // Rows that leave in short or misaligned pieces touch more lines and sectors for the same bytes.
   double store_cost() const {
-    if (!on_hopper()) return 1;
-    if (!kernel_.tma_store) return costs_.without_tma_factor;
-    const EpilogueSpec& epilogue = kernel_.epilogue;
-    const int64_t pitch = problem_.n / epilogue.halves() * bits_of(epilogue.out) / 8;
-    const double pieces = 1.0 * kCacheLine / panel_row_bytes(epilogue.out, kernel_.out_columns());
-    return (1 + costs_.narrow_panel_cost * (pieces - 1)) *
-           (1 + costs_.misaligned_out_cost * (row_cost(static_cast<int>(std::gcd(pitch, kCacheLine))) - 1));
+    if (!on_hopper() || in_cluster()) return 1;
+    const double pieces = 1.0 * kCacheLine / panel_row_bytes(kernel_.epilogue.out, kernel_.out_columns());
+    return (1 + costs_.narrow_panel_cost * (pieces - 1)) * (plain_stores() ? costs_.plain_stores_factor : 1);
   }
 
   double epilogue_cycles_per_element() const {
@@ -139,37 +145,47 @@ class Model {
     const double out_bytes = bits_of(epilogue.out) / 8.0 / epilogue.halves();
     const double functions = (int{epilogue.activation > Activation::relu} + int{epilogue.quantize}) *
                              costs_.per_activation / epilogue.halves();
-    const double arithmetic = functions + costs_.per_term * (epilogue.row_terms() + epilogue.column_terms());
     return costs_.per_out_byte * (out_bytes * store_cost() + bytes_of(epilogue.c)) +
-           arithmetic * (tile_.team_warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
+           functions * (tile_.team_warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
   }
 
   double sm90_cycles() const {
     const double mainloop = steps_ * sm90_step_cycles();
     const double whole =
         mainloop + costs_.epilogue + std::max<double>(rows(), kWgmmaRows) * tile_.n * epilogue_cycles_per_element();
-    const double each_further = tile_.teams == 2 ? soft_max(3, {mainloop, whole / 2}) : whole;
+    const double each_further = tile_.teams == 2 ? soft_max(3, {mainloop, whole / 2}) + costs_.change_of_teams : whole;
     return whole + real(reuse_.waves - 1) * each_further;
+  }
+
+  // As many as shared memory and registers have room for.
+  int64_t resident_blocks() const {
+    constexpr int kRegisters = 64 * 1024;
+    constexpr int kBesideSums = 64;
+    const bool twice = kernel_.promote || kernel_.a.type == Type::f64;
+    const int of_block = (tile_.thread_sums() * (twice ? 2 : 1) + kBesideSums) * tile_.team_threads();
+    return greater(1, lesser(kRegisters / of_block, device_.shared_bytes / MultistageMemory(kernel_).total));
   }
 
   // The blocks on an SM share its units and hide each other's waits.
   double multistage_cycles() const {
-    const double blocks = real(reuse_.waves);
-    const double together = real(lesser<int64_t>(reuse_.waves, device_.shared_bytes / MultistageMemory(kernel_).total));
+    const double together = real(lesser(reuse_.waves, resident_blocks()));
     const double warps = together * tile_.team_warps() / kWarpgroupWarps;  // for each of the SM's four schedulers
     const bool scalar = is_scalar(kernel_.family);
     const double math = tile_.m * tile_.n * cycles_per_sum(kernel_.family, kernel_.a.type) *
                         (scalar ? costs_.multistage_scalar_math : costs_.multistage_mma_math) *
-                        (scalar && kernel_.promote ? 1 + 2.0 / kernel_.step_units() : 1) *
-                        (greater(1.0, 1 / warps) + costs_.lone_block_cost / (warps * warps));
+                        (scalar && kernel_.promote ? 1 + 2.0 / kernel_.step_units() : 1) * greater(1.0, 1 / warps);
     const double fragment_rows = tile_.warps_m * tile_.warps_n * (tile_.warp_rows() + tile_.warp_columns());
     const double loads =
         (scalar ? costs_.multistage_scalar_loads : costs_.multistage_mma_loads) * (fragment_rows + tile_.m + tile_.n);
     const double latency = costs_.multistage_latency * kStepBytes / tile_.k_bytes / (kernel_.stages - 1) / together;
-    const double epilogue = costs_.multistage_epilogue / together + rows() * tile_.n * epilogue_cycles_per_element();
+    const double few_warps = (scalar ? costs_.scalar_few_warps_cost : costs_.mma_few_warps_cost) / warps;
+    const double step = soft_max(2, {math, loads, latency}) * (1 + few_warps + costs_.per_slice * (tile_.slices - 1));
+    const double epilogue = costs_.multistage_epilogue_per_sum * tile_.thread_sums() * rows() * tile_.n *
+                            epilogue_cycles_per_element() / together;
+    const double blocks = real(reuse_.waves);
     const double empty_places = std::ceil(blocks / together) * together - blocks;
-    return (blocks + costs_.last_round_cost * empty_places) *
-           (steps_ * soft_max(2, {math, loads, latency}) * (1 + costs_.per_slice * (tile_.slices - 1)) + epilogue);
+    const double last_round = costs_.last_round_cost * (1 - saturating(steps_, costs_.last_round_steps));
+    return (blocks + last_round * empty_places) * (steps_ * step + epilogue);
   }
 
   double device_memory() const {
@@ -180,7 +196,7 @@ class Model {
     };
     const double rows_read = cost(problem_.m, reuse_.a, problem_.a_alignment, plan_.patch.m > plan_.patch.n) +
                              cost(problem_.n, reuse_.b, problem_.b_alignment, plan_.patch.n > plan_.patch.m);
-    const double drift = (on_hopper() ? costs_.drift_cost : costs_.multistage_drift_cost) *
+    const double drift = (on_hopper() ? costs_.drift_cost : 0) *
                          saturating(real(reuse_.waves - 1), costs_.drift_waves) *
                          saturating(steps_ * kStepBytes, costs_.drift_bytes);
     const double row_bytes = real(problem_.matrices) * real(problem_.k_bytes);
@@ -192,14 +208,16 @@ class Model {
     const double written = (costs_.out_byte_weight + costs_.scattered_out_cost * (store_cost() - 1)) * products() *
                            out_bytes_per_product();
     return (read + written) / costs_.bytes_per_microsecond *
-           (1 + costs_.uneven_cost * uneven + costs_.few_stages_cost / kernel_.stages +
-            (plan_.patch.n == 1 && reuse_.waves > 1 ? costs_.unpaired_cost : 0));
+           (1 + costs_.tall_tile_cost * greater(0.0, rows() / kWgmmaRows - 2) +
+            (plan_.patch.blocks() == 1 ? costs_.no_patch_cost : 0) + costs_.uneven_cost * uneven +
+            costs_.few_stages_cost / kernel_.stages);
   }
 
   double meeting_of_parts() const {
     if (plan_.parts == 1) return 0;
     if (in_cluster())
-      return costs_.cluster_meeting + costs_.cluster_meeting_per_element * rows() * tile_.n * real(reuse_.waves);
+      return costs_.cluster_meeting + costs_.cluster_meeting_per_part * plan_.parts +
+             costs_.cluster_meeting_per_element * rows() * tile_.n * real(reuse_.waves);
     const double part_bytes = products() * bytes_of(problem_.epilogue.accumulator);
     return costs_.reduce_launch +
            plan_.parts * (costs_.reduce_per_part + part_bytes / costs_.workspace_bytes_per_microsecond);
