@@ -48,8 +48,9 @@ class Model {
 
   double time() const {
     const double waves = time_of_waves();
-    const double in_step = plan_.patch.blocks() > 1 ? costs_.patch_sync * saturating(waves, costs_.patch_sync_time) : 0;
-    return costs_.launch + costs_.first_stage_per_row * loaded_rows() + waves + in_step + meeting_of_parts();
+    const double in_step = costs_.patch_sync * saturating(waves, costs_.patch_sync_time);
+    const double of_patch = plan_.patch.blocks() > 1 ? in_step - costs_.patch_saving * waves : 0;
+    return costs_.launch + costs_.first_stage_per_row * loaded_rows() + waves + of_patch + meeting_of_parts();
   }
 
  private:
@@ -65,7 +66,7 @@ class Model {
 
   bool on_hopper() const { return kernel_.family == Family::sm90; }
   bool in_cluster() const { return kernel_.split == SplitMode::cluster; }
-  bool plain_stores() const { return kernel_.split == SplitMode::none && !kernel_.tma_store; }
+  bool plain_stores() const { return on_hopper() && kernel_.split == SplitMode::none && !kernel_.tma_store; }
   double rows() const { return real(lesser<int64_t>(tile_.m, problem_.m)); }
   double columns() const { return real(lesser<int64_t>(tile_.n, problem_.n)); }
   double loaded_rows() const { return rows() + columns(); }
@@ -127,16 +128,16 @@ class Model {
   }
 
   double sharing_factor() const {
-    const double of_a = costs_.sharing_a_cost + costs_.misaligned_sharing_a_cost * (problem_.a_alignment < kCacheLine);
+    const double of_a = costs_.misaligned_sharing_a_cost * (problem_.a_alignment < kCacheLine);
     const double of_b = costs_.misaligned_sharing_b_cost * (problem_.b_alignment < kCacheLine);
     return 1 + (plan_.patch.n > 1 ? of_a : 0) + (plan_.patch.m > 1 ? of_b : 0);
   }
 
-  // Rows that leave in short or misaligned pieces touch more lines and sectors for the same bytes.
+  // Rows that leave in short pieces touch more lines and sectors for the same bytes.
   double store_cost() const {
     if (!on_hopper() || in_cluster()) return 1;
     const double pieces = 1.0 * kCacheLine / panel_row_bytes(kernel_.epilogue.out, kernel_.out_columns());
-    return (1 + costs_.narrow_panel_cost * (pieces - 1)) * (plain_stores() ? costs_.plain_stores_factor : 1);
+    return 1 + costs_.narrow_panel_cost * (pieces - 1);
   }
 
   double epilogue_cycles_per_element() const {
@@ -145,8 +146,10 @@ class Model {
     const double out_bytes = bits_of(epilogue.out) / 8.0 / epilogue.halves();
     const double functions = (int{epilogue.activation > Activation::relu} + int{epilogue.quantize}) *
                              costs_.per_activation / epilogue.halves();
+    const double instructions =
+        functions + (plain_stores() ? costs_.per_plain_store * store_cost() / epilogue.halves() : 0);
     return costs_.per_out_byte * (out_bytes * store_cost() + bytes_of(epilogue.c)) +
-           functions * (tile_.team_warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
+           instructions * (tile_.team_warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
   }
 
   double sm90_cycles() const {
@@ -166,26 +169,34 @@ class Model {
     return greater(1, lesser(kRegisters / of_block, device_.shared_bytes / MultistageMemory(kernel_).total));
   }
 
-  // The blocks on an SM share its units and hide each other's waits.
-  double multistage_cycles() const {
-    const double together = real(lesser(reuse_.waves, resident_blocks()));
+  double by_unit(double scalar, double f64_mma, double mma) const {
+    return is_scalar(kernel_.family) ? scalar : kernel_.a.type == Type::f64 ? f64_mma : mma;
+  }
+
+  // `together` blocks on an SM share its units and hide each other's waits.
+  double multistage_step_cycles(double together) const {
     const double warps = together * tile_.team_warps() / kWarpgroupWarps;  // for each of the SM's four schedulers
     const bool scalar = is_scalar(kernel_.family);
     const double math = tile_.m * tile_.n * cycles_per_sum(kernel_.family, kernel_.a.type) *
-                        (scalar ? costs_.multistage_scalar_math : costs_.multistage_mma_math) *
+                        by_unit(costs_.scalar_math, costs_.f64_mma_math, costs_.mma_math) *
                         (scalar && kernel_.promote ? 1 + 2.0 / kernel_.step_units() : 1) * greater(1.0, 1 / warps);
     const double fragment_rows = tile_.warps_m * tile_.warps_n * (tile_.warp_rows() + tile_.warp_columns());
     const double loads =
-        (scalar ? costs_.multistage_scalar_loads : costs_.multistage_mma_loads) * (fragment_rows + tile_.m + tile_.n);
+        by_unit(costs_.scalar_loads, costs_.f64_mma_loads, costs_.mma_loads) * (fragment_rows + tile_.m + tile_.n);
     const double latency = costs_.multistage_latency * kStepBytes / tile_.k_bytes / (kernel_.stages - 1) / together;
     const double few_warps = (scalar ? costs_.scalar_few_warps_cost : costs_.mma_few_warps_cost) / warps;
-    const double step = soft_max(2, {math, loads, latency}) * (1 + few_warps + costs_.per_slice * (tile_.slices - 1));
-    const double epilogue = costs_.multistage_epilogue_per_sum * tile_.thread_sums() * rows() * tile_.n *
-                            epilogue_cycles_per_element() / together;
+    return soft_max(2, {math, loads, latency}) * (1 + few_warps + costs_.per_slice * (tile_.slices - 1));
+  }
+
+  double multistage_cycles() const {
     const double blocks = real(reuse_.waves);
+    const double together = real(lesser(reuse_.waves, resident_blocks()));
+    const double factor = bits_of(kernel_.a.type) >= 32 ? costs_.wide_epilogue_per_sum * tile_.thread_sums()
+                                                        : costs_.narrow_epilogue_factor;
+    const double epilogue = factor * rows() * tile_.n * epilogue_cycles_per_element() / together;
     const double empty_places = std::ceil(blocks / together) * together - blocks;
     const double last_round = costs_.last_round_cost * (1 - saturating(steps_, costs_.last_round_steps));
-    return (blocks + last_round * empty_places) * (steps_ * step + epilogue);
+    return (blocks + last_round * empty_places) * (steps_ * multistage_step_cycles(together) + epilogue);
   }
 
   double device_memory() const {
@@ -207,17 +218,18 @@ class Model {
     const double uneven = std::ceil(blocks_ / twos) * twos / blocks_ - 1;
     const double written = (costs_.out_byte_weight + costs_.scattered_out_cost * (store_cost() - 1)) * products() *
                            out_bytes_per_product();
-    return (read + written) / costs_.bytes_per_microsecond *
-           (1 + costs_.tall_tile_cost * greater(0.0, rows() / kWgmmaRows - 2) +
-            (plan_.patch.blocks() == 1 ? costs_.no_patch_cost : 0) + costs_.uneven_cost * uneven +
-            costs_.few_stages_cost / kernel_.stages);
+    const double of_tile =
+        costs_.tall_tile_cost * greater(0.0, rows() / kWgmmaRows - 2) + costs_.few_stages_cost / kernel_.stages;
+    const double of_grid = costs_.uneven_cost * uneven + (plan_.patch.blocks() == 1 ? costs_.no_patch_cost : 0);
+    return (read + written) / costs_.bytes_per_microsecond * (1 + of_tile + of_grid);
   }
 
   double meeting_of_parts() const {
     if (plan_.parts == 1) return 0;
-    if (in_cluster())
+    if (in_cluster()) {
       return costs_.cluster_meeting + costs_.cluster_meeting_per_part * plan_.parts +
              costs_.cluster_meeting_per_element * rows() * tile_.n * real(reuse_.waves);
+    }
     const double part_bytes = products() * bytes_of(problem_.epilogue.accumulator);
     return costs_.reduce_launch +
            plan_.parts * (costs_.reduce_per_part + part_bytes / costs_.workspace_bytes_per_microsecond);
