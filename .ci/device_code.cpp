@@ -17,7 +17,8 @@ extern const Dim3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 void __syncwarp();
 void __threadfence();
-int __shfl_sync(unsigned mask, int value, int lane);
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane);
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int lanes);
 unsigned __reduce_max_sync(unsigned mask, unsigned value);
