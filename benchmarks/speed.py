@@ -19,7 +19,6 @@ from torch_gemm._tuning_file import use_plans
 
 HERE = Path(__file__).parent
 
-
 # The clock drops when the card meets its power limit. The median must lie well after that, for every contender.
 ROUNDS = 25
 
