@@ -41,7 +41,8 @@ def calls(tool):
     yield gemm, layer(I8, 70, 131, 1301) | {"zero_a": whole(1, dtype=torch.int32), "split_k": 1}
     yield gemm, layer(torch.uint8) | {"a_format": "int4", "b_format": "int4", "out_format": "int4", "split_k": 1}
     yield gemm, {"a": whole(4, 70, 32, dtype=I8), "b": whole(4, 96, 32, dtype=I8), "interleave": 32, "split_k": 1}
-    for plan, steps in [("sm80", 11), ("sm90:tile=64x128", 3), ("sm90:tile=128x256", 3), ("sm90:tile=128x128", 11)]:
+    hopper = [("64x128", 3), ("64x128", 11), ("128x256", 3), ("128x128", 11)]
+    for plan, steps in [("sm80", 11), *((f"sm90:tile={tile}", steps) for tile, steps in hopper)]:
         if tool == "racecheck" and plan.startswith("sm90") and steps > 3:
             continue  # it does not follow one lane that arrives at a barrier for its whole warp
         blocks = {"scale_a": whole(70, steps), "scale_b": whole(steps, 2), "scale_block": 128, "split_k": 1}
