@@ -1,10 +1,13 @@
 """State dicts: the stored format that every release must read, and the layouts that others publish."""
 
+import copy
+
 import pytest
 import safetensors.torch
 import torch
 from small_models import GatedMlp, assert_near, each_8_bits, each_precision, logits, rows, tokens, transformer
 from support import BF16, E4M3, F32, I8, I32, assert_same, each
+from torch import nn
 
 from torch_gemm import calibrate, convert
 from torch_gemm.nn import Linear
@@ -201,6 +204,9 @@ BAD_CHECKPOINTS = {
     r"has shape \[4, 5\].*loading down_proj": lambda: (
         published_mlp() | {"down_proj.weight_scale_inv": torch.ones(4, 5)}
     ),
+    r"has shape \[256, 1\] and the layer is 'fp8_block'": lambda: (
+        published_mlp() | {"down_proj.weight_scale_inv": torch.ones(256, 1)}
+    ),
     "all the tensors of both at once": lambda: without(published_mlp(), "up_proj.weight_scale_inv"),
 }
 
@@ -212,6 +218,35 @@ def test_a_checkpoint_that_cannot_load_writes_nothing(message):
     with pytest.raises(RuntimeError, match=message):
         model.load_state_dict(BAD_CHECKPOINTS[message]())
     assert_same(model(x), expected)
+
+
+def model_with_floats(precision):
+    """Has every kind of weight that stays in floats."""
+    model = nn.ModuleDict({name: nn.Linear(256, 256) for name in ("quantised", "filtered", "hooked", "head")})
+    model.update({"embedding": nn.Embedding(256, 256), "experts": nn.ParameterDict({"weight": rows(2, 256)})})
+    model["hooked"].register_forward_hook(lambda *_: None)
+    return convert(model, precision, filter=lambda name, _: name != "filtered")
+
+
+@each("name", ["filtered", "hooked", "head", "embedding", "experts"])
+@pytest.mark.parametrize(("precision", "dtype"), [("fp8", E4M3), ("int8", I8)])
+@each("options", [{}, {"strict": False}, {"strict": False, "assign": True}])
+def test_an_8_bit_weight_is_not_cast_into_a_layer_of_floats(name, precision, dtype, options):
+    model, checkpoint = model_with_floats(precision), model_with_floats(precision).state_dict()
+    before = copy.deepcopy(model.state_dict())
+    checkpoint[f"{name}.weight"] = checkpoint[f"{name}.weight"].to(dtype)
+    checkpoint[f"{name}.weight_scale"] = torch.tensor(0.5)
+    with pytest.raises(RuntimeError, match=rf"weight is {dtype} in the checkpoint.*loading {name}"):
+        model.load_state_dict(checkpoint, **options)
+    for key, tensor in model.state_dict().items():
+        assert_same(tensor, before[key])
+
+
+def test_floats_of_another_width_are_cast():
+    model, other = model_with_floats("fp8"), model_with_floats("fp8").half()
+    model.load_state_dict(other.state_dict())
+    for name in ("filtered", "head"):
+        assert_same(model[name].weight, other[name].weight.float())
 
 
 @each_8_bits

@@ -26,11 +26,12 @@ def below(tensors: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
 
-def adapt(module: Loading, state_dict: dict[str, Any], prefix: str) -> None:
+def adapt(module: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
     """Rewrites the module's part of `state_dict`, which is `load_state_dict`'s own copy."""
     given = below(state_dict, prefix)
     try:
-        stored = module._as_stored(given)
+        _refuse_8_bit_casts(module, given)
+        stored = module._as_stored(given) if isinstance(module, Loading) else given
     except ValueError as error:
         raise RuntimeError(f"{error} (loading {prefix.removesuffix('.') or 'the layer'})") from None
     for name in given:
@@ -38,11 +39,21 @@ def adapt(module: Loading, state_dict: dict[str, Any], prefix: str) -> None:
     state_dict.update({prefix + name: tensor for name, tensor in stored.items()})
 
 
+def _refuse_8_bit_casts(module: torch.nn.Module, tensors: Mapping[str, Any]) -> None:
+    """Loading would cast the values and leave their scale behind, also in a layer that was not converted."""
+    for name, stored in module.named_parameters(recurse=False):
+        given = tensors.get(name)
+        if isinstance(given, Tensor) and given.dtype != stored.dtype and 1 in (given.itemsize, stored.itemsize):
+            raise ValueError(
+                f"tgemm: {name} is {given.dtype} in the checkpoint and {stored.dtype} in the model. Load a float "
+                "checkpoint before convert(), and an 8-bit one after convert() has given the same layers its precision"
+            )
+
+
 def rehearse_loading(module: torch.nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
     """A pre-hook of `load_state_dict`, so that a layer's refusal comes before any other layer is written."""
     own = {key: tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
-    if isinstance(module, Loading):
-        adapt(module, own, prefix)
+    adapt(module, own, prefix)
     for name, child in module.named_children():
         rehearse_loading(child, own, f"{prefix}{name}.")
 

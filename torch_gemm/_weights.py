@@ -35,7 +35,7 @@ def scale_of_each_row(block_scale: Tensor, rows: int) -> Tensor:
     return block_scale if len(block_scale) == rows else block_scale.repeat_interleave(BLOCK, 0)[:rows]
 
 
-def fit_scale(scale: Tensor, weight_shape: tuple[int, ...], stored_shape: tuple[int, ...]) -> Tensor:
+def fit_scale(scale: Tensor, precision: str, weight_shape: tuple[int, ...], stored_shape: tuple[int, ...]) -> Tensor:
     """`scale` as float32 in `stored_shape`, giving every element of the weight the factor that it had."""
     rows, columns = weight_shape
     if not scale.is_floating_point():
@@ -49,8 +49,9 @@ def fit_scale(scale: Tensor, weight_shape: tuple[int, ...], stored_shape: tuple[
         scale = scale[::BLOCK] if scale_of_each_row(scale[::BLOCK], rows).equal(scale) else scale
     if scale.shape not in (stored_shape, (stored_shape[0], 1), (1, 1)):
         raise ValueError(
-            f"tgemm: the scale of a {rows}x{columns} weight has shape {list(given)}, expected one element, "
-            f"[{rows}] or [{rows}, 1] for 'fp8' and 'int8', or [{blocks(rows)}, {blocks(columns)}] for 'fp8_block'"
+            f"tgemm: the scale of a {rows}x{columns} weight has shape {list(given)} and the layer is {precision!r}, "
+            f"expected one element, [{rows}] or [{rows}, 1] for 'fp8' and 'int8', "
+            f"or [{blocks(rows)}, {blocks(columns)}] for 'fp8_block'"
         )
     return scale.expand(stored_shape).contiguous()
 
@@ -96,6 +97,6 @@ def join_halves(gate: Mapping[str, Tensor], up: Mapping[str, Tensor], precision:
         shape = gate["weight"].shape
         rows, columns = scale_shape(precision, 2 * shape[0], shape[1], gated=True)
         joined["weight_scale"] = torch.cat(
-            [fit_scale(half["weight_scale"], shape, (rows // 2, columns)) for half in halves]
+            [fit_scale(half["weight_scale"], precision, shape, (rows // 2, columns)) for half in halves]
         )
     return joined

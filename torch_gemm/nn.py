@@ -252,7 +252,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
     def _store(self, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
         if scale is not None and self.precision is not None:
             shape = _weights.scale_shape(self.precision, weight.size(0), weight.size(1), self.gated)
-            self.weight_scale = _weights.fit_scale(scale, weight.shape, shape).to(weight.device)
+            self.weight_scale = _weights.fit_scale(scale, self.precision, weight.shape, shape).to(weight.device)
             self.format_version = _checkpoints.format_version(weight.device)
         self.weight = _as_parameter(weight)
         self.register_parameter("bias", None if bias is None else _as_parameter(bias))
@@ -285,24 +285,17 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         own = _checkpoints.with_own_names(tensors)
         if "weight" in own and own["weight"].dim() > self.weight.dim():  # gathered from ColwiseParallel's gated layer
             own = {name: tensor.flatten(0, 1) if tensor.dim() > 1 else tensor for name, tensor in own.items()}
-        if "weight" in own:
-            given, stored = own["weight"].dtype, self.weight.dtype
-            # Copying would cast the weight and leave its scale behind.
-            if given != stored and 1 in (given.itemsize, stored.itemsize):
-                raise ValueError(
-                    f"tgemm: weight is {given} in the checkpoint and {stored} in the model. Load a float checkpoint "
-                    "before convert(), and an 8-bit one after convert() with its precision"
-                )
         if "channel_scale" in own and self.precision not in ("fp8", "int8"):
             raise ValueError(f"tgemm: the checkpoint is calibrated, expected a layer in 'fp8' or 'int8', not {self}")
-        if self.weight_scale is None:
+        if self.weight_scale is None or self.precision is None:
             return own
         if "weight" in own:
             own["weight"] = own["weight"].contiguous()
             marker = self.format_version if self.sharded else _checkpoints.format_version(own["weight"].device)
             own["format_version"] = marker
         if "weight_scale" in own and not self.sharded:
-            own["weight_scale"] = _weights.fit_scale(own["weight_scale"], self.weight.shape, self.weight_scale.shape)
+            shapes = self.weight.shape, self.weight_scale.shape
+            own["weight_scale"] = _weights.fit_scale(own["weight_scale"], self.precision, *shapes)
         return own
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
