@@ -54,6 +54,26 @@ def test_a_checkpoint_that_is_not_calibrated_removes_the_calibration():
     assert_same(other(x), model(x))
 
 
+@each("order", [1, -1])
+@each("apart", ["down_proj.weight_scale", "down_proj.bias", "gate_up_proj.weight"])
+def test_a_checkpoint_in_two_files_loads_in_either_order(apart, order):
+    x = rows(8)
+    model, other = calibrated(GatedMlp(), "int8", x), convert(GatedMlp(), "int8")
+    stored = model.state_dict()
+    for file in [without(stored, apart), {apart: stored[apart]}][::order]:
+        other.load_state_dict(file, strict=False)
+    assert_same(other(x), model(x))
+
+
+def test_a_calibration_without_its_weight_is_refused():
+    x = rows(8)
+    stored, model = calibrated(GatedMlp(), "int8", x).state_dict(), convert(GatedMlp(), "int8")
+    expected = model(x)
+    with pytest.raises(RuntimeError, match=r"channel_scale comes without its weight.*loading down_proj"):
+        model.load_state_dict(without(stored, "down_proj.weight"), strict=False)
+    assert_same(model(x), expected)
+
+
 def stored_tensors(weight, first_scale=None, second_scale=None, hidden=320):
     tensors = {"gate_up_proj.weight": (weight, 2 * hidden, 256), "gate_up_proj.bias": (BF16, 2 * hidden)}
     tensors |= {"down_proj.weight": (weight, 256, hidden), "down_proj.bias": (BF16, 256)}

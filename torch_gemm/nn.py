@@ -287,6 +287,9 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
             own = {name: tensor.flatten(0, 1) if tensor.dim() > 1 else tensor for name, tensor in own.items()}
         if "channel_scale" in own and self.precision not in ("fp8", "int8"):
             raise ValueError(f"tgemm: the checkpoint is calibrated, expected a layer in 'fp8' or 'int8', not {self}")
+        # A weight that came later would pass for an uncalibrated one.
+        if "channel_scale" in own and "weight" not in own:
+            raise ValueError("tgemm: channel_scale comes without its weight. Load all the files as one dictionary")
         if self.weight_scale is None or self.precision is None:
             return own
         if "weight" in own:
