@@ -14,13 +14,10 @@ import torch
 
 from benchmarks.floor import floor_microseconds
 from benchmarks.workloads import KINDS, Shape
-from torch_gemm._timing import Contender, input_sets, race, size_of
+from torch_gemm._timing import STEADY_ROUNDS, Contender, input_sets, race, size_of
 from torch_gemm._tuning_file import use_plans
 
 HERE = Path(__file__).parent
-
-# The clock drops when the card meets its power limit. The median must lie well after that, for every contender.
-ROUNDS = 25
 
 
 @dataclass
@@ -67,7 +64,7 @@ def measure(case: dict[str, str], batch_invariant: bool) -> Result:
     contenders: dict[str, Contender] = {**work.peers, "tgemm": ours}
     if batch_invariant:
         contenders["invariant"] = partial(ours, batch_invariant=True)
-    times = race(contenders, sets, ROUNDS)
+    times = race(contenders, sets, STEADY_ROUNDS)
     result.peer = min(work.peers, key=times.__getitem__)
     result.peer_us, result.ours_us = round(times[result.peer], 2), round(times["tgemm"], 2)
     result.invariant_us = round(times.get("invariant", 0), 2)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import torch_gemm
-from torch_gemm._timing import Contender, Inputs, input_sets, race
+from torch_gemm._timing import STEADY_ROUNDS, Contender, Inputs, input_sets, race
 from torch_gemm._tuning_file import tuning_path
 
 DTYPES = {
@@ -81,7 +81,7 @@ def bench(args: argparse.Namespace) -> None:
         contenders[peer] = call
     except RuntimeError as error:
         print(f"{peer} refuses this call: {error}")
-    for name, microseconds in race(contenders, sets).items():
+    for name, microseconds in race(contenders, sets, STEADY_ROUNDS).items():
         print(f"{name:18}{microseconds:10.1f} us{2e-6 * args.M * args.N * args.K / microseconds:8.1f} TFLOP/s")
 
 

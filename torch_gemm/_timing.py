@@ -15,6 +15,8 @@ Inputs = tuple[Tensor, ...]
 Contender = Callable[..., object]
 
 ROTATE_BYTES = 160 << 20  # over 3x the L2, so operands come from device memory
+# The clock drops when the card meets its power limit. The median must lie well after that, for every contender.
+STEADY_ROUNDS = 25
 
 
 @cache

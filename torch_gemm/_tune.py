@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from torch_gemm._ops import gemm, gemm_quant
 from torch_gemm._plans import Arguments, arguments_by_name, candidates
-from torch_gemm._timing import Contender, Inputs, input_sets, race
+from torch_gemm._timing import STEADY_ROUNDS, Contender, Inputs, input_sets, race
 from torch_gemm._tuning_file import load_plans, save_plans
 
 _ops = torch.ops.tgemm
@@ -78,7 +78,7 @@ def _tune_call(arguments: Arguments) -> Tuned:
         heats = race(contenders, sets, rounds=3, round_microseconds=1500)
         # The fastest of many short races owes part of its lead to luck.
         finalists = [plans[0], *sorted(heats, key=heats.__getitem__)[:_FINALISTS]]
-        times = race({plan: contenders[plan] for plan in finalists}, sets)
+        times = race({plan: contenders[plan] for plan in finalists}, sets, STEADY_ROUNDS)
     winner = min(times, key=times.__getitem__)
     return Tuned(problem, winner, times[winner], times[plans[0]])
 
