@@ -7,7 +7,7 @@ from functools import cache, partial
 import torch
 
 from benchmarks.workloads import KINDS, Shape, rand
-from torch_gemm._timing import Contender, Replay, input_sets, race
+from torch_gemm.tuning.timing import Contender, Replay, input_sets, race
 
 # Deep, and a whole number of waves on 132 SMs.
 PEAK_SHAPE = Shape(1, 4224, 4096, 8192)

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import torch_gemm
-from torch_gemm._timing import Replay, size_of
+from torch_gemm.tuning.timing import Replay, size_of
 
 LLAMA_3_8B: dict[str, Any] = {
     "hidden_size": 4096,

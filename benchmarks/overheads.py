@@ -14,7 +14,7 @@ from torch import Tensor
 
 from benchmarks.floor import bytes_per_microsecond
 from benchmarks.workloads import FP8, rand
-from torch_gemm._timing import input_sets, race, size_of
+from torch_gemm.tuning.timing import input_sets, race, size_of
 
 ops = torch.ops.tgemm
 

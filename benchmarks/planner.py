@@ -17,10 +17,10 @@ from tqdm import tqdm
 
 from benchmarks.speed import read_rows
 from benchmarks.workloads import KINDS, Shape
-from torch_gemm._plans import Arguments, candidates
-from torch_gemm._timing import Inputs, input_sets, race
-from torch_gemm._tune import contenders_for
-from torch_gemm._tuning_file import use_plans
+from torch_gemm.tuning.plans import Arguments, candidates
+from torch_gemm.tuning.timing import Inputs, input_sets, race
+from torch_gemm.tuning.tune import contenders_for
+from torch_gemm.tuning.tuning_file import use_plans
 
 COSTS = Path(__file__).parents[1] / "csrc" / "plan" / "costs.h"
 CONSTANT = re.compile(r"(double \w+ = )([\d.e+-]+);")

@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.floor import floor_microseconds
 from benchmarks.workloads import KINDS, Shape
-from torch_gemm._timing import STEADY_ROUNDS, Contender, input_sets, race, size_of
-from torch_gemm._tuning_file import use_plans
+from torch_gemm.tuning.timing import STEADY_ROUNDS, Contender, input_sets, race, size_of
+from torch_gemm.tuning.tuning_file import use_plans
 
 HERE = Path(__file__).parent
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_gemm
-from torch_gemm._timing import Inputs
+from torch_gemm.tuning.timing import Inputs
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import torch_gemm
 from torch_gemm import calibrate, convert, distributed
-from torch_gemm._warmup import calls_of
+from torch_gemm.tuning.warmup import calls_of
 
 RANKS = 2
 PLACEMENTS = [Replicate(), Shard(0), Shard(1)]

@@ -4,8 +4,8 @@ import pytest
 import torch
 from support import each, explain, needs_gpu
 
-from torch_gemm import _tuning_file
 from torch_gemm.__main__ import main
+from torch_gemm.tuning import tuning_file
 
 
 def run(capsys, line):
@@ -47,4 +47,4 @@ def test_tune(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("TGEMM_TUNING_FILE", str(tmp_path / "plans.json"))
     assert "us with sm90:" in run(capsys, "tune 4 64 64")
     assert "1x4x64x64" in (tmp_path / "plans.json").read_text()
-    _tuning_file.use_plans({})
+    tuning_file.use_plans({})

@@ -1,6 +1,7 @@
 """What was stored with release 0.1.0, or written against it, goes on working. fixtures/store.py made the files."""
 
 import json
+import pickle
 import pkgutil
 from pathlib import Path
 
@@ -104,6 +105,12 @@ def test_a_public_name_takes_its_arguments(name):
         assert default in (None, now[2])
         assert "POSITIONAL" not in kind or today.index(now) == position
     assert all(default is not None or kind.startswith("VAR") for _, kind, default, *_ in by_name.values())
+
+
+@each("path", ["_plans:CacheInfo", "_plans:CompiledKernel", "_tune:Tuned", "_convert:convert", "_ops:gemm"])
+def test_other_pickled_names(path):
+    module, name = path.split(":")
+    assert pickle.loads(f"ctorch_gemm.{module}\n{name}\n.".encode()) is getattr(torch_gemm, name)
 
 
 def test_the_import_paths():

@@ -7,8 +7,8 @@ import torch
 from support import BF16, E4M3, assert_same, check, each, finish, gemm, needs_gpu, operands, start_python
 
 import torch_gemm
-from torch_gemm import _tuning_file
-from torch_gemm._timing import race
+from torch_gemm.tuning import tuning_file
+from torch_gemm.tuning.timing import race
 
 PROBLEM = "1x16x256x4096 sm90 bf16/k bf16/k bf16"
 ODD_PLAN = "sm90:tile=128x96,teams=1,patch=1x1,split_k=5,split_k_mode=serial"
@@ -20,12 +20,12 @@ DAMAGED += [b'{"format": 1, "gpus": {"g": {"p": %s}}}' % plan for plan in (b"3",
 def path(tmp_path, monkeypatch):
     monkeypatch.setenv("TGEMM_TUNING_FILE", str(tmp_path / "tuning.json"))
     yield tmp_path / "tuning.json"
-    _tuning_file.use_plans({})
+    tuning_file.use_plans({})
 
 
 def store(path, gpu):
     path.write_text(f'{{"format": 1, "gpus": {{"{gpu}": {{"{PROBLEM}": "{ODD_PLAN}"}}}}}}')
-    _tuning_file.load_plans()
+    tuning_file.load_plans()
 
 
 def test_a_problem_s_text_is_a_stored_format():
@@ -41,8 +41,8 @@ def test_a_problem_s_text_is_a_stored_format():
 
 def test_saving_keeps_what_is_there(path):
     store(path, "one")
-    _tuning_file.save_plans("one", {"another problem": "sm80"})
-    _tuning_file.save_plans("two", {PROBLEM: "sm90"})
+    tuning_file.save_plans("one", {"another problem": "sm80"})
+    tuning_file.save_plans("two", {PROBLEM: "sm90"})
     gpus = {"one": {PROBLEM: ODD_PLAN, "another problem": "sm80"}, "two": {PROBLEM: "sm90"}}
     assert json.loads(path.read_text()) == {"format": 1, "gpus": gpus}
 
@@ -51,7 +51,7 @@ def test_saving_keeps_what_is_there(path):
 def test_a_damaged_file_warns_and_is_left_alone(path, contents):
     path.write_bytes(contents)
     with pytest.warns(UserWarning, match="tuning.json cannot be used") as caught:
-        _tuning_file.load_plans_or_warn()
+        tuning_file.load_plans_or_warn()
     assert len(caught) == 1
     with pytest.raises(RuntimeError, match="cannot be used"):
         torch_gemm.tune(*operands(8, 8, 8))

@@ -4,7 +4,7 @@ from small_models import GatedMlp, converted_layers, each_precision, rows
 from support import assert_same, each, finish, start_python
 
 from torch_gemm import calibrate, convert, warmup
-from torch_gemm._warmup import calls_of
+from torch_gemm.tuning.warmup import calls_of
 
 OPS = {
     None: ["gemm", "gemm"],

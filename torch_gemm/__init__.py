@@ -5,18 +5,19 @@ from pathlib import Path
 import torch
 
 from torch_gemm import distributed, nn
-from torch_gemm._aot_inductor import pass_dtypes_by_name
-from torch_gemm._calibrate import calibrate
-from torch_gemm._convert import convert
-from torch_gemm._flops import register_flop_formulas
 from torch_gemm._library import load_library
 from torch_gemm._ops import gemm, gemm_quant, quantize, reduce
 from torch_gemm._packing import deinterleave, interleave, pack_int4, unpack_int4
-from torch_gemm._plans import CacheInfo, CompiledKernel, Plan, cache_info, explain
-from torch_gemm._sharding_rules import register_sharding_rules
-from torch_gemm._tune import Tuned, tune
-from torch_gemm._tuning_file import load_plans_or_warn
-from torch_gemm._warmup import warmup
+from torch_gemm._pickles import alias_moved_modules
+from torch_gemm.compile.aot_inductor import pass_dtypes_by_name
+from torch_gemm.compile.flops import register_flop_formulas
+from torch_gemm.convert.calibration import calibrate
+from torch_gemm.convert.conversion import convert
+from torch_gemm.distributed.rules import register_sharding_rules
+from torch_gemm.tuning.plans import CacheInfo, CompiledKernel, Plan, cache_info, explain
+from torch_gemm.tuning.tune import Tuned, tune
+from torch_gemm.tuning.tuning_file import load_plans_or_warn
+from torch_gemm.tuning.warmup import warmup
 
 __all__ = [
     "CacheInfo",
@@ -47,6 +48,7 @@ __version__ = "0.1.0"
 # For CMAKE_PREFIX_PATH, so that find_package(tgemm) finds this package and its PyTorch.
 cmake_prefix_path = f"{Path(__file__).parent};{Path(torch.__file__).parent}"
 
+alias_moved_modules()
 load_library()
 load_plans_or_warn()
 register_flop_formulas()

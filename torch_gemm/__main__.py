@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import torch_gemm
-from torch_gemm._timing import STEADY_ROUNDS, Contender, Inputs, input_sets, race
-from torch_gemm._tuning_file import tuning_path
+from torch_gemm.tuning.timing import STEADY_ROUNDS, Contender, Inputs, input_sets, race
+from torch_gemm.tuning.tuning_file import tuning_path
 
 DTYPES = {
     "bf16": torch.bfloat16,

@@ -57,8 +57,8 @@ def gemm(
         a_format, b_format, out_format: `int4` or `uint4`, for a uint8 tensor with two values a byte.
         scale_block: 128 for scales in blocks, which need 8-bit operands.
         interleave: 32 or 64, for operands and a result in the layout of `torch_gemm.interleave`.
-        split_k: How many parts of K to sum separately, 1 to 256. By default the planner chooses.
-        split_k_mode: Where the parts meet: `serial`, `batched` or `cluster`.
+        split_k: Into how many splits to cut K, 1 to 256. By default the planner chooses.
+        split_k_mode: How the splits are reduced: `serial`, `batched` or `cluster`.
         fast_accum: Leave fp8 sums in the tensor cores' narrower accumulator.
         batch_invariant: Give a row the same bits whatever other rows are in the call.
         plan: A kernel family, or the text of a plan from `explain`.
@@ -113,7 +113,7 @@ def reduce(
     out_dtype: torch.dtype | None = None,
     out_format: str | None = None,
 ) -> Tensor:
-    """Sum `partials` (`[parts, ..., M, N]`; float32, int32 or float64) in index order and apply `gemm`'s epilogue."""
+    """Sum `partials` (`[splits, ..., M, N]`; float32, int32 or float64) in index order and apply `gemm`'s epilogue."""
     tensors = (partials, c, bias, scale_a, scale_b, out_scale, out_zero)
     result: Tensor = torch.ops.tgemm.reduce.default(
         *tensors, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype, out_format=out_format

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from torch_gemm._weights import BLOCK, GATED, scale_of_each_row
+from torch_gemm._shards import from_shard, local_shard
+from torch_gemm.formats.eight_bit import GATED, SCALE_BLOCK, scale_of_each_row
 
 ops = torch.ops.tgemm
 
@@ -39,23 +40,9 @@ def register_sharding_rules() -> None:
         torch.library.register_torch_dispatch(f"tgemm::{name}", DTensor, dispatch)
 
 
-def splits_at_blocks(size: int, parts: int) -> bool:
+def splits_at_blocks(size: int, shards: int) -> bool:
     """Whether the shards of a dimension and those of its block scales cover the same elements."""
-    return parts == 1 or (size // -parts) % BLOCK == 0
-
-
-def local_shard(tensor: DTensor, placements: Sequence[Placement]) -> Tensor:
-    if tensor.placements == tuple(placements):
-        return tensor.to_local()
-    # gloo has no fp8.
-    as_sent: Any = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-    local: Tensor = as_sent.redistribute(placements=placements).to_local()
-    return local.view(tensor.dtype)
-
-
-def from_shard(local: Tensor, like: DTensor, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
-    whole = torch.empty(shape, device="meta")
-    return DTensor.from_local(local, like.device_mesh, placements, shape=whole.shape, stride=whole.stride())
+    return shards == 1 or (size // -shards) % SCALE_BLOCK == 0
 
 
 def _meta(value: Any) -> Any:
@@ -83,9 +70,9 @@ def _gemm(whole: Tensor, **arguments: Any) -> DTensor:
         rest = {name: value for name, value in arguments.items() if name not in early}
         a, b = arguments["a"], arguments["b"]
         whole_numbers = not a.is_floating_point() and not product.block_scales
-        sum_dtype = torch.int32 if whole_numbers else torch.float64 if a.dtype == torch.float64 else torch.float32
-        part = ops.gemm(**product.local(first, axes), out_dtype=sum_dtype)
-        sums = from_shard(part, a, _result_placements(axes, whole), (*whole.shape[:-1], b.size(-1)))
+        accumulator = torch.int32 if whole_numbers else torch.float64 if a.dtype == torch.float64 else torch.float32
+        partial_sums = ops.gemm(**product.local(first, axes), out_dtype=accumulator)
+        sums = from_shard(partial_sums, a, _result_placements(axes, whole), (*whole.shape[:-1], b.size(-1)))
         summed = local_shard(sums, _result_placements(final_axes, whole))
         local = ops.reduce(summed[None], **product.local(rest, final_axes), out_dtype=whole.dtype)
     return from_shard(local, arguments["a"], _result_placements(final_axes, whole), whole.shape)
@@ -118,7 +105,7 @@ class _Product:
         if self.block_scales and not self._splits_at_blocks(K, a.size(-1)):
             warnings.warn(
                 f"tgemm: K is {a.size(-1)}, and its shards end inside a block of scales, so each call gathers the "
-                f"operands. Shards of a multiple of {BLOCK} avoid that",
+                f"operands. Shards of a multiple of {SCALE_BLOCK} avoid that",
                 stacklevel=1,
             )
             self.axes = [None if axis == K else axis for axis in self.axes]
@@ -136,10 +123,10 @@ class _Product:
         return local
 
     def _splits_at_blocks(self, axis: int, size: int) -> bool:
-        for parts in (self.mesh.size(i) for i, split in enumerate(self.axes) if split == axis):
-            if not splits_at_blocks(size, parts):
+        for shards in (self.mesh.size(i) for i, split in enumerate(self.axes) if split == axis):
+            if not splits_at_blocks(size, shards):
                 return False
-            size = -(size // -parts)
+            size = -(size // -shards)
         return True
 
     def _scale_of_each_column(self, scale: DTensor) -> DTensor:
@@ -175,12 +162,12 @@ def _quantize(
     """Gives the same bits as on the whole tensor."""
     placements: list[Placement] = []
     length = x.size(-1)
-    for parts, placement in zip(x.device_mesh.shape, x.placements, strict=True):
+    for shards, placement in zip(x.device_mesh.shape, x.placements, strict=True):
         dim = _sharded_dim(x, placement)
-        stays = dim is not None and granularity in ("row", "block") and x.size(dim) >= parts
+        stays = dim is not None and granularity in ("row", "block") and x.size(dim) >= shards
         if stays and dim == -1:
-            stays = granularity == "row" or (splits_at_blocks(length, parts) and length > BLOCK * (parts - 1))
-            length = -(length // -parts) if stays else length
+            stays = granularity == "row" or (splits_at_blocks(length, shards) and length > SCALE_BLOCK * (shards - 1))
+            length = -(length // -shards) if stays else length
         placements.append(placement if stays else Replicate())
     local = local_shard(x, placements)
 

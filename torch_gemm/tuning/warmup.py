@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
 from torch_gemm._ops import gemm
-from torch_gemm._plans import Plan, arguments_by_name, explain
 from torch_gemm.nn import Linear
+from torch_gemm.tuning.plans import Plan, arguments_by_name, explain
 
 _ops = torch.ops.tgemm
 

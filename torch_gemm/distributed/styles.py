@@ -6,11 +6,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Shard, distribute_tensor, parallel
 from torch.nn import Module, Parameter
 
-from torch_gemm._sharding_rules import splits_at_blocks
-from torch_gemm._weights import BLOCK, scale_of_each_row
+from torch_gemm.distributed.rules import splits_at_blocks
+from torch_gemm.formats.eight_bit import SCALE_BLOCK, scale_of_each_row
 from torch_gemm.nn import Linear
-
-__all__ = ["ColwiseParallel", "RowwiseParallel"]
 
 
 class ColwiseParallel(parallel.ColwiseParallel):
@@ -21,7 +19,7 @@ class ColwiseParallel(parallel.ColwiseParallel):
             super()._partition_linear_fn(name, module, device_mesh)  # type: ignore[no-untyped-call]
             return
         tensors = {"weight": module.weight, "bias": module.bias, "weight_scale": module.weight_scale}
-        if module.weight_scale is not None and module.out_features % (BLOCK * device_mesh.size()):
+        if module.weight_scale is not None and module.out_features % (SCALE_BLOCK * device_mesh.size()):
             tensors["weight_scale"] = scale_of_each_row(module.weight_scale, len(module.weight))
         for key, tensor in tensors.items():
             if key == "weight" and module.transposed:

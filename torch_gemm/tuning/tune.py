@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm.auto import tqdm
 
 from torch_gemm._ops import gemm, gemm_quant
-from torch_gemm._plans import Arguments, arguments_by_name, candidates
-from torch_gemm._timing import STEADY_ROUNDS, Contender, Inputs, input_sets, race
-from torch_gemm._tuning_file import load_plans, save_plans
+from torch_gemm.tuning.plans import Arguments, arguments_by_name, candidates
+from torch_gemm.tuning.timing import STEADY_ROUNDS, Contender, Inputs, input_sets, race
+from torch_gemm.tuning.tuning_file import load_plans, save_plans
 
 _ops = torch.ops.tgemm
 

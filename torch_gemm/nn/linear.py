@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import Parameter
 
-from torch_gemm import _checkpoints, _weights
 from torch_gemm._ops import gemm, gemm_quant, quantize
-from torch_gemm._sharding_rules import from_shard, local_shard
+from torch_gemm._shards import from_shard, local_shard
+from torch_gemm.formats import eight_bit
+from torch_gemm.nn import loading
 
-__all__ = ["Linear", "Quantized"]
-
-_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *_weights.GATED.values())
+_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *eight_bit.GATED.values())
 
 
 class Quantized(NamedTuple):
@@ -28,7 +27,7 @@ class Quantized(NamedTuple):
     dtype: torch.dtype
 
 
-class Linear(_checkpoints.Loading, torch.nn.Linear):
+class Linear(loading.Loading, torch.nn.Linear):
     """`activation(x @ weight.t() + bias)` in one GEMM.
 
     Args:
@@ -54,7 +53,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         activation: str | None = None,
         batch_invariant: bool = False,
     ) -> None:
-        _weights.check_precision(precision)
+        eight_bit.check_precision(precision)
         if activation not in (None, *_ACTIVATIONS):
             raise ValueError(f"tgemm: activation is {activation!r}, expected None or one of {', '.join(_ACTIVATIONS)}")
         self.activation = activation
@@ -70,7 +69,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         for name in ("weight_scale", "channel_scale", "format_version"):
             self.register_buffer(name, None)
         if precision is not None:
-            self._store(*_weights.quantize_weight(self.weight, precision), self.bias)
+            self._store(*eight_bit.quantize_weight(self.weight, precision), self.bias)
 
     @classmethod
     def from_float(
@@ -82,7 +81,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         batch_invariant: bool = False,
     ) -> "Linear":
         """From a `torch.nn.Linear` or GPT-2's `Conv1D`. It shares the bias, and the weight unless it quantises it."""
-        _weights.check_precision(precision)
+        eight_bit.check_precision(precision)
         if not is_linear(layer) or isinstance(layer, Linear):
             raise TypeError(f"tgemm: layer is {layer}, expected a torch.nn.Linear or Conv1D that is not converted yet")
         weight: Any = layer.weight
@@ -92,7 +91,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         options: dict[str, Any] = {"dtype": weight.dtype, "activation": activation, "batch_invariant": batch_invariant}
         if precision is None:
             return cls._of(weight, None, bias, transposed=is_conv1d(layer), **options).train(layer.training)
-        values, scale = _weights.quantize_weight(weight.t() if is_conv1d(layer) else weight, precision)
+        values, scale = eight_bit.quantize_weight(weight.t() if is_conv1d(layer) else weight, precision)
         return cls._of(values, scale, bias, precision=precision, **options).train(layer.training)
 
     @classmethod
@@ -112,19 +111,19 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         `weight_scale`, or `weight_scale_inv`, multiplies the weight. It has one element, one for each output channel
         or, for fp8, one for each 128x128 block. `dtype` is the input type that `warmup` prepares for.
         """
-        tensors = _checkpoints.with_own_names({"weight_scale": weight_scale, **published})
+        tensors = loading.with_own_names({"weight_scale": weight_scale, **published})
         if tensors.keys() != {"weight_scale"}:
             raise ValueError(
                 f"tgemm: beside weight and bias there are {sorted(tensors)}, expected weight_scale or weight_scale_inv"
             )
         scale = tensors["weight_scale"]
         options: dict[str, Any] = {"dtype": dtype, "activation": activation, "batch_invariant": batch_invariant}
-        return cls._of(weight, scale, bias, precision=_weights.precision_of(weight, scale), **options)
+        return cls._of(weight, scale, bias, precision=eight_bit.precision_of(weight, scale), **options)
 
     @classmethod
     def join(cls, gate: "Linear", up: "Linear", activation: str = "swiglu") -> "Linear":
         """One layer for `act(gate(x)) * up(x)`. `activation` is "swiglu", "geglu" or "geglu_tanh"."""
-        if activation not in _weights.GATED.values():
+        if activation not in eight_bit.GATED.values():
             raise ValueError(f"tgemm: activation is {activation!r}, expected 'swiglu', 'geglu' or 'geglu_tanh'")
         if any(not isinstance(half, Linear) or half.activation for half in (gate, up)) or (
             gate.precision != up.precision or any(half.transposed or half.calibrated for half in (gate, up))
@@ -133,8 +132,8 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
                 f"tgemm: gate is {gate} and up is {up}, expected two torch_gemm.nn.Linear of one precision, with "
                 "[N, K] weights, no activation and no calibration"
             )
-        halves = [_checkpoints.with_own_names(half.state_dict()) for half in (gate, up)]
-        joined = _weights.join_halves(halves[0], halves[1], gate.precision)
+        halves = [loading.with_own_names(half.state_dict()) for half in (gate, up)]
+        joined = eight_bit.join_halves(halves[0], halves[1], gate.precision)
         return cls._of(
             joined["weight"],
             joined.get("weight_scale"),
@@ -161,7 +160,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
 
     @property
     def gated(self) -> bool:
-        return self.activation in _weights.GATED.values()
+        return self.activation in eight_bit.GATED.values()
 
     @property
     def calibrated(self) -> bool:
@@ -183,7 +182,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
             return weight
         scale = self.weight_scale
         if self.precision == "fp8_block":
-            scale = _weights.scale_of_each_row(scale, len(weight)).repeat_interleave(_weights.BLOCK, 1)
+            scale = eight_bit.scale_of_each_row(scale, len(weight)).repeat_interleave(eight_bit.SCALE_BLOCK, 1)
         weight *= scale[:, : self.in_features]
         return weight if self.channel_scale is None else weight.div_(self.channel_scale)
 
@@ -214,7 +213,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
             raise TypeError(f"tgemm: the input is quantised, expected a tensor for {self}, which is not")
 
         in_blocks = self.precision == "fp8_block"
-        options |= {"scale_a": x.scale, "scale_b": scale.t(), "scale_block": _weights.BLOCK if in_blocks else 0}
+        options |= {"scale_a": x.scale, "scale_b": scale.t(), "scale_block": eight_bit.SCALE_BLOCK if in_blocks else 0}
         if in_blocks and self.fed is not None:
             return Quantized(*gemm_quant(x.values, b, **options), x.dtype)
         if self.fed is not None and self.fed.calibrated:
@@ -224,7 +223,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
 
     def _quantized(self, x: Tensor) -> Quantized:
         if torch.compiler.is_compiling():
-            from torch_gemm import _shared_inputs  # noqa: F401  (it imports Inductor, which takes seconds)
+            from torch_gemm.compile import shared_inputs  # noqa: F401  (it imports Inductor, which takes seconds)
         dtype, device = x.dtype, x.device.type
         if dtype == torch.float64:
             x = x.float()
@@ -239,7 +238,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         cls, weight: Tensor, scale: Tensor | None, bias: Tensor | None, transposed: bool = False, **options: Any
     ) -> "Linear":
         rows, columns = weight.shape[::-1] if transposed else weight.shape
-        halves = 2 if options["activation"] in _weights.GATED.values() else 1
+        halves = 2 if options["activation"] in eight_bit.GATED.values() else 1
         if rows % halves:
             raise ValueError(f"tgemm: the weight has {rows} outputs, expected an even number for a gated activation")
         if bias is not None and bias.shape != (rows,):
@@ -251,9 +250,9 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
 
     def _store(self, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
         if scale is not None and self.precision is not None:
-            shape = _weights.scale_shape(self.precision, weight.size(0), weight.size(1), self.gated)
-            self.weight_scale = _weights.fit_scale(scale, self.precision, weight.shape, shape).to(weight.device)
-            self.format_version = _checkpoints.format_version(weight.device)
+            shape = eight_bit.scale_shape(self.precision, weight.size(0), weight.size(1), self.gated)
+            self.weight_scale = eight_bit.fit_scale(scale, self.precision, weight.shape, shape).to(weight.device)
+            self.format_version = loading.format_version(weight.device)
         self.weight = _as_parameter(weight)
         self.register_parameter("bias", None if bias is None else _as_parameter(bias))
 
@@ -264,7 +263,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
             self.weight_scale = self.weight_scale * factors[0]  # spares the weight a second rounding
         else:
             weight = self.dequantized().mul_(channel_scale)
-            self._store(*_weights.quantize_weight(weight, str(self.precision)), self.bias)
+            self._store(*eight_bit.quantize_weight(weight, str(self.precision)), self.bias)
         self.channel_scale = channel_scale
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
@@ -282,7 +281,7 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
         return self
 
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        own = _checkpoints.with_own_names(tensors)
+        own = loading.with_own_names(tensors)
         if "weight" in own and own["weight"].dim() > self.weight.dim():  # gathered from ColwiseParallel's gated layer
             own = {name: tensor.flatten(0, 1) if tensor.dim() > 1 else tensor for name, tensor in own.items()}
         if "channel_scale" in own and self.precision not in ("fp8", "int8"):
@@ -294,15 +293,15 @@ class Linear(_checkpoints.Loading, torch.nn.Linear):
             return own
         if "weight" in own:
             own["weight"] = own["weight"].contiguous()
-            marker = self.format_version if self.sharded else _checkpoints.format_version(own["weight"].device)
+            marker = self.format_version if self.sharded else loading.format_version(own["weight"].device)
             own["format_version"] = marker
         if "weight_scale" in own and not self.sharded:
             shapes = self.weight.shape, self.weight_scale.shape
-            own["weight_scale"] = _weights.fit_scale(own["weight_scale"], self.precision, *shapes)
+            own["weight_scale"] = eight_bit.fit_scale(own["weight_scale"], self.precision, *shapes)
         return own
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        _checkpoints.adapt(self, state_dict, prefix)
+        loading.adapt(self, state_dict, prefix)
         # The layer ends up calibrated exactly if the checkpoint's was.
         if prefix + "channel_scale" not in state_dict:
             self.channel_scale = None if prefix + "weight" in state_dict else self.channel_scale

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from torch_gemm._convert import Model, logger
+from torch_gemm.convert.conversion import Model, logger
 from torch_gemm.nn import Linear
 
 # A few batches underestimate most channels, so none gets less range than this share of them needed.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_gemm._ops import quantize
 
-BLOCK = 128
+SCALE_BLOCK = 128
 WEIGHT_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8, "fp8_block": torch.float8_e4m3fn}
 GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
@@ -20,19 +20,19 @@ def check_precision(precision: str | None) -> None:
 
 
 def blocks(size: int) -> int:
-    return -(-size // BLOCK)
+    return -(-size // SCALE_BLOCK)
 
 
 def scale_shape(precision: str, rows: int, columns: int, gated: bool = False) -> tuple[int, int]:
     if precision != "fp8_block":
         return rows, 1
     # Where the gate ends inside a block, that block's rows have two different scales.
-    return rows if gated and rows // 2 % BLOCK else blocks(rows), blocks(columns)
+    return rows if gated and rows // 2 % SCALE_BLOCK else blocks(rows), blocks(columns)
 
 
 def scale_of_each_row(block_scale: Tensor, rows: int) -> Tensor:
     """`[rows, blocks of K]`, from that shape or from one scale a 128x128 block."""
-    return block_scale if len(block_scale) == rows else block_scale.repeat_interleave(BLOCK, 0)[:rows]
+    return block_scale if len(block_scale) == rows else block_scale.repeat_interleave(SCALE_BLOCK, 0)[:rows]
 
 
 def fit_scale(scale: Tensor, precision: str, weight_shape: tuple[int, ...], stored_shape: tuple[int, ...]) -> Tensor:
@@ -46,7 +46,7 @@ def fit_scale(scale: Tensor, precision: str, weight_shape: tuple[int, ...], stor
     elif given == (blocks(rows), blocks(columns)) and stored_shape[0] == rows:
         scale = scale_of_each_row(scale, rows)
     elif given == (rows, blocks(columns)) and stored_shape[0] != rows:
-        scale = scale[::BLOCK] if scale_of_each_row(scale[::BLOCK], rows).equal(scale) else scale
+        scale = scale[::SCALE_BLOCK] if scale_of_each_row(scale[::SCALE_BLOCK], rows).equal(scale) else scale
     if scale.shape not in (stored_shape, (stored_shape[0], 1), (1, 1)):
         raise ValueError(
             f"tgemm: the scale of a {rows}x{columns} weight has shape {list(given)} and the layer is {precision!r}, "
@@ -73,11 +73,11 @@ def quantize_weight(weight: Tensor, precision: str) -> tuple[Tensor, Tensor]:
     scale = weight.new_empty(scale_shape(precision, rows, columns), dtype=torch.float32)
     if weight.is_meta:
         return values, scale
-    granularity, rows_per_scale = ("tile", BLOCK) if precision == "fp8_block" else ("row", 1)
-    step = BLOCK * blocks(_ELEMENTS_AT_ONCE // max(columns, 1) + 1)
-    pieces = zip(weight.detach().split(step), values.split(step), scale.split(step // rows_per_scale), strict=True)
-    for source, piece_values, piece_scale in pieces:
-        piece_values[:], piece_scale[:] = quantize(source.float(), values.dtype, granularity)
+    granularity, rows_per_scale = ("tile", SCALE_BLOCK) if precision == "fp8_block" else ("row", 1)
+    step = SCALE_BLOCK * blocks(_ELEMENTS_AT_ONCE // max(columns, 1) + 1)
+    chunks = zip(weight.detach().split(step), values.split(step), scale.split(step // rows_per_scale), strict=True)
+    for source, chunk_values, chunk_scale in chunks:
+        chunk_values[:], chunk_scale[:] = quantize(source.float(), values.dtype, granularity)
     return values, scale
 
 

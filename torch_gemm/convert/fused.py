@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from torch_gemm import _checkpoints, _weights
+from torch_gemm.formats import eight_bit
+from torch_gemm.nn import loading
 
 JOINED = "gate_up_proj"
 
 
-class FusedMlp(_checkpoints.Loading):
+class FusedMlp(loading.Loading):
     """Mixed into the MLP's own class, so that the module keeps its identity, hooks, attributes and other methods."""
 
     _steps: tuple[str, ...]
@@ -32,13 +33,13 @@ class FusedMlp(_checkpoints.Loading):
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """A published checkpoint has gate and up as two layers."""
         prefixes = tuple(f"{name}." for name in self._gate_and_up or ())
-        halves = [_checkpoints.with_own_names(_checkpoints.below(tensors, prefix)) for prefix in prefixes]
-        joined = _weights.join_halves(halves[0], halves[1], getattr(self, JOINED).precision) if any(halves) else {}
+        halves = [loading.with_own_names(loading.below(tensors, prefix)) for prefix in prefixes]
+        joined = eight_bit.join_halves(halves[0], halves[1], getattr(self, JOINED).precision) if any(halves) else {}
         rest = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefixes)}
         return rest | {f"{JOINED}.{name}": tensor for name, tensor in joined.items()}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        _checkpoints.adapt(self, state_dict, prefix)
+        loading.adapt(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

@@ -8,12 +8,12 @@ from typing import TypeVar
 import torch
 from torch.nn import Module, Parameter
 
-from torch_gemm._checkpoints import rehearse_loading
-from torch_gemm._fused import JOINED, replace_forward
-from torch_gemm._mlps import Mlp, find_mlps, has_hooks
-from torch_gemm._reads import weight_reader
-from torch_gemm._weights import check_precision
-from torch_gemm.nn import Linear, is_conv1d, is_linear
+from torch_gemm.convert.fused import JOINED, replace_forward
+from torch_gemm.convert.mlps import Mlp, find_mlps, has_hooks
+from torch_gemm.convert.reads import weight_reader
+from torch_gemm.formats.eight_bit import check_precision
+from torch_gemm.nn.linear import Linear, is_conv1d, is_linear
+from torch_gemm.nn.loading import rehearse_loading
 
 Model = TypeVar("Model", bound=Module)
 

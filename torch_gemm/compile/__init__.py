@@ -1,0 +1,1 @@
+"""What PyTorch's compilers and tracers need to know about the ops."""

@@ -1,0 +1,1 @@
+"""The forms in which a layer stores its weight."""
