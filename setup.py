@@ -1,6 +1,7 @@
 """Builds the host library against the installed PyTorch. Kernels are embedded as text and compiled on first use."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -29,8 +30,13 @@ def find_cuda_file(name: str, *folders: str) -> Path:
     raise SystemExit(f"torch_gemm needs {name}, from PyTorch's CUDA packages or from a toolkit at CUDA_HOME.")
 
 
+def with_includes(header: Path) -> set[Path]:
+    names = re.findall(r'^#include "(.*)"', header.read_text(encoding="utf-8"), re.MULTILINE)
+    return {header}.union(*(with_includes(CSRC / name) for name in names))
+
+
 def embedded_headers_source() -> str:
-    headers = sorted(path for folder in ("abi", "kernels") for path in (CSRC / folder).rglob("*.*"))
+    headers = sorted({header for kernel in CSRC.rglob("*.cuh") for header in with_includes(kernel)})
     entries = "".join(
         f'{{"{path.relative_to(CSRC).as_posix()}", R"tgemm({path.read_text(encoding="utf-8")})tgemm"}},\n'
         for path in headers

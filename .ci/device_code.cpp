@@ -1,5 +1,5 @@
 // Lets clang-tidy read the kernels as C++: declares what NVRTC has built in, and instantiates each kernel's options.
-#include "abi/types.h"
+#include "core/types.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): these are CUDA's names
 #define __CUDA_ARCH__ 900
@@ -46,29 +46,30 @@ template <class T>
 int64_t llrint(T x);
 void* memcpy(void* to, const void* from, uint64_t bytes);
 
-#include "kernels/multistage_gemm.cuh"
-#include "kernels/quantize.cuh"
-#include "kernels/reduce.cuh"
-#include "kernels/repack.cuh"
-#include "kernels/sm90_gemm.cuh"
+#include "kernels/multistage/kernel.cuh"
+#include "kernels/passes/quantize.cuh"
+#include "kernels/passes/reduce.cuh"
+#include "kernels/passes/repack.cuh"
+#include "kernels/sm90/kernel.cuh"
 
 using namespace tgemm;
 
 struct Instruction {
-  template <class Sums>
-  static void start(Sums& sums, uint64_t a, uint64_t b, bool accumulate);
+  template <class Accums>
+  static void start(Accums& accumulators, uint64_t a, uint64_t b, bool accumulate);
 };
 
 constexpr EpilogueSpec kPlain{.accumulator = Type::f32, .out = Type::bf16};
 constexpr EpilogueSpec kExact{.accumulator = Type::i32, .out = Type::i32, .c = Type::i8, .exact = true};
-constexpr EpilogueSpec kEveryTerm{Type::i32,        Type::i4, Type::f16, Type::bf16, Type::f32, Type::f32, Type::f32,
-                                  Activation::gelu, true,     false,     true,       true,      true,      true};
+constexpr EpilogueSpec kEveryBroadcast{
+    Type::i32,        Type::i4, Type::f16, Type::bf16, Type::f32, Type::f32, Type::f32,
+    Activation::gelu, true,     false,     true,       true,      true,      true};
 
 constexpr EpilogueSpec kQuantizing{
     .accumulator = Type::f32, .out = Type::e4m3, .out_scale = Type::f32, .quantize = true};
 constexpr EpilogueSpec kDouble{.accumulator = Type::f64, .out = Type::f64};
 
-constexpr GemmSpec spec_of(Family family, Type operand, EpilogueSpec epilogue, SplitMode split = SplitMode::none) {
+constexpr GemmSpec spec_of(Family family, Type operand, EpilogueSpec epilogue, SplitMode split_mode = SplitMode::none) {
   constexpr Tile kHopperTile{.m = 128, .n = 128, .warps_m = 8};
   constexpr Tile kOtherTile{.m = 64, .n = 128, .warps_m = 2, .warps_n = 2};
   const auto copy_bytes = static_cast<uint8_t>(is_scalar(family) ? word_bytes(operand) : kVectorBytes);
@@ -79,24 +80,24 @@ constexpr GemmSpec spec_of(Family family, Type operand, EpilogueSpec epilogue, S
           .b = {.type = operand, .copy_bytes = copy_bytes},
           .promote = is_fp8(operand),
           .tma_store = family == Family::sm90 && is_fp8(operand),
-          .split = split,
+          .split_mode = split_mode,
           .block_scales = {.a = epilogue.quantize, .b = epilogue.quantize},
           .epilogue = epilogue};
 }
 
 void instantiate() {
   Sm90Gemm<spec_of(Family::sm90, Type::e4m3, kQuantizing), Instruction>::run({});
-  Sm90Gemm<spec_of(Family::sm90, Type::i8, kEveryTerm), Instruction>::run({});
+  Sm90Gemm<spec_of(Family::sm90, Type::i8, kEveryBroadcast), Instruction>::run({});
   Sm90Gemm<spec_of(Family::sm90, Type::i8, kExact, SplitMode::serial), Instruction>::run({});
   Sm90Gemm<spec_of(Family::sm90, Type::bf16, kPlain, SplitMode::cluster), Instruction>::run({});
   MultistageGemm<spec_of(Family::simt, Type::f32, kPlain)>::run({});
   MultistageGemm<spec_of(Family::dp4a, Type::i8, kExact, SplitMode::serial)>::run({});
   MultistageGemm<spec_of(Family::wmma, Type::f16, kPlain, SplitMode::cluster)>::run({});
   MultistageGemm<spec_of(Family::sm70, Type::f16, kPlain, SplitMode::batched)>::run({});
-  MultistageGemm<spec_of(Family::sm75, Type::i4, kEveryTerm)>::run({});
+  MultistageGemm<spec_of(Family::sm75, Type::i4, kEveryBroadcast)>::run({});
   MultistageGemm<spec_of(Family::sm80, Type::e4m3, kQuantizing)>::run({});
   MultistageGemm<spec_of(Family::sm80, Type::f64, kDouble)>::run({});
-  reduce<ReduceSpec{kEveryTerm}>({});
+  reduce<ReduceSpec{kEveryBroadcast}>({});
   repack<RepackSpec{2, true}>({});
   quantize<QuantizeSpec{Type::bf16, Type::i8, QuantizePass::row, true}>({});
   quantize<QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::tensor_apply, false}>({});

@@ -36,7 +36,7 @@ def test_index_arithmetic(name, tmp_path):
 
 
 def test_the_stages_of_every_multistage_kernel(tmp_path):
-    build_and_run("stages", tmp_path, "-O1", *CSRC.glob("plan/*.cpp"))
+    build_and_run("stages", tmp_path, "-O1", *CSRC.glob("core/*.cpp"), *CSRC.glob("kernels/*/menu.cpp"))
 
 
 def test_the_memory_bound_kernels_compile_cleanly(tmp_path):
@@ -44,4 +44,4 @@ def test_the_memory_bound_kernels_compile_cleanly(tmp_path):
 
 
 def test_gpus_before_turing_compile_with_cuda_12(tmp_path):
-    build_and_run("before_turing", tmp_path, *CSRC.glob("plan/*.cpp"), *with_compiler(cuda_tool("libnvrtc.so.12")))
+    build_and_run("before_turing", tmp_path, *CSRC.glob("core/*.cpp"), *CSRC.glob("kernels/*/menu.cpp"), *with_compiler(cuda_tool("libnvrtc.so.12")))

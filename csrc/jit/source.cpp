@@ -2,7 +2,7 @@
 
 #include <c10/util/StringUtil.h>
 
-#include "abi/names.h"
+#include "core/names.h"
 
 namespace tgemm {
 namespace {
@@ -24,7 +24,8 @@ std::string code(const EpilogueSpec& spec) {
 
 std::string code(const Tile& tile) {
   return str("{.m = ", tile.m, ", .n = ", tile.n, ", .k_bytes = ", tile.k_bytes, ", .warps_m = ", int{tile.warps_m},
-             ", .warps_n = ", int{tile.warps_n}, ", .slices = ", int{tile.slices}, ", .teams = ", int{tile.teams}, "}");
+             ", .warps_n = ", int{tile.warps_n}, ", .slices = ", int{tile.slices},
+             ", .consumers = ", int{tile.consumers}, "}");
 }
 
 std::string code(const OperandSpec& spec) {
@@ -37,7 +38,7 @@ std::string code(const GemmSpec& spec) {
   return str("{.tile = ", code(spec.tile), ", .family = Family::", name_of(spec.family),
              ", .stages = ", int{spec.stages}, ", .a = ", code(spec.a), ", .b = ", code(spec.b),
              ", .promote = ", code(spec.promote), ", .tma_store = ", code(spec.tma_store),
-             ", .split = SplitMode::", name_of(spec.split), ", .block_scales = {.a = ", code(scales.a),
+             ", .split_mode = SplitMode::", name_of(spec.split_mode), ", .block_scales = {.a = ", code(scales.a),
              ", .b = ", code(scales.b), ", .segment = ", int{scales.segment}, "}, .epilogue = ", code(spec.epilogue),
              "}");
 }
@@ -78,17 +79,17 @@ std::string wgmma_wrapper(const GemmSpec& spec) {
   std::string operands;
   for (int i = 0; i < count; ++i) {
     registers += str(i > 0 ? ", %" : "%", i);
-    operands += str(i > 0 ? ", " : "", integer ? "\"+r\"" : "\"+f\"", "(sums[", i, "])");
+    operands += str(i > 0 ? ", " : "", integer ? "\"+r\"" : "\"+f\"", "(accumulators[", i, "])");
   }
   const char* const signs = integer ? "" : ", 1, 1";
   const std::string transposes =
       bits_of(operand) == 16 ? str(", ", int{spec.a.major == Major::mn}, ", ", int{spec.b.major == Major::mn}) : "";
-  return str("struct Instruction {\n  TGEMM_DEVICE static void start(", integer ? "int32_t" : "float", " (&sums)[",
-             count,
+  return str("struct Instruction {\n  TGEMM_DEVICE static void start(", integer ? "int32_t" : "float",
+             " (&accumulators)[", count,
              "], uint64_t a, uint64_t b, bool accumulate) {\n    asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %",
              count + 2, ", 0; wgmma.mma_async.sync.aligned.m64n", 2 * count, "k", 32 / bytes_of(operand), ".",
-             ptx_name(sum_type(operand)), ".", ptx_name(spec.a), ".", ptx_name(spec.b), " {", registers, "}, %", count,
-             ", %", count + 1, ", p", signs, transposes, "; }\"\n        : ", operands,
+             ptx_name(accumulator_type(operand)), ".", ptx_name(spec.a), ".", ptx_name(spec.b), " {", registers, "}, %",
+             count, ", %", count + 1, ", p", signs, transposes, "; }\"\n        : ", operands,
              "\n        : \"l\"(a), \"l\"(b), \"r\"(int{accumulate}));\n  }\n};\n");
 }
 
@@ -98,11 +99,11 @@ Source source_of(const GemmSpec& spec) {
   const Tile& tile = spec.tile;
   const std::string name =
       str("tgemm_", name_of(spec.family), "_", name_of(spec.a.type), spec.block_scales.any() ? "_blocks_" : "_", tile.m,
-          "x", tile.n, tile.teams == 2 ? "_pingpong" : "", tile.slices > 1 ? "_sliced" : "",
-          spec.split == SplitMode::none ? "" : "_" + name_of(spec.split), label(spec.epilogue));
+          "x", tile.n, tile.consumers == 2 ? "_pingpong" : "", tile.slices > 1 ? "_sliced" : "",
+          spec.split_mode == SplitMode::none ? "" : "_" + name_of(spec.split_mode), label(spec.epilogue));
   if (spec.family == Family::sm90) {
     return Entry{.name = name,
-                 .header = "sm90_gemm.cuh",
+                 .header = "sm90/kernel.cuh",
                  .params = "Sm90",
                  .spec = "GemmSpec" + code(spec),
                  .launch_bounds = str(sm90_threads(tile), ", 1"),
@@ -111,10 +112,10 @@ Source source_of(const GemmSpec& spec) {
         .source();
   }
   return Entry{.name = name,
-               .header = "multistage_gemm.cuh",
+               .header = "multistage/kernel.cuh",
                .params = "Multistage",
                .spec = "GemmSpec" + code(spec),
-               .launch_bounds = str(tile.team_threads(), ", 1"),
+               .launch_bounds = str(tile.threads(), ", 1"),
                .body = "MultistageGemm<kKernel>::run"}
       .source();
 }
@@ -123,7 +124,7 @@ Source empty_kernel_source() { return {"tgemm_empty", "extern \"C\" __global__ v
 
 Source source_of(const ReduceSpec& spec) {
   return Entry{.name = str("tgemm_reduce_", name_of(spec.epilogue.accumulator), label(spec.epilogue)),
-               .header = "reduce.cuh",
+               .header = "passes/reduce.cuh",
                .params = "Reduce",
                .spec = str("ReduceSpec{", code(spec.epilogue), "}"),
                .launch_bounds = "kReduceThreads, 1",
@@ -134,7 +135,7 @@ Source source_of(const ReduceSpec& spec) {
 Source source_of(const RepackSpec& spec) {
   return Entry{
       .name = str("tgemm_repack_", 8 * spec.element_bytes, "bit", spec.lanes_across_rows ? "_transposing" : ""),
-      .header = "repack.cuh",
+      .header = "passes/repack.cuh",
       .params = "Repack",
       .spec = str("RepackSpec{", int{spec.element_bytes}, ", ", code(spec.lanes_across_rows), "}"),
       .launch_bounds = "kRepackThreads",
@@ -146,7 +147,7 @@ Source source_of(const QuantizeSpec& spec) {
   constexpr std::array kPassNames{"row", "tensor_max", "tensor_apply", "block", "tile"};
   const char* const pass = kPassNames.at(static_cast<size_t>(spec.pass));
   return Entry{.name = str("tgemm_quantize_", pass, "_", name_of(spec.x), "_to_", name_of(spec.q)),
-               .header = "quantize.cuh",
+               .header = "passes/quantize.cuh",
                .params = "Quantize",
                .spec = str("QuantizeSpec{", code(spec.x), ", ", code(spec.q), ", QuantizePass::", pass, ", ",
                            code(spec.in_vectors), "}"),

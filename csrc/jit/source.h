@@ -3,9 +3,9 @@
 
 #include <string>
 
-#include "abi/multistage.h"
-#include "abi/passes.h"
-#include "abi/sm90.h"
+#include "kernels/multistage/spec.h"
+#include "kernels/passes/spec.h"
+#include "kernels/sm90/spec.h"
 
 namespace tgemm {
 

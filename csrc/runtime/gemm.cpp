@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "plan/family.h"
+#include "core/family.h"
 #include "runtime/launch.h"
 #include "runtime/passes.h"
 #include "runtime/plan_lookup.h"

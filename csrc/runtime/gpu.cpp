@@ -41,7 +41,7 @@ Gpu::Gpu(int index) {
     TORCH_CHECK(architecture < facts_.architecture && architecture != 90, "tgemm: TGEMM_EMULATE is ", *emulated,
                 ", expected an architecture other than sm_90 that is older than the GPU's, sm_", facts_.architecture);
     facts_.architecture = architecture;
-    facts_.shared_bytes = lesser(facts_.shared_bytes, typical_device(architecture).shared_bytes);
+    facts_.shared_bytes = min(facts_.shared_bytes, typical_device(architecture).shared_bytes);
     output_ = Output::ptx;
   }
 }

@@ -7,9 +7,9 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "core/plan.h"
 #include "jit/compiler.h"
 #include "jit/source.h"
-#include "plan/plan.h"
 #include "runtime/driver.h"
 
 namespace tgemm {

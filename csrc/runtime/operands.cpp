@@ -1,6 +1,6 @@
 #include "runtime/operands.h"
 
-#include "plan/family.h"
+#include "core/family.h"
 #include "runtime/tensor_map.h"
 
 namespace tgemm {
@@ -12,7 +12,7 @@ int widest_copy(Type type, Family family, Major major) {
 }
 
 // Whether the lines, and each half of a gated weight, are made of whole, aligned pieces of `bytes`.
-bool comes_in_pieces(const Call& call, Slot slot, Major major, int bytes) {
+bool comes_in_chunks(const Call& call, Slot slot, Major major, int bytes) {
   const Matrix& matrix = call.tensors[slot];
   const Lines lines = operand_lines(call, slot, major);
   const auto aligned = [&](int64_t elements) { return elements * bytes_of(matrix.type) % bytes == 0; };
@@ -35,7 +35,7 @@ int copy_bytes(const Call& call, Slot slot, Family family, Major major) {
                : 0;
   }
   for (int bytes = widest_copy(matrix.type, family, major); bytes >= word_bytes(matrix.type); bytes /= 2) {
-    if (comes_in_pieces(call, slot, major, bytes)) return bytes;
+    if (comes_in_chunks(call, slot, major, bytes)) return bytes;
   }
   return 0;
 }

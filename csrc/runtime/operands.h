@@ -1,8 +1,8 @@
 // How a kernel can read a and b.
 #pragma once
 
-#include "abi/gemm.h"
-#include "runtime/call.h"
+#include "core/call.h"
+#include "core/spec.h"
 
 namespace tgemm {
 

@@ -27,7 +27,7 @@ class Quantizer {
 
   void by_row() {
     const int64_t threads = round_up(ceil_div(call_.length, kPerThread), kWarpThreads);
-    run(QuantizePass::row, {call_.rows, static_cast<int>(lesser<int64_t>(threads, kQuantizeMaxThreads))});
+    run(QuantizePass::row, {call_.rows, static_cast<int>(min<int64_t>(threads, kQuantizeMaxThreads))});
   }
 
   void by_tensor() {
@@ -74,7 +74,7 @@ class Quantizer {
 
 }  // namespace
 
-void run_reduce(Stream& stream, const Call& whole, int64_t part_stride) {
+void run_reduce(Stream& stream, const Call& whole, int64_t split_stride) {
   const Kernel& kernel = stream.gpu().kernel(ReduceSpec{whole.epilogue});
 
   const auto too_big = [](const Call& call) { return call.batch.size() > kBatchDims || quads_of(call) > kMaxIndex; };
@@ -82,8 +82,8 @@ void run_reduce(Stream& stream, const Call& whole, int64_t part_stride) {
     const int64_t size = bytes_of(call.epilogue.accumulator);
     const int64_t half_stride = call.epilogue.gated ? call.out_columns() * call.tensors[kA].column_stride : 0;
     const bool in_quads = call.tensors[kA].column_stride == 1 && call.rows_aligned(kA, kVectorBytes) &&
-                          part_stride * size % kVectorBytes == 0 && half_stride * size % kVectorBytes == 0;
-    ReduceParams params{.partials = {call.view(kA), part_stride, half_stride, static_cast<uint32_t>(call.k), in_quads},
+                          split_stride * size % kVectorBytes == 0 && half_stride * size % kVectorBytes == 0;
+    ReduceParams params{.partials = {call.view(kA), split_stride, half_stride, static_cast<uint32_t>(call.k), in_quads},
                         .epilogue = call.epilogue_params(),
                         .quads_per_row = Divisor::of(quads_per_row(call)),
                         .rows = Divisor::of(call.m),

@@ -1,13 +1,13 @@
 // Launching the memory-bound kernels.
 #pragma once
 
-#include "runtime/call.h"
+#include "core/call.h"
 #include "runtime/stream.h"
 
 namespace tgemm {
 
 // Slot kA holds the first of `whole.k` partials, which lie `part_stride` elements apart.
-void run_reduce(Stream& stream, const Call& whole, int64_t part_stride);
+void run_reduce(Stream& stream, const Call& whole, int64_t split_stride);
 
 // Points the slot at a float32 copy of its block scales, and returns the copy.
 c10::DataPtr widen_block_scales(Stream& stream, Call& call, Slot slot);

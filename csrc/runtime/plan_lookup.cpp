@@ -3,7 +3,7 @@
 #include <c10/util/Exception.h>
 #include <c10/util/hash.h>
 
-#include "plan/plan_text.h"
+#include "core/plan_text.h"
 
 namespace tgemm {
 namespace {

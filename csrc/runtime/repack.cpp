@@ -21,7 +21,7 @@ Copy replace_by_copy(Call& call, Slot slot) {
 
   // Long rows start on a cache line, which TMA loads fastest.
   const int64_t row_bytes =
-      round_up(call.k_bytes(), call.k_bytes() > 4L * kStepBytes ? kStepBytes : spec.thread_bytes());
+      round_up(call.k_bytes(), call.k_bytes() > 4L * kKTileBytes ? kKTileBytes : spec.thread_bytes());
   const int64_t bytes = own.matrices() * operand.rows * row_bytes;
   c10::DataPtr memory = Stream::workspace(bytes);
   const RepackJob job{.source = rows_of_k(own, slot),
@@ -30,7 +30,7 @@ Copy replace_by_copy(Call& call, Slot slot) {
                       .run_stride = matrix.run_stride.value_or(kRunUnits * operand.k_stride),
                       .rows = static_cast<uint32_t>(operand.rows),
                       .columns = static_cast<uint32_t>(call.k_units()),
-                      .pieces = static_cast<uint32_t>(row_bytes / spec.thread_bytes()),
+                      .chunks = static_cast<uint32_t>(row_bytes / spec.thread_bytes()),
                       .threads = static_cast<uint64_t>(bytes / spec.thread_bytes())};
 
   const int64_t pitch = row_bytes / size;

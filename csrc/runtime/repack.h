@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/call.h"
+#include "core/call.h"
 #include "runtime/stream.h"
 
 namespace tgemm {

@@ -22,12 +22,12 @@ void describe_operand(const Call& call, Slot slot, Major major, int64_t rows, in
   maps.edge = edge_rows == 0 || edge_rows == rows ? maps.whole : operand_map(call, slot, major, edge_rows);
 }
 
-// A call whose output is the workspace, with one batch dimension for the parts of all matrices.
+// A call whose output is the workspace, with one batch dimension for the splits of all matrices.
 Call into_workspace(const Call& product, const Partials& partials) {
   const int64_t row_pitch = partials.view.row_stride;
   Call call{.m = product.m, .n = row_pitch, .epilogue = {.out = product.epilogue.accumulator}};
   call.tensors[kOut] = {reinterpret_cast<uintptr_t>(partials.view.data), call.epilogue.out, row_pitch, 1};
-  call.batch.emplace_back(BatchDim{partials.parts * product.matrices()}).stride[kOut] = call.m * row_pitch;
+  call.batch.emplace_back(BatchDim{partials.splits * product.matrices()}).stride[kOut] = call.m * row_pitch;
   return call;
 }
 
@@ -39,14 +39,14 @@ Sm90Params sm90_params(const Call& call, const Plan& plan, const Reuse& reuse, c
   describe_operand(call, kA, spec.a.major, call.m, spec.tile.m, reuse.a.streamed, params.a_maps, params.a);
   describe_operand(call, kB, spec.b.major, gemm.epilogue.n, spec.out_columns(), reuse.b.streamed, params.b_maps,
                    params.b);
-  params.heads[0] = head_of(call, kB, plan, gemm.schedule);
-  params.heads[1] = head_of(call, kA, plan, gemm.schedule);
+  params.prefetches[0] = l2_prefetch_of(call, kB, plan, gemm.schedule);
+  params.prefetches[1] = l2_prefetch_of(call, kA, plan, gemm.schedule);
   if (spec.tma_store) {
-    const int row_bytes = panel_row_bytes(spec.epilogue.out, spec.out_columns());
-    params.out_map = spec.split == SplitMode::batched ? out_map(into_workspace(call, gemm.partials), row_bytes)
-                                                      : out_map(call, row_bytes);
+    const int row_bytes = staging_row_bytes(spec.epilogue.out, spec.out_columns());
+    params.out_map = spec.split_mode == SplitMode::batched ? out_map(into_workspace(call, gemm.partials), row_bytes)
+                                                           : out_map(call, row_bytes);
   }
-  for (uint32_t column = 0; column < plan.patch.n; ++column) params.patch_row_ranks |= 1U << column * plan.patch.m;
+  for (uint32_t column = 0; column < plan.cluster.n; ++column) params.cluster_row_mask |= 1U << column * plan.cluster.m;
   return params;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "abi/sm90.h"
-#include "plan/reuse.h"
-#include "runtime/call.h"
+#include "core/call.h"
+#include "core/reuse.h"
+#include "kernels/sm90/spec.h"
 
 namespace tgemm {
 

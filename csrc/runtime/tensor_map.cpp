@@ -66,11 +66,11 @@ bool out_takes_tma(const Call& call) {
 }
 
 TensorMap operand_map(const Call& call, Slot slot, Major major, int box_rows) {
-  return encode(call, slot, operand_lines(call, slot, major), kStepBytes, box_rows);
+  return encode(call, slot, operand_lines(call, slot, major), kKTileBytes, box_rows);
 }
 
-TensorMap out_map(const Call& call, int panel_row_bytes) {
-  return encode(call, kOut, out_lines(call), panel_row_bytes, kStripRows);
+TensorMap out_map(const Call& call, int staging_row_bytes) {
+  return encode(call, kOut, out_lines(call), staging_row_bytes, kSubtileRows);
 }
 
 }  // namespace tgemm

@@ -1,7 +1,7 @@
 // What TMA can address, and the maps that tell it how. A map is encoded for each launch, so none can go stale.
 #pragma once
 
-#include "abi/sm90.h"
+#include "kernels/sm90/spec.h"
 #include "runtime/operands.h"
 
 namespace tgemm {
@@ -10,6 +10,6 @@ bool tma_addresses(const Call& call, Slot slot, const Lines& matrix);
 bool out_takes_tma(const Call& call);
 
 TensorMap operand_map(const Call& call, Slot slot, Major major, int box_rows);
-TensorMap out_map(const Call& call, int panel_row_bytes);
+TensorMap out_map(const Call& call, int staging_row_bytes);
 
 }  // namespace tgemm

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "abi/types.h"
+#include "core/types.h"
 
 namespace tgemm {
 
@@ -12,7 +12,7 @@ constexpr int kBankBytes = 4;
 // Shared memory serves as many lanes at once as make up 128 bytes. Those conflict if they want two words of one bank.
 template <class Offset>
 bool has_conflict(int bytes, Offset offset_of_lane) {
-  const int lanes_at_once = lesser(kWarpThreads, kBanks * kBankBytes / bytes);
+  const int lanes_at_once = min(kWarpThreads, kBanks * kBankBytes / bytes);
   for (int first = 0; first < kWarpThreads; first += lanes_at_once) {
     std::map<int, int> word_of_bank;
     for (int lane = first; lane < first + lanes_at_once; ++lane) {

@@ -15,7 +15,7 @@ std::span<const tgemm::Header> tgemm::embedded_headers() {
   static std::deque<std::string> strings;
   static std::vector<Header> headers;
   if (!headers.empty()) return headers;
-  for (const char* folder : {"abi", "kernels"}) {
+  for (const char* folder : {"core", "device", "kernels"}) {
     for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
       if (entry.is_directory()) continue;
       std::ifstream file(entry.path());

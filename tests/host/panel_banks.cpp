@@ -1,9 +1,10 @@
-// Proves that the stores into an output panel are free of bank conflicts and put each value where TMA expects it.
+// Proves that the stores into an output staging buffer are free of bank conflicts and put each value where TMA expects
+// it.
 #include <set>
 
 #include "banks.h"
+#include "device/layout/fragment.h"
 #include "expect.h"
-#include "kernels/tile/panel_layout.h"
 
 namespace {
 
@@ -13,15 +14,15 @@ using namespace tgemm;
 int swizzled(int address, int row_bytes) { return address ^ ((address >> 3) & (row_bytes - 16)); }
 
 template <int kBits, int kRowBytes>
-void check_panel() {
-  using Layout = PanelLayout<kBits, kRowBytes>;
-  const auto place = [](int row, int column) { return swizzled(row * kRowBytes + column * kBits / 8, kRowBytes); };
+void check_buffer() {
+  using Layout = StagingLayout<kBits, kRowBytes>;
+  const auto address = [](int row, int column) { return swizzled(row * kRowBytes + column * kBits / 8, kRowBytes); };
   std::set<int> written;
   for (int group = 0; group < Layout::kGroups; ++group) {
     for (const int lower : {0, 1}) {
       for (int lane = 0; lane < kWarpThreads; ++lane) {
         const int held = Layout::swaps_groups(lane) ? group ^ Layout::kGroupSwap : group;
-        const int expected = place(fragment_row(lane, lower), fragment_column(lane, held));
+        const int expected = address(fragment_row(lane, lower), fragment_column(lane, held));
         expect(Layout::store_offset(lane, group, lower) == expected, "misplaced pair", kBits, kRowBytes, lane, group);
         expect(Layout::pair_offset(lane, held, lower) == expected, "misread pair", kBits, kRowBytes, lane, group);
         written.insert(expected);
@@ -34,13 +35,13 @@ void check_panel() {
              "conflict in stmatrix", kRowBytes, group);
     }
   }
-  expect(written.size() == kStripRows * Layout::kColumns / 2, "pairs missing", kBits, kRowBytes);
+  expect(written.size() == kSubtileRows * Layout::kColumns / 2, "pairs missing", kBits, kRowBytes);
 }
 
-// A tile is a multiple of 16 columns wide, so no panel is narrower.
+// A tile is a multiple of 16 columns wide, so no staging buffer is narrower.
 template <int kBits, int kRowBytes = 128>
 void check_width() {
-  check_panel<kBits, kRowBytes>();
+  check_buffer<kBits, kRowBytes>();
   if constexpr (kRowBytes > kVectorBytes && kRowBytes / 2 * 8 / kBits >= 16) check_width<kBits, kRowBytes / 2>();
 }
 

@@ -3,17 +3,16 @@
 #include <set>
 
 #include "banks.h"
+#include "core/plan_text.h"
 #include "expect.h"
-#include "kernels/atom/lane_maps.h"
-#include "kernels/tile/copy_map.h"
+#include "kernels/multistage/lane_maps.h"
 #include "multistage_kernels.h"
-#include "plan/plan_text.h"
 
 namespace {
 
 using namespace tgemm;
 
-Spot operator+(Spot a, Spot b) { return {a.row + b.row, a.k_byte + b.k_byte}; }
+StageCoord operator+(StageCoord a, StageCoord b) { return {a.row + b.row, a.k_byte + b.k_byte}; }
 
 void check_copies(const GemmSpec& spec, bool is_b, const StageLayout& layout, const std::string& name) {
   const CopyMap map(spec, is_b);
@@ -21,11 +20,11 @@ void check_copies(const GemmSpec& spec, bool is_b, const StageLayout& layout, co
   std::vector<int> writes(layout.bytes() / bytes);
   for (int half = 0; half < (is_b ? spec.epilogue.halves() : 1); ++half) {
     for (int copy = 0; copy < map.copies(); ++copy) {
-      const Spot step = map.copy(copy) + Spot{half * map.rows, 0};
-      for (int thread = 0; thread < spec.tile.team_threads(); ++thread) {
+      const StageCoord delta = map.copy(copy) + StageCoord{half * map.rows, 0};
+      for (int thread = 0; thread < spec.tile.threads(); ++thread) {
         if (!map.holds(map.start(thread))) continue;
-        const int offset = layout.moved(layout.offset(map.start(thread)), step);
-        expect(offset == layout.offset(map.start(thread) + step) && offset % bytes == 0, "misplaced copy", name);
+        const int offset = layout.moved(layout.offset(map.start(thread)), delta);
+        expect(offset == layout.offset(map.start(thread) + delta) && offset % bytes == 0, "misplaced copy", name);
         ++writes.at(offset / bytes);
       }
       // wmma's lines, and others that are shorter than the banks and not swizzled whole, do not spread over all of
@@ -34,7 +33,7 @@ void check_copies(const GemmSpec& spec, bool is_b, const StageLayout& layout, co
                                    ? map.rows * bytes_of(map.operand.type) < 128
                                    : spec.family == Family::sm80 && layout.padding > 0 && layout.k_bytes < 128;
       if (spec.family == Family::wmma || short_lines) continue;
-      expect(!has_conflict(bytes, [&](int lane) { return layout.offset(map.start(lane) + step); }),
+      expect(!has_conflict(bytes, [&](int lane) { return layout.offset(map.start(lane) + delta); }),
              "conflict in a copy", name);
     }
   }
@@ -48,11 +47,12 @@ void check_reads(const GemmSpec& spec, bool is_b, const StageLayout& layout, int
   const int slice_bytes = layout.k_bytes / spec.tile.slices;
   for (int row = 0; row < layout.rows; row += is_b ? Lanes::kColumns : Lanes::kRows) {
     for (int k_byte = 0; k_byte < layout.k_bytes; k_byte += fragment_k_bytes(spec.family, spec.a.type)) {
-      const Spot step{row % warp_rows, k_byte % slice_bytes};
+      const StageCoord delta{row % warp_rows, k_byte % slice_bytes};
       const auto offset_of_lane = [&](int lane) {
-        const Spot first = Spot{row - step.row, k_byte - step.k_byte} + Lanes::source(lane, is_b, layout.major);
-        expect(layout.moved(layout.offset(first), step) == layout.offset(first + step), "misread fragment", name);
-        return layout.offset(first + step);
+        const StageCoord first =
+            StageCoord{row - delta.row, k_byte - delta.k_byte} + Lanes::source(lane, is_b, layout.major);
+        expect(layout.moved(layout.offset(first), delta) == layout.offset(first + delta), "misread fragment", name);
+        return layout.offset(first + delta);
       };
       expect(!has_conflict(bytes, offset_of_lane), "conflict in a fragment", name);
     }
@@ -92,12 +92,12 @@ void check_layouts(Problem problem) {
 
 template <class Lanes>
 void check_owners() {
-  std::set<int> cells;
+  std::set<int> coords;
   for (int lane = 0; lane < kWarpThreads; ++lane) {
     for (int sum = 0; sum < Lanes::kRows * Lanes::kColumns / kWarpThreads; ++sum) {
-      const Cell cell = Lanes::cell(lane, sum);
-      expect(cell.row < Lanes::kRows && cell.column < Lanes::kColumns, "a sum outside its atom");
-      expect(cells.insert(cell.row * Lanes::kColumns + cell.column).second, "a sum with two owners");
+      const TileCoord coord = Lanes::coord(lane, sum);
+      expect(coord.row < Lanes::kRows && coord.column < Lanes::kColumns, "a sum outside its atom");
+      expect(coords.insert(coord.row * Lanes::kColumns + coord.column).second, "a sum with two owners");
     }
   }
 }

@@ -1,0 +1,73 @@
+// Problem + device facts -> Plan. Pure functions: no tensors and no CUDA.
+#pragma once
+
+#include <vector>
+
+#include "core/device_facts.h"
+#include "core/names.h"
+#include "kernels/multistage/spec.h"
+
+namespace tgemm {
+
+constexpr int kMaxSplits = 256;
+constexpr int kCacheLine = 128;
+
+// What the caller asked for. Whatever is empty or 0 is the planner's choice.
+struct Request {
+  std::optional<Family> family;
+  int tile_m = 0;
+  int tile_n = 0;
+  int consumers = 0;
+  int slices = 0;
+  std::optional<ClusterShape> cluster;
+  int splits = 0;
+  SplitMode split_mode = SplitMode::none;
+  bool split_is_hint = true;  // from plan text, which may have been made on another GPU
+  bool tf32 = false;
+  bool fast_accum = false;
+  bool batch_invariant = false;
+
+  bool operator==(const Request&) const = default;
+};
+
+// Sizes are at least 1. The operands are as the kernel will see them, after any repacking.
+struct Problem {
+  int64_t matrices = 1;
+  int64_t m = 1;
+  int64_t n = 1;  // of the product, so both halves of a gated weight
+  int64_t k_bytes = 1;
+  Family family = Family::simt;
+  OperandSpec a, b;
+  // The largest power of two, up to a cache line, that each row of a and of b starts on.
+  uint8_t a_alignment = kCacheLine;
+  uint8_t b_alignment = kCacheLine;
+
+  bool out_takes_tma = false;
+  BlockScaleSpec block_scales;
+  EpilogueSpec epilogue;
+  Request request;
+
+  bool operator==(const Problem&) const = default;
+  bool promotes() const { return block_scales.any() || (is_fp8(a.type) && !request.fast_accum && !is_scalar(family)); }
+};
+
+struct Plan {
+  GemmSpec kernel;
+  ClusterShape cluster;
+  int splits = 1;
+};
+
+// The plans that fit the request best. The planner takes the one that its model times fastest; tuning measures them.
+std::vector<Plan> candidates(const Problem& problem, const DeviceFacts& device);
+
+Plan make_plan(const Problem& problem, const DeviceFacts& device);
+
+constexpr TileCounts count_tiles(const Tile& tile, int64_t matrices, int64_t m, int64_t n, int64_t k_bytes) {
+  return {matrices, ceil_div(m, tile.m), ceil_div(n, tile.n), ceil_div(k_bytes, kKTileBytes)};
+}
+
+constexpr TileCounts count_tiles(const Tile& tile, const Problem& problem) {
+  return count_tiles(tile, problem.matrices, problem.m, problem.n, problem.k_bytes);
+}
+
+}  // namespace tgemm

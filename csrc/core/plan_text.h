@@ -1,0 +1,17 @@
+// Plans as text: "sm90:tile=128x256,consumers=1,cluster=2x1,split_k=4,split_k_mode=batched". Exported programs store
+// it, so a key keeps its meaning for good.
+#pragma once
+
+#include "core/plan.h"
+
+namespace tgemm {
+
+std::string to_text(const Plan& plan);
+
+// What tuning files know a problem by, so this text never changes: "1x16x4096x4096 sm90 bf16/k bf16/k bf16 gated silu".
+std::string to_text(const Problem& problem);
+
+// Throws std::runtime_error for anything but a family's name, with or without well-formed hints.
+Request parse_plan(std::string_view text);
+
+}  // namespace tgemm

@@ -1,0 +1,85 @@
+// The epilogue of accumulators that come from memory. There a thread can take four neighbouring columns, and
+// neighbouring threads the next four, so nothing needs rearranging.
+#pragma once
+
+#include "device/epilogue/arithmetic.cuh"
+#include "device/epilogue/convert.cuh"
+
+namespace tgemm {
+
+template <EpilogueSpec kSpec>
+using Quad = Vector<Accum<kSpec>, kQuad>;
+
+template <EpilogueSpec kSpec>
+using QuadBits = Vector<PairBits<kSpec.out>, 2>;
+
+// Where a column lies in the view of `out` or `c`.
+template <Type kType, bool kInterleaved>
+TGEMM_DEVICE Coord in_units(const Coord& coord) {
+  const uint32_t unit = coord.column / values_per_unit(kType);
+  if constexpr (kInterleaved) return {{{unit / kRunUnits, 0, 0}}, coord.row, unit % kRunUnits};
+  else return {coord.batch, coord.row, unit};
+}
+
+template <EpilogueSpec kSpec>
+TGEMM_DEVICE void store_quad(const EpilogueParams& params, const Coord& coord, const QuadBits<kSpec>& pairs) {
+  constexpr uint32_t kColumnsPerUnit = values_per_unit(kSpec.out);
+  constexpr int kUnits = kQuad / kColumnsPerUnit;
+  using Unit = Bits<kSpec.out>;
+  auto* const out = in_units<kSpec.out, kSpec.interleaved>(coord).template in<Unit>(params.out);
+  if (params.out_in_quads && coord.column + kQuad <= params.n) {
+    *reinterpret_cast<QuadBits<kSpec>*>(out) = pairs;
+    return;
+  }
+  const auto units = bit_cast<Vector<Unit, kUnits>>(pairs);
+#pragma unroll
+  for (uint32_t i = 0; i < kUnits; ++i) {
+    if (coord.column + i * kColumnsPerUnit < params.n) out[i * params.out.column_stride] = units.at[i];
+  }
+}
+
+// A warp's quads are one block of a row.
+template <EpilogueSpec kSpec>
+TGEMM_DEVICE QuadBits<kSpec> quantize_quad(const EpilogueParams& params, const Coord& coord,
+                                           const float (&values)[kQuad]) {
+  uint32_t largest = 0;
+#pragma unroll
+  for (const float value : values) largest = max(largest, magnitude_bits(value));
+  const DynamicScale<kSpec.out> scale(max_of_lanes<kWarpThreads>(largest));
+  if (lane_index() == 0 && coord.column < params.n) *coord.scale_block().in<float>(params.out_scale) = scale.value();
+  return {{scale.quantize(values[0], values[1]), scale.quantize(values[2], values[3])}};
+}
+
+// `accumulators` has a quad for each half. `column_terms(i, half)` gives the broadcasts of the quad's column i. An
+// epilogue that quantises needs the whole warp, also the lanes that are past the last column.
+template <EpilogueSpec kSpec, class Columns>
+TGEMM_DEVICE void finish_quad(const EpilogueParams& params, const Coord& coord, const Quad<kSpec>* accumulators,
+                              const RowBroadcasts<kSpec>& row_broadcasts, Columns column_broadcasts) {
+  using Math = Arithmetic<kSpec>;
+  QuadBits<kSpec> pairs;
+  float values[kQuad];
+#pragma unroll
+  for (int first = 0; first < kQuad; first += 2) {
+    typename Math::Input inputs[2][Math::kHalves];
+#pragma unroll
+    for (int i = first; i < first + 2; ++i) {
+#pragma unroll
+      for (int half = 0; half < Math::kHalves; ++half) {
+        auto& input = inputs[i % 2][half];
+        input.sum = accumulators[half].at[i];
+        input.column = column_broadcasts(i, half);
+        if constexpr (kSpec.has_c()) {
+          const Coord in_c{coord.batch, coord.row, min(coord.column + i, params.n - 1) + half * params.n};
+          input.c = load_at<kSpec.c, Broadcast<kSpec>>(params.c, in_units<kSpec.c, kSpec.interleaved>(in_c));
+        }
+      }
+      if constexpr (kSpec.quantize) values[i] = Math::unscaled(params, row_broadcasts, coord.column + i, inputs[i % 2]);
+    }
+    if constexpr (!kSpec.quantize)
+      pairs.at[first / 2] = Math::pair(params, row_broadcasts, coord.column + first, inputs);
+  }
+  if constexpr (kSpec.quantize) pairs = quantize_quad<kSpec>(params, coord, values);
+  store_quad<kSpec>(params, coord, pairs);
+}
+
+}  // namespace tgemm

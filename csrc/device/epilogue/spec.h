@@ -1,0 +1,101 @@
+// What an epilogue is compiled with, and its arguments.
+#pragma once
+
+#include "core/view.h"
+
+namespace tgemm {
+
+// The steps that an epilogue is compiled with. A tensor of Type::none is absent.
+struct EpilogueSpec {
+  Type accumulator = Type::none;
+  Type out = Type::none;
+  Type c = Type::none;
+  Type bias = Type::none;
+  Type scale_a = Type::none;
+  Type scale_b = Type::none;
+  Type out_scale = Type::none;
+  Activation activation = Activation::none;
+  bool gated = false;
+  bool exact = false;  // the arithmetic is in int64
+  bool alpha = false;  // alpha is not 1
+  bool zero_a = false;
+  bool out_scale_by_column = false;
+  bool out_zero = false;
+  bool interleaved = false;  // out and c are runs of columns, which their views step through as a batch
+  bool quantize = false;     // each block of a row gets a scale of its own, which is written to out_scale
+
+  constexpr bool operator==(const EpilogueSpec&) const = default;
+
+  // A gated output column is made of two columns of the product: one from each half of [gate | up].
+  constexpr int halves() const { return gated ? 2 : 1; }
+  constexpr bool has_c() const { return c != Type::none; }
+  constexpr bool has_bias() const { return bias != Type::none; }
+  constexpr bool has_row_scale() const { return alpha || scale_a != Type::none; }
+  constexpr bool has_column_scale() const { return scale_b != Type::none; }
+  constexpr bool has_row_out_scale() const { return out_scale != Type::none && !out_scale_by_column; }
+  constexpr bool has_column_out_scale() const { return out_scale != Type::none && out_scale_by_column; }
+
+  // How many values the epilogue needs for each row and each column of the product.
+  constexpr int row_broadcasts() const {
+    return int{has_row_scale()} + int{has_row_out_scale()} + int{zero_a} + int{out_zero};
+  }
+  constexpr int column_broadcasts() const {
+    return int{has_column_scale()} + int{has_bias()} + int{has_column_out_scale()} + int{zero_a};
+  }
+  constexpr int broadcast_bytes(int rows, int columns) const {
+    return bytes_of(accumulator) * (rows * row_broadcasts() + columns * column_broadcasts());
+  }
+};
+
+// The scales that weigh each block of K. They belong to the mainloop, so the epilogue's own are then absent.
+struct BlockScaleSpec {
+  bool a = false;
+  bool b = false;
+  uint8_t segment = kScaleBlock;  // this many neighbouring columns share their scale
+
+  constexpr bool operator==(const BlockScaleSpec&) const = default;
+  constexpr bool any() const { return a || b; }
+};
+
+// alpha or beta, ready in each type that an epilogue computes in.
+struct Factor {
+  double f64;
+  float f32;
+  int32_t i32;
+};
+
+struct EpilogueParams {
+  BatchShape batch;
+  uint32_t m;
+  uint32_t n;         // columns of the output: half of the product's under a gated activation
+  bool c_in_vectors;  // rows of c are contiguous and start on 16 bytes
+  bool out_in_quads;  // rows of out are contiguous and start on a whole quad
+  Factor alpha, beta;
+  View out, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero;
+};
+
+// Partial sums are read, and finished, four columns at a time.
+constexpr int kQuad = 4;
+
+// Partial sums of the product in global memory: [splits, batch..., M, N].
+struct Partials {
+  View view;
+  int64_t split_stride;
+  int64_t half_stride;  // from a gate column to its up column
+  uint32_t splits;
+  bool in_quads;  // every quad is contiguous and aligned
+};
+
+// A warp takes its accumulators to memory a subtile of 16 rows at a time, in staging buffers of at most 128 bytes a
+// row.
+constexpr int kSubtileRows = 16;
+constexpr int kStagingBytes = kSubtileRows * 128;
+
+// The widest swizzled row (128, 64, 32 or 16 bytes) that cuts `columns` of `type` into whole staging buffers.
+constexpr int staging_row_bytes(Type type, int columns) {
+  int row_bytes = 128;
+  while (columns * bits_of(type) % (row_bytes * 8) != 0) row_bytes /= 2;
+  return row_bytes;
+}
+
+}  // namespace tgemm

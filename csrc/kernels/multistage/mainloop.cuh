@@ -1,0 +1,213 @@
+// All threads both copy and multiply: k-tiles move through a ring of stages in shared memory, and fragments through
+// two sets of registers, so that each load has math to hide behind.
+#pragma once
+
+#include "device/layout/element.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/scheduler/schedule.h"
+#include "kernels/multistage/lane_maps.h"
+#include "kernels/multistage/warp_tile.cuh"
+
+namespace tgemm {
+
+// One thread's share of bringing an operand's tiles into the stages, with zeros past the edges. Without cp.async,
+// a tile waits in registers between `start` and `finish`.
+template <GemmSpec kSpec, bool kIsB, bool kAsync>
+class TileCopier {
+ public:
+  // The tile's K is `k_units` long, from `first_k`.
+  TGEMM_DEVICE TileCopier(const MultistageParams& params, const Coord& tile, uint32_t first_k, uint32_t k_units)
+      : view_(kIsB ? params.b : params.a), rows_(kIsB ? params.gemm.epilogue.n : params.gemm.epilogue.m) {
+    constexpr CopyMap kMap(kSpec, kIsB);
+    constexpr StageLayout kLayout = layout();
+    const StageCoord coord = kMap.start(static_cast<int>(threadIdx.x));
+    const uint32_t row = (kIsB ? tile.column : tile.row) + coord.row;
+    source_ = Coord{tile.batch, row, 0}.in<const Unit>(view_) + k_distance(first_k + coord.k_byte / kSize);
+    target_ = kLayout.offset(coord);
+    rows_left_ = static_cast<int32_t>(rows_ - row);
+    k_left_ = static_cast<int32_t>(k_units) - coord.k_byte / kSize;
+    busy_ = kMap.keeps_all_busy() || kMap.holds(coord);
+  }
+
+  // Starts one of `shares` of the copies into the tile at `offset`. Spread over the math, they queue less.
+  TGEMM_DEVICE void start(int offset, int share, int shares) {
+    if (!busy_) return;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if ((kAsync ? i * shares / kCopies : 0) != share) continue;
+      const StageCoord delta = delta_of(i);
+      const int k = delta.k_byte / kSize;
+      const bool valid = delta.row < rows_left_ && k < k_left_;
+      const Unit* const source = source_ + row_distance(delta.row + half_of(i) * rows_) + k_distance(k);
+      if constexpr (kAsync) {
+        ptx::copy_async<sizeof(Chunk)>(shared_address(shared_memory) + target_of(offset, i), source, valid);
+      } else {
+        held_[i] = valid ? *reinterpret_cast<const Chunk*>(source) : Chunk{};
+      }
+    }
+  }
+
+  // After the last share. The next `start` takes the next tile along K.
+  TGEMM_DEVICE void finish(int offset) {
+    if (!kAsync && busy_) {
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) *reinterpret_cast<Chunk*>(shared_memory + target_of(offset, i)) = held_[i];
+    }
+    source_ += k_distance(kStageUnits);
+    k_left_ -= kStageUnits;
+  }
+
+ private:
+  static constexpr OperandSpec kOperand = kIsB ? kSpec.b : kSpec.a;
+  using Unit = Bits<kOperand.type>;
+  using Chunk = Unsigned<kOperand.copy_bytes>;
+  static constexpr int kSize = sizeof(Unit);
+  static constexpr int kStageUnits = kSpec.tile.k_bytes / kSize;
+  static constexpr int kHalfCopies = CopyMap(kSpec, kIsB).copies();
+  static constexpr int kCopies = (kIsB ? kSpec.epilogue.halves() : 1) * kHalfCopies;
+
+  static constexpr StageLayout layout() {
+    constexpr MultistageMemory kMemory(kSpec);
+    return kIsB ? kMemory.b : kMemory.a;
+  }
+
+  TGEMM_DEVICE static int half_of(int copy) { return copy / kHalfCopies; }
+
+  TGEMM_DEVICE static StageCoord delta_of(int copy) {
+    constexpr CopyMap kMap(kSpec, kIsB);
+    return kMap.copy(copy % kHalfCopies);
+  }
+
+  TGEMM_DEVICE int target_of(int offset, int copy) const {
+    constexpr StageLayout kLayout = layout();
+    constexpr int kHalfRows = kSpec.out_columns();
+    const StageCoord delta = delta_of(copy);
+    return kLayout.moved(offset + target_, {delta.row + half_of(copy) * kHalfRows, delta.k_byte});
+  }
+
+  TGEMM_DEVICE int64_t row_distance(uint32_t rows) const {
+    if constexpr (kOperand.major == Major::mn) return rows;
+    else return rows * view_.row_stride;
+  }
+
+  TGEMM_DEVICE int64_t k_distance(uint32_t units) const {
+    if constexpr (kOperand.major == Major::mn) return units * view_.column_stride;
+    else if constexpr (kOperand.interleaved) return units / kRunUnits * view_.batch_stride[0] + units % kRunUnits;
+    else return units;
+  }
+
+  const View& view_;
+  uint32_t rows_;  // of one half
+  const Unit* source_;
+  int target_;
+  int32_t rows_left_;
+  int32_t k_left_;
+  bool busy_;
+  Chunk held_[kCopies];
+};
+
+template <GemmSpec kSpec, class Atom>
+class Multistage {
+ public:
+  using Warp = WarpTile<kSpec, Atom>;
+  using Accumulator = typename Warp::template Accums<Number<kSpec.epilogue.accumulator>>;
+
+  // Starts to fill all stages but one.
+  TGEMM_DEVICE Multistage(const MultistageParams& params, const WorkTile& work, const Coord& tile)
+      : params_(params.gemm),
+        tile_(tile),
+        first_k_tile_(work.first_k_tile),
+        k_units_(min(work.k_tiles * kKTileUnits, params.k_units - work.first_k_tile * kKTileUnits)),
+        a_(params, tile, work.first_k_tile * kKTileUnits, k_units_),
+        b_(params, tile, work.first_k_tile * kKTileUnits, k_units_) {
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < kStages - 1; ++stage) {
+      start_copies(stage * kStageBytes, stage, 0, 1);
+      finish_copies(stage * kStageBytes);
+    }
+  }
+
+  // When it returns, the stages are free for other use.
+  TGEMM_DEVICE void multiply(Accumulator& accumulators, const Warp& warp) {
+    typename Warp::template Accums<Number<accumulator_type(kSpec.a.type)>> k_tile_accumulators{};
+    typename Warp::Fragments fragments[2];
+    int reading = 0;
+    int writing = (kStages - 1) * kStageBytes;
+    accumulators = {};
+    wait_for_stages<kStages - 2>();
+    warp.load(fragments[0], reading, 0);
+
+    const uint32_t stages = ceil_div(k_units_, kStageUnits);
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < stages; ++stage) {
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) {
+        // The last fragments are in registers by now, so the stage can be handed back before they are multiplied.
+        if (i == kFragments - 1) {
+          finish_copies(writing);
+          wait_for_stages<kStages - 2>();
+          writing = reading;
+          reading = reading == (kStages - 1) * kStageBytes ? 0 : reading + kStageBytes;
+        }
+        warp.load(fragments[(i + 1) % 2], reading, (i + 1) % kFragments);
+        if (i < kFragments - 1) start_copies(writing, stage + kStages - 1, i, kFragments - 1);
+        if constexpr (kSpec.promote) Warp::multiply(k_tile_accumulators, fragments[i % 2]);
+        else Warp::multiply(accumulators, fragments[i % 2]);
+      }
+      if constexpr (kSpec.promote) {
+        if ((stage + 1) * kStageUnits % kKTileUnits == 0 || stage + 1 == stages)
+          warp.promote(accumulators, k_tile_accumulators, scales_of(stage));
+      }
+    }
+    wait_for_stages<0>();
+  }
+
+ private:
+  static constexpr bool kAsync = copies_asynchronously(kSpec.family, kArchitecture);
+  static constexpr int kStages = kSpec.stages;
+  static constexpr int kFragments = Warp::kFragments;
+  static constexpr int kStageBytes = MultistageMemory(kSpec).stage_bytes;
+  static constexpr int kABytes = MultistageMemory(kSpec).a.bytes();
+  static constexpr uint32_t kKTileUnits = kSpec.k_tile_units();
+  static constexpr uint32_t kStageUnits = kSpec.tile.k_bytes / bytes_of(kSpec.a.type);
+  static_assert(kFragments % 2 == 0 && (kAsync || kStages == 2));
+  static_assert(!kSpec.block_scales.any() || kStageUnits <= kKTileUnits);
+
+  TGEMM_DEVICE static ScaleTable<kSpec> scales_of(uint32_t stage) {
+    constexpr int kFirst = MultistageMemory(kSpec).scales;
+    constexpr int kBytes = kSpec.scale_bytes();
+    return ScaleTable<kSpec>(kFirst + stage % (kStages + 1) * kBytes);
+  }
+
+  TGEMM_DEVICE void start_copies(int offset, uint32_t stage, int share, int shares) {
+    a_.start(offset, share, shares);
+    b_.start(offset + kABytes, share, shares);
+    if constexpr (kSpec.block_scales.any()) {
+      if (share > 0 || stage * kStageUnits >= k_units_) return;
+      const uint32_t block = first_k_tile_ + stage * kStageUnits / kKTileUnits;
+      const ScaleSource<kSpec, kSpec.tile.threads()> source(params_, tile_, block, threadIdx.x);
+      source.template copy_to<kAsync>(scales_of(stage));
+    }
+  }
+
+  TGEMM_DEVICE void finish_copies(int offset) {
+    a_.finish(offset);
+    b_.finish(offset + kABytes);
+    if constexpr (kAsync) ptx::commit_copies();
+  }
+
+  template <int kInFlight>
+  TGEMM_DEVICE static void wait_for_stages() {
+    if constexpr (kAsync) ptx::wait_for_copies<kInFlight>();
+    __syncthreads();
+  }
+
+  const GemmParams& params_;
+  Coord tile_;
+  uint32_t first_k_tile_;
+  uint32_t k_units_;
+  TileCopier<kSpec, false, kAsync> a_;
+  TileCopier<kSpec, true, kAsync> b_;
+};
+
+}  // namespace tgemm

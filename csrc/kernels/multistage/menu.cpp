@@ -1,0 +1,80 @@
+#include "core/menu.h"
+
+namespace tgemm {
+namespace {
+
+constexpr MenuEntry kMenu[] = {
+    {.tile = {.m = 128, .n = 256, .warps_m = 2, .warps_n = 4}},
+    {.tile = {.m = 128, .n = 128, .warps_m = 2, .warps_n = 2}, .batched = true},
+    {.tile = {.m = 64, .n = 128, .warps_m = 2, .warps_n = 2}},
+    {.tile = {.m = 64, .n = 64, .warps_m = 2, .warps_n = 2}, .batched = true},
+    {.tile = {.m = 32, .n = 256, .warps_n = 8}, .niche = Niche::quantizing},
+    {.tile = {.m = 16, .n = 64, .warps_n = 2}, .batched = true},
+    // A small tile has work for few warps, so more of them take slices of K.
+    {.tile = {.m = 32, .n = 64, .warps_n = 2, .slices = 2}, .batched = true},
+    {.tile = {.m = 16, .n = 32, .slices = 4}, .batched = true},
+};
+
+static_assert(is_short(kMenu), "every kernel is a compile that a user waits for");
+
+constexpr int kMostWarps = 8;
+constexpr int kMostStages = 4;
+constexpr int kSmallestStage = 64;  // bytes of K for each slice: two fragments, to load one behind the other's math
+
+// A newer GPU that has dropped an instruction gets a sequence of others, which needs registers.
+bool is_emulated(const GemmSpec& kernel, int architecture) {
+  const Type operand = kernel.a.type;
+  if (is_scalar(kernel.family) || architecture < 90) return false;
+  return bits_of(operand) == 4 || (architecture == 90 ? is_fp8(operand) : kernel.family == Family::sm75);
+}
+
+// Sums may take half of a thread's registers, and less where something else is large.
+int most_thread_accumulators(const GemmSpec& kernel) {
+  const Type operand = kernel.a.type;
+  if (kernel.family == Family::simt && bits_of(operand) < 32) return 64;  // unpacked values
+  if (kernel.family == Family::simt && kernel.epilogue.gated) return 64;  // two sources for each of many words
+  const bool narrow_copies = !is_scalar(kernel.family) && min(kernel.a.copy_bytes, kernel.b.copy_bytes) < kVectorBytes;
+  const bool on_tensor_cores_of_volta = kernel.family == Family::wmma || kernel.family == Family::sm70;
+  return kernel.promote || operand == Type::f64 || narrow_copies || on_tensor_cores_of_volta ? 64 : 128;
+}
+
+int longest_stage(const GemmSpec& kernel, bool asynchronous) {
+  if (kernel.tile.slices > 1) return kernel.tile.slices * kSmallestStage;
+  const bool short_stages = is_scalar(kernel.family) && kernel.a.type != Type::f64;
+  return asynchronous && !short_stages ? kKTileBytes : kSmallestStage;
+}
+
+}  // namespace
+
+std::span<const MenuEntry> multistage_menu() { return kMenu; }
+
+std::optional<GemmSpec> multistage_kernel(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {
+  Tile& tile = draft.tile;
+  // Slices change the order of the sum, and a block scale must weigh a whole k-tile.
+  if (tile.slices > 1 && (problem.request.batch_invariant || draft.block_scales.any())) return std::nullopt;
+  const int most_accumulators = most_thread_accumulators(draft) / (is_emulated(draft, device.architecture) ? 2 : 1);
+  // With 128 scalar accumulators, a warp that has a scheduler to itself runs at two thirds of the speed.
+  const int best_accumulators = is_scalar(draft.family) ? min(most_accumulators, 64) : most_accumulators;
+  if (tile.thread_accumulators() > best_accumulators && tile.warps() < kMostWarps) tile.warps_n *= 2;
+  if (tile.thread_accumulators() > most_accumulators) return std::nullopt;
+
+  // A long chain of float32 accumulators loses more bits than cuBLAS does, which splits a small output's K finely.
+  // Small tiles have the registers to sum each k-tile apart. That changes the order of the sum too.
+  const bool exact_float = draft.family == Family::simt && draft.a.type == Type::f32;
+  if (exact_float && tile.thread_accumulators() <= 64 && !problem.request.batch_invariant) draft.promote = true;
+
+  // Where registers leave room for two blocks on an SM, shared memory should too.
+  const int share = tile.warps() < kMostWarps ? device.shared_bytes / 2 : device.shared_bytes;
+  const bool asynchronous = copies_asynchronously(draft.family, device.architecture);
+  for (const int capacity : {share, device.shared_bytes}) {
+    for (int k_bytes = longest_stage(draft, asynchronous); k_bytes >= tile.slices * kSmallestStage; k_bytes /= 2) {
+      tile.k_bytes = static_cast<int16_t>(k_bytes);
+      for (draft.stages = asynchronous ? kMostStages : 2; draft.stages >= (asynchronous ? 3 : 2); --draft.stages) {
+        if (MultistageMemory(draft).total <= capacity) return draft;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace tgemm

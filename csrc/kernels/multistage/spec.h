@@ -1,0 +1,102 @@
+// The multistage kernel's shared-memory map and its arguments. It serves every family but sm90.
+#pragma once
+
+#include "core/spec.h"
+
+namespace tgemm {
+
+// sm70 and sm75 stage through registers on any GPU, as they must on the ones that they are named for.
+constexpr bool copies_asynchronously(Family family, int architecture) {
+  return architecture >= 80 && family != Family::sm70 && family != Family::sm75;
+}
+
+// These families multiply in each thread, a word of K at a time.
+constexpr bool is_scalar(Family family) { return family == Family::simt || family == Family::dp4a; }
+constexpr int word_bytes(Type type) { return max(4, bytes_of(type)); }
+
+// How much of K one fragment holds.
+constexpr int fragment_k_bytes(Family family, Type type) {
+  if (is_scalar(family)) return word_bytes(type);
+  return family == Family::sm70 || (family == Family::wmma && bits_of(type) == 8) ? 16 : 32;
+}
+
+// A position in an operand's tile. The rows of b are the columns of the product.
+struct StageCoord {
+  int row;
+  int k_byte;
+};
+
+// One operand's tile in a stage: a line for each row (K-major), or for each `unit_bytes` of K (MN-major).
+struct StageLayout {
+  int rows;
+  int k_bytes;
+  Major major;
+  int unit_bytes;
+  int padding;  // after each line, against bank conflicts. Without any, the vectors of a line are swizzled.
+
+  constexpr int pitch() const { return (major == Major::k ? k_bytes : rows * unit_bytes) + padding; }
+  constexpr int bytes() const { return round_up((major == Major::k ? rows : k_bytes / unit_bytes) * pitch(), 128); }
+
+  constexpr int offset(StageCoord coord) const {
+    const int line = major == Major::k ? coord.row : coord.k_byte / unit_bytes;
+    const int plain = line * pitch() + (major == Major::k ? coord.k_byte : coord.row * unit_bytes);
+    if (padding > 0) return plain;
+    return plain ^ (plain / max(pitch(), 128) % (min(pitch(), 128) / kVectorBytes) * kVectorBytes);
+  }
+
+  // The offset of the sum of two coordinates that have no bit in common, given the first's. For a constant `k-tile`
+  // this costs one instruction or none.
+  constexpr int moved(int first, StageCoord delta) const {
+    const int distance = offset(delta);
+    return padding > 0 ? first + distance : (first ^ distance % 128) + distance / 128 * 128;
+  }
+};
+
+constexpr StageLayout stage_layout(const GemmSpec& spec, const OperandSpec& operand, int rows) {
+  const int k_bytes = spec.tile.k_bytes;
+  const int word = word_bytes(operand.type);
+  if (is_scalar(spec.family)) return {rows, k_bytes, Major::mn, word, 4 * word};
+  // wmma knows no swizzle, and float64 is read in pieces that are too small for one.
+  const int padding = spec.family == Family::wmma ? kVectorBytes : operand.type == Type::f64 ? 4 * word : 0;
+  return {rows, k_bytes, operand.major, bytes_of(operand.type), padding};
+}
+
+// Byte offsets: [stages, which later hold the accumulators, a round of rows at a time | block scales | broadcast
+// table].
+struct MultistageMemory {
+  StageLayout a, b;
+  int stage_bytes;
+  int staging_pitch;  // in elements
+  int round_rows;
+  int scales, table, total;
+
+  constexpr explicit MultistageMemory(const GemmSpec& spec)
+      : a(stage_layout(spec, spec.a, spec.tile.m)),
+        b(stage_layout(spec, spec.b, spec.tile.n)),
+        stage_bytes(a.bytes() + b.bytes()),
+        staging_pitch(spec.tile.n + (is_scalar(spec.family) ? 4 : 8)),
+        round_rows(rows_that_fit(spec)),
+        scales(max(spec.stages * stage_bytes, staging_bytes(spec, round_rows))),
+        // Scales are used after their stage has been handed back, so their ring is one longer.
+        table(scales + (spec.stages + 1) * spec.scale_bytes()),
+        total(table + spec.epilogue.broadcast_bytes(spec.tile.m, spec.tile.n)) {}
+
+ private:
+  constexpr int staging_bytes(const GemmSpec& spec, int rows) const {
+    return spec.tile.slices * rows * staging_pitch * bytes_of(spec.epilogue.accumulator);
+  }
+
+  constexpr int rows_that_fit(const GemmSpec& spec) const {
+    int rows = spec.tile.m;
+    while (rows > kSubtileRows && staging_bytes(spec, rows) > spec.stages * stage_bytes) rows /= 2;
+    return rows;
+  }
+};
+
+struct MultistageParams {
+  View a, b;  // as rows of K
+  uint32_t k_units;
+  GemmParams gemm;
+};
+
+}  // namespace tgemm

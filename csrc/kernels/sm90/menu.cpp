@@ -1,0 +1,71 @@
+#include "core/menu.h"
+
+#include "kernels/sm90/spec.h"
+
+namespace tgemm {
+namespace {
+
+constexpr Tile tile(int16_t m, int16_t n, int warpgroups, uint8_t consumers = 1) {
+  return {.m = m, .n = n, .warps_m = static_cast<uint8_t>(warpgroups * kWarpgroupWarps), .consumers = consumers};
+}
+
+constexpr MenuEntry kMenu[] = {
+    // Few rows: the width spreads N over the SMs.
+    {.tile = tile(64, 32, 1), .cluster = true},
+    {.tile = tile(64, 48, 1)},
+    {.tile = tile(64, 64, 1)},
+    {.tile = tile(64, 96, 1)},
+    {.tile = tile(64, 128, 1), .batched = true},
+    {.tile = tile(64, 256, 1), .niche = Niche::quantizing, .cluster = true},
+    // One consumer: sizes that fit a problem into whole waves.
+    {.tile = tile(128, 64, 2)},
+    {.tile = tile(128, 96, 2)},
+    {.tile = tile(128, 128, 2), .batched = true},
+    {.tile = tile(128, 192, 2), .niche = Niche::promoted, .batched = true},
+    {.tile = tile(128, 224, 2)},
+    {.tile = tile(128, 256, 2)},
+    {.tile = tile(192, 128, 3)},
+    {.tile = tile(192, 192, 3)},
+    {.tile = tile(256, 128, 2), .niche = Niche::promoted},
+    // Two consumers: the epilogue hides behind the next tile.
+    {.tile = tile(128, 128, 1, 2)},
+    {.tile = tile(128, 160, 1, 2)},
+    {.tile = tile(128, 192, 1, 2)},
+};
+
+static_assert(is_short(kMenu), "every kernel is a compile that a user waits for");
+
+bool is_lean(const EpilogueSpec& epilogue) {
+  const int most_broadcasts = std::max(epilogue.row_broadcasts(), epilogue.column_broadcasts());
+  const bool plain_out = epilogue.out == Type::f32 || bits_of(epilogue.out) == 16;
+  return epilogue.activation == Activation::none && !epilogue.has_c() && !epilogue.zero_a &&
+         (plain_out ? most_broadcasts <= 1 : epilogue.exact && most_broadcasts == 0);
+}
+
+bool fits_in_registers(const GemmSpec& kernel) {
+  const int accumulators = kernel.tile.thread_accumulators();
+  const int k_tile_accumulators = kernel.promote ? wgmma_columns(kernel) / 2 : 0;
+  const int weights = kernel.block_scales.b ? 3 * held_segments(kernel) : 0;  // of two rows, and the next piece's scale
+  constexpr int kForTheLoop = 12;
+  constexpr int kMostBesideAnyEpilogue = 160;
+  return accumulators + k_tile_accumulators + weights + kForTheLoop <= consumer_registers(kernel.tile) &&
+         (accumulators <= kMostBesideAnyEpilogue || is_lean(kernel.epilogue));
+}
+
+}  // namespace
+
+std::span<const MenuEntry> sm90_menu() { return kMenu; }
+
+std::optional<GemmSpec> sm90_kernel(GemmSpec draft, const Problem& problem) {
+  draft.tma_store =
+      draft.split_mode == SplitMode::none ? problem.out_takes_tma : draft.split_mode == SplitMode::batched;
+  draft.stages = static_cast<uint8_t>(Sm90Memory::most_stages(draft));
+  const int columns = draft.out_columns();
+  const bool whole_boxes = draft.b.major == Major::k || columns % kMnMajorBox == 0;
+  const bool whole_buffers = columns % 16 == 0 && columns * bits_of(draft.epilogue.out) % (8 * kVectorBytes) == 0;
+  const bool splittable = draft.split_mode == SplitMode::none || draft.tile.consumers == 1;
+  if (whole_boxes && whole_buffers && splittable && fits_in_registers(draft) && draft.stages >= 3) return draft;
+  return std::nullopt;
+}
+
+}  // namespace tgemm

@@ -1,0 +1,120 @@
+// The barriers that hand shared memory between the roles of the warp-specialised kernel.
+#pragma once
+
+#include "device/ptx/barrier.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/scales/block_scales.cuh"
+#include "kernels/sm90/spec.h"
+
+namespace tgemm {
+
+constexpr int kProducerWarps = 2;
+
+// The other warps of the producers' warpgroup.
+constexpr int scale_loader_warps(const GemmSpec& spec) { return spec.block_scales.any() ? 1 : 0; }
+constexpr int broadcast_loader_warps(const GemmSpec& spec) {
+  return kWarpgroupWarps - kProducerWarps - scale_loader_warps(spec);
+}
+
+template <GemmSpec kSpec>
+struct Barriers {
+  static constexpr Sm90Memory kMemory{kSpec};
+  static constexpr int kStages = kSpec.stages;
+  static constexpr int kConsumers = kSpec.tile.consumers;
+  static_assert(kStages >= 2 && (2 * kStages + 3 * kConsumers) * 8 <= Sm90Memory::kBarrierBytes);
+
+  TGEMM_DEVICE static uint32_t stage_full(uint32_t stage) { return at(stage); }
+  TGEMM_DEVICE static uint32_t stage_empty(uint32_t stage) { return at(kStages + stage); }
+  TGEMM_DEVICE static uint32_t broadcasts_full(uint32_t consumer) { return at(2 * kStages + consumer); }
+  TGEMM_DEVICE static uint32_t broadcasts_empty(uint32_t consumer) { return at(2 * kStages + kConsumers + consumer); }
+  TGEMM_DEVICE static uint32_t turn(uint32_t consumer) { return at(2 * kStages + 2 * kConsumers + consumer); }
+
+  // By one thread: the instruction takes one address for a whole warp.
+  TGEMM_DEVICE static void initialise(uint32_t cluster_ctas) {
+    constexpr int kTileWarps = kSpec.tile.warps();
+    constexpr int kStageLoaders = kProducerWarps + scale_loader_warps(kSpec) * kWarpThreads;
+    constexpr int kBroadcastLoaders = broadcast_loader_warps(kSpec) * kWarpThreads;
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      ptx::mbarrier_init(stage_full(stage), kStageLoaders);
+      // A producer writes into other blocks of its cluster, so it waits for the consumers of all.
+      ptx::mbarrier_init(stage_empty(stage), kTileWarps * cluster_ctas);
+    }
+#pragma unroll
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      ptx::mbarrier_init(broadcasts_full(consumer), kBroadcastLoaders);
+      ptx::mbarrier_init(broadcasts_empty(consumer), kTileWarps * kWarpThreads);
+      ptx::mbarrier_init(turn(consumer), kTileWarps);
+    }
+    ptx::fence_mbarrier_init();
+  }
+
+ private:
+  TGEMM_DEVICE static uint32_t at(uint32_t index) {
+    constexpr int kOffset = kMemory.barriers;
+    return shared_address(shared_memory) + kOffset + 8 * index;
+  }
+};
+
+// Every warp calls this once, before it uses a barrier.
+TGEMM_DEVICE void join_cta(const Sm90Params& params) {
+  ptx::sync_cta();
+  if (params.gemm.schedule.cluster_ctas.value > 1) ptx::sync_cluster();
+  ptx::let_next_kernel_start();
+}
+
+// One role's position in the ring of stages.
+template <GemmSpec kSpec>
+class Pipeline {
+ public:
+  TGEMM_DEVICE uint32_t stage() const { return stage_; }
+  TGEMM_DEVICE uint32_t a_tile() const { return shared_address(shared_memory) + stage_ * kStageBytes; }
+  TGEMM_DEVICE uint32_t b_tile() const { return a_tile() + kABytes; }
+
+  TGEMM_DEVICE ScaleTable<kSpec> scales() const { return ScaleTable<kSpec>(kScales + stage_ * kScaleBytes); }
+
+  // A producer's side. Returns the barrier that says when the stage is full.
+  TGEMM_DEVICE uint32_t acquire() const {
+    ptx::mbarrier_wait(Barrier::stage_empty(stage_), phase_ ^ 1);
+    return Barrier::stage_full(stage_);
+  }
+
+  TGEMM_DEVICE void wait_until_full() const { ptx::mbarrier_wait(Barrier::stage_full(stage_), phase_); }
+
+  // By a whole warp: lane i tells block i of the cluster.
+  TGEMM_DEVICE static void release(uint32_t stage, uint32_t cluster_ctas) {
+    const uint32_t barrier = Barrier::stage_empty(stage);
+    const uint32_t lane = lane_index();
+    if constexpr (kSpec.split_mode == SplitMode::cluster) {
+      if (lane == 0) ptx::mbarrier_arrive(barrier);
+    } else if (lane < cluster_ctas) {
+      ptx::mbarrier_arrive_in_cluster(ptx::cluster_address(barrier, lane));
+    }
+  }
+
+  TGEMM_DEVICE void advance() {
+    if (++stage_ == kStages) {
+      stage_ = 0;
+      phase_ ^= 1;
+    }
+  }
+
+  TGEMM_DEVICE void skip(uint32_t k_tiles) {
+    stage_ += k_tiles;
+    phase_ ^= stage_ / kStages % 2;
+    stage_ %= kStages;
+  }
+
+ private:
+  using Barrier = Barriers<kSpec>;
+  static constexpr uint32_t kStages = Barrier::kStages;
+  static constexpr uint32_t kABytes = Barrier::kMemory.a_bytes;
+  static constexpr uint32_t kStageBytes = Barrier::kMemory.stage_bytes;
+  static constexpr uint32_t kScales = Barrier::kMemory.scales;
+  static constexpr uint32_t kScaleBytes = kSpec.scale_bytes();
+
+  uint32_t stage_ = 0;
+  uint32_t phase_ = 0;  // its parity
+};
+
+}  // namespace tgemm

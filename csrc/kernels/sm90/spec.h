@@ -1,0 +1,104 @@
+// The Hopper kernel's shape, its shared-memory map and its arguments.
+#pragma once
+
+#include "core/spec.h"
+
+namespace tgemm {
+
+constexpr int kWgmmaRows = 64;
+constexpr int kMnMajorBox = 64;  // an M- or N-major operand arrives in boxes of 64 x 64 16-bit elements
+
+constexpr int consumer_warpgroups(const Tile& tile) { return tile.consumers * tile.warps() / kWarpgroupWarps; }
+constexpr int sm90_threads(const Tile& tile) { return (consumer_warpgroups(tile) + 1) * kWarpgroupThreads; }
+
+// An SM has 512 registers for each thread of a warpgroup. The producers' warpgroup keeps what the consumers leave.
+constexpr int consumer_registers(const Tile& tile) { return consumer_warpgroups(tile) == 3 ? 152 : 232; }
+
+// The 64-row blocks that each warpgroup accumulates.
+constexpr int mma_rows(const Tile& tile) { return tile.warp_rows() / kSubtileRows; }
+
+// A promoted sum needs registers of its own, so the widest tile takes its columns in pieces.
+constexpr int wgmma_columns(const GemmSpec& spec) {
+  if (!spec.promote || spec.tile.n < 256) return spec.tile.n;
+  return spec.block_scales.segment == 1 ? 64 : 128;
+}
+
+// How many block scales of b a wgmma's columns span. A scale for every column is never held in registers.
+constexpr int held_segments(const GemmSpec& spec) {
+  const int segment = spec.block_scales.segment;
+  return segment == 1 ? 1 : ceil_div(wgmma_columns(spec), segment);
+}
+
+// Byte offsets: [stages | each warp's staging buffers | each stage's block scales | each consumer's broadcast table |
+// barriers].
+struct Sm90Memory {
+  static constexpr int kCapacity = 227 * 1024;
+  static constexpr int kMaxStages = 24;
+  static constexpr int kBarrierBytes = 512;
+  static constexpr int kClusterPadding = 8;  // floats after each row of a partial tile, against bank conflicts
+
+  int a_bytes, stage_bytes;
+  int out_buffers, warp_buffers;
+  int table_bytes;
+  int staging, scales, tables, barriers, total;
+
+  constexpr explicit Sm90Memory(const GemmSpec& spec)
+      : a_bytes(spec.tile.m * kKTileBytes),
+        stage_bytes(a_bytes + spec.tile.n * kKTileBytes),
+        out_buffers(spec.epilogue.has_c() || spec.block_scales.any() ? 1 : 2),
+        warp_buffers(out_buffers + (spec.epilogue.has_c() ? spec.epilogue.halves() : 0)),
+        table_bytes(spec.epilogue.broadcast_bytes(spec.tile.m, spec.tile.n)),
+        staging(spec.stages * stage_bytes),
+        scales(staging + storing_warps(spec) * warp_buffers * kStagingBytes),
+        tables(scales + spec.stages * spec.scale_bytes()),
+        barriers(tables + spec.tile.consumers * table_bytes),
+        total(barriers + kBarrierBytes) {}
+
+  static constexpr int most_stages(GemmSpec spec) {
+    spec.stages = 0;
+    const Sm90Memory rest(spec);
+    return min(kMaxStages, (kCapacity - rest.total) / (rest.stage_bytes + spec.scale_bytes()));
+  }
+
+ private:
+  static constexpr int storing_warps(const GemmSpec& spec) {
+    return spec.split_mode == SplitMode::none || spec.tma_store ? spec.tile.consumers * spec.tile.warps() : 0;
+  }
+};
+
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+// A K-major operand's last tile, if it is ragged, has a map of its own, whose box has only the rows that exist.
+struct OperandMaps {
+  TensorMap whole, edge;
+};
+
+// The first k-tiles that the first wave of blocks will read of an operand: groups of lines, in pieces of kKTileBytes.
+struct L2Prefetch {
+  const uint8_t* data;
+  int64_t line_stride;
+  int64_t group_stride;
+  Divisor row_lines;
+  Divisor group_lines;
+  uint32_t chunks;
+};
+
+struct OperandParams {
+  uint32_t rows;          // M, or the N of one half
+  BatchIndex batch_mask;  // all ones, or 0 along a dimension that the operand broadcasts
+  bool streamed;          // all who want these bytes want them at one time, so L2 may drop them first
+};
+
+struct Sm90Params {
+  OperandMaps a_maps, b_maps;
+  TensorMap out_map;
+  L2Prefetch prefetches[2];  // of b and a
+  OperandParams a, b;
+  uint32_t cluster_row_mask;  // a bit for each block in the first row of a cluster
+  uint32_t matrices;
+  GemmParams gemm;
+};
+
+}  // namespace tgemm

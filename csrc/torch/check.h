@@ -1,0 +1,40 @@
+// The one check of the arguments, which CUDA, CPU and Meta share. Sizes may be symbolic.
+#pragma once
+
+#include "core/plan.h"
+#include "torch/arguments.h"
+
+namespace tgemm {
+
+// The shape of a @ b, or of the sum of the partials. A vector operand has M or N of 1, and the result lacks it.
+struct ProductShape {
+  c10::SymDimVector batch;
+  c10::SymInt m, n, k;
+  bool has_rows = true;
+  bool has_columns = true;
+
+  c10::SymDimVector with_columns(const c10::SymInt& columns) const;
+};
+
+// What valid arguments amount to.
+struct Checked {
+  ProductShape product;
+  c10::SymDimVector out_shape;
+  Type a = Type::none;
+  Type b = Type::none;
+  EpilogueSpec epilogue;
+  double alpha = 1;
+  double beta = 1;
+  BlockScaleSpec block_scales;
+  Request request;
+};
+
+// Of the scales of a tensor of `shape`.
+c10::SymDimVector scale_shape(c10::SymIntArrayRef shape, Granularity granularity);
+
+// Each throws a RuntimeError that names the argument at fault.
+Checked check_gemm(const GemmArguments& args);
+Checked check_reduce(const ReduceArguments& args);
+Granularity check_quantize(const at::Tensor& x, at::ScalarType dtype, std::string_view granularity);
+
+}  // namespace tgemm

@@ -1,0 +1,274 @@
+#include <cmath>
+
+#include "torch/check_tools.h"
+
+namespace tgemm {
+namespace {
+
+constexpr const char* kAnyDtype =
+    "float64, float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, int32, int8 or uint8";
+
+struct GatedActivation {
+  std::string_view name;
+  Activation gate;
+};
+
+constexpr std::array kGatedActivations{GatedActivation{"swiglu", Activation::silu},
+                                       GatedActivation{"geglu", Activation::gelu},
+                                       GatedActivation{"geglu_tanh", Activation::gelu_tanh}};
+
+bool broadcasts_to(c10::SymIntArrayRef shape, c10::SymIntArrayRef target) {
+  return shape.size() <= target.size() && std::equal(shape.rbegin(), shape.rend(), target.rbegin(),
+                                                     [](const c10::SymInt& size, const c10::SymInt& wanted) {
+                                                       return is_one(size) || same(size, wanted);
+                                                     });
+}
+
+bool has_one_element(const at::Tensor& tensor) {
+  return std::all_of(tensor.sym_sizes().begin(), tensor.sym_sizes().end(), is_one);
+}
+
+bool is_vector_of(const at::Tensor& tensor, const c10::SymInt& size) {
+  return tensor.dim() == 1 && same(tensor.sym_size(0), size);
+}
+
+bool fits_int32(double value) { return value == std::trunc(value) && value >= -0x1p31 && value < 0x1p31; }
+
+double check_factor(const char* name, const at::Scalar& factor) {
+  TGEMM_REQUIRE(!factor.isComplex(), name, " is complex, expected a real number");
+  return factor.toDouble();
+}
+
+class EpilogueCheck {
+ public:
+  EpilogueCheck(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked)
+      : args_(args), context_(context), checked_(checked), product_(checked.product), spec_(checked.epilogue) {}
+
+  void run() {
+    spec_.accumulator = context_.accumulator;
+    checked_.alpha = check_factor("alpha", args_.alpha);
+    checked_.beta = check_factor("beta", args_.beta);
+    spec_.alpha = checked_.alpha != 1;
+    if (args_.activation) check_activation(*args_.activation);
+    const c10::SymInt out_columns = spec_.gated ? product_.n / 2 : product_.n;
+    if (args_.c.defined()) check_c();
+    if (args_.bias.defined()) check_bias();
+    if (args_.scale_a.defined()) check_scale_a();
+    if (args_.scale_b.defined()) check_scale_b();
+    if (args_.zero_a.defined()) check_zero_a();
+    if (args_.b_sums.defined()) check_b_sums();
+    if (args_.out_scale.defined()) check_out_scale(out_columns);
+    choose_out_type();
+    if (args_.out_zero.defined()) check_out_zero();
+    if (context_.interleave != 0) check_interleave();
+    if (checked_.block_scales.any()) spec_.accumulator = Type::f32;
+    checked_.out_shape = shape_with(out_columns, bits_of(spec_.out) == 4);
+  }
+
+ private:
+  c10::SymDimVector shape_with(const c10::SymInt& columns, bool packed) const {
+    if (context_.interleave != 0) return {columns / context_.interleave, product_.m, kRunUnits};
+    return product_.with_columns(packed ? (columns + 1) / 2 : columns);
+  }
+
+  Type check_tensor(const char* name, const at::Tensor& tensor, bool accepted, const char* expected) const {
+    TGEMM_REQUIRE(tensor.device() == context_.device, name, " is on ", tensor.device(), ", expected ", context_.device,
+                  ", where the operands are");
+    TGEMM_REQUIRE(accepted, name, " is ", name_of(tensor.scalar_type()), ", expected ", expected);
+    return type_of(tensor);
+  }
+
+  Type check_scale_type(const char* name, const at::Tensor& scale) const {
+    return check_tensor(name, scale, type_of(scale) == Type::f32 || bits_of(type_of(scale)) == 16,
+                        "float32, float16 or bfloat16");
+  }
+
+  void check_int32(const char* name, const at::Tensor& tensor) const {
+    check_tensor(name, tensor, type_of(tensor) == Type::i32, "int32");
+  }
+
+  // [..., rows, columns], with leading dimensions that broadcast over the batch.
+  bool is_matrix(const at::Tensor& tensor, const c10::SymInt& rows, const c10::SymInt& columns) const {
+    return tensor.dim() >= 2 && same(tensor.sym_size(-1), columns) && same(tensor.sym_size(-2), rows) &&
+           broadcasts_to(without_last(tensor.sym_sizes(), 2), product_.batch);
+  }
+
+  bool is_per_matrix(const at::Tensor& tensor) const {
+    return has_one_element(tensor) ||
+           (tensor.dim() >= 2 && is_one(tensor.sym_size(-1)) && is_one(tensor.sym_size(-2)) && is_matrix(tensor, 1, 1));
+  }
+
+  bool is_per_row(const at::Tensor& tensor) const {
+    return tensor.dim() >= 2 && is_one(tensor.sym_size(-1)) && is_matrix(tensor, product_.m, 1);
+  }
+
+  bool is_per_column(const at::Tensor& tensor) const {
+    return is_vector_of(tensor, product_.n) ||
+           (tensor.dim() >= 2 && is_one(tensor.sym_size(-2)) && is_matrix(tensor, 1, product_.n));
+  }
+
+  bool goes_with_rows(const at::Tensor& tensor) const {
+    return is_per_matrix(tensor) || is_vector_of(tensor, product_.m) || is_per_row(tensor);
+  }
+
+  std::string row_shapes() const { return c10::str("one element, [", product_.m, "] or [..., ", product_.m, ", 1]"); }
+  std::string column_shapes() const { return c10::str("[", product_.n, "] or [..., 1, ", product_.n, "]"); }
+  std::string over_batch() const { return c10::str(", where ... broadcasts to the batch ", shown(product_.batch)); }
+
+  void check_activation(std::string_view name) {
+    spec_.activation = named<Activation>(name, kActivationNames).value_or(Activation::none);
+    for (const GatedActivation& gated : kGatedActivations) {
+      if (gated.name != name) continue;
+      spec_.activation = gated.gate;
+      spec_.gated = true;
+    }
+    TGEMM_REQUIRE(spec_.activation != Activation::none, "activation is '", name,
+                  "', expected relu, gelu, gelu_tanh, silu, sigmoid, tanh, swiglu, geglu or geglu_tanh");
+    TGEMM_REQUIRE(!spec_.gated || same(product_.n % 2, 0), "activation '", name, "' is gated and N is ", product_.n,
+                  ", expected an even N");
+  }
+
+  void check_c() {
+    const Type type = check_tensor("c", args_.c, type_of(args_.c) != Type::none, kAnyDtype);
+    TGEMM_REQUIRE(context_.interleave != 64, "c is given with interleave=64, expected none");
+    const c10::SymDimVector shape = shape_with(product_.n, false);
+    TGEMM_REQUIRE(broadcasts_to(args_.c.sym_sizes(), shape), "c has shape ", args_.c.sym_sizes(),
+                  ", expected one that broadcasts to ", shown(shape));
+    if (checked_.beta != 0) spec_.c = type;
+  }
+
+  void check_bias() {
+    spec_.bias = check_tensor("bias", args_.bias, bits_of(type_of(args_.bias)) >= 16,
+                              "float64, float32, float16, bfloat16 or int32");
+    TGEMM_REQUIRE(is_per_column(args_.bias), "bias has shape ", args_.bias.sym_sizes(), ", expected ", column_shapes(),
+                  over_batch());
+  }
+
+  void check_scale_a() {
+    const at::Tensor& scale = args_.scale_a;
+    spec_.scale_a = check_scale_type("scale_a", scale);
+    if (goes_with_rows(scale)) return;
+    const c10::SymInt k_blocks = blocks_of(product_.k);
+    // A vector is quantised to a vector of scales.
+    const bool of_vector = !product_.has_rows && is_vector_of(scale, k_blocks);
+    TGEMM_REQUIRE(context_.scale_block != 0 && (of_vector || is_matrix(scale, product_.m, k_blocks)),
+                  "scale_a has shape ", scale.sym_sizes(), ", expected ", row_shapes(),
+                  ", or with scale_block=128 [..., ", product_.m, ", ", k_blocks, "]", over_batch());
+    checked_.block_scales.a = true;
+    spec_.scale_a = Type::none;
+  }
+
+  void check_scale_b() {
+    const at::Tensor& scale = args_.scale_b;
+    spec_.scale_b = check_scale_type("scale_b", scale);
+    if (is_per_matrix(scale) || is_per_column(scale)) return;
+    const c10::SymInt k_blocks = blocks_of(product_.k);
+    const c10::SymInt n_blocks = blocks_of(product_.n);
+    const bool in_blocks =
+        context_.scale_block != 0 && (is_matrix(scale, k_blocks, n_blocks) || is_matrix(scale, k_blocks, product_.n));
+    TGEMM_REQUIRE(
+        in_blocks, "scale_b has shape ", scale.sym_sizes(), ", expected one element, ", column_shapes(),
+        ", or with scale_block=128 [..., ", k_blocks, ", ", n_blocks, "] or [..., ", k_blocks, ", ", product_.n, "]",
+        over_batch(),
+        is_matrix(scale, product_.n, 1) ? ". Checkpoints store one scale a channel as [N, 1]: pass scale_b.t()" : "");
+    checked_.block_scales.b = true;
+    spec_.scale_b = Type::none;
+    if (!same(scale.sym_size(-1), n_blocks)) checked_.block_scales.segment = 1;
+  }
+
+  void check_zero_a() {
+    check_int32("zero_a", args_.zero_a);
+    TGEMM_REQUIRE(spec_.accumulator == Type::i32,
+                  "zero_a is given with floating-point operands, expected integer operands");
+    TGEMM_REQUIRE(!checked_.block_scales.any(), "zero_a is given with block scales, expected scales without blocks");
+    TGEMM_REQUIRE(goes_with_rows(args_.zero_a), "zero_a has shape ", args_.zero_a.sym_sizes(), ", expected ",
+                  row_shapes(), over_batch());
+    spec_.zero_a = true;
+  }
+
+  void check_b_sums() const {
+    const at::Tensor& sums = args_.b_sums;
+    check_int32("b_sums", sums);
+    TGEMM_REQUIRE(spec_.zero_a,
+                  "b_sums is given without zero_a, expected both: the sums serve only to apply a zero point");
+    TGEMM_REQUIRE(sums.dim() >= 1 && same(sums.sym_size(-1), product_.n) &&
+                      broadcasts_to(without_last(sums.sym_sizes(), 1), product_.batch),
+                  "b_sums has shape ", sums.sym_sizes(), ", expected [..., ", product_.n, "]", over_batch());
+  }
+
+  void check_out_scale(const c10::SymInt& columns) {
+    const at::Tensor& scale = args_.out_scale;
+    spec_.out_scale = check_scale_type("out_scale", scale);
+    TGEMM_REQUIRE(args_.out_dtype || args_.out_format,
+                  "out_scale is given without out_dtype, expected out_dtype or out_format too");
+    if (is_per_matrix(scale) || is_per_row(scale)) return;
+    TGEMM_REQUIRE(is_vector_of(scale, columns) || (scale.dim() == 2 && is_matrix(scale, 1, columns)),
+                  "out_scale has shape ", scale.sym_sizes(), ", expected one element, [", columns, "], [1, ", columns,
+                  "] or [..., ", product_.m, ", 1]", over_batch());
+    spec_.out_scale_by_column = true;
+  }
+
+  void check_out_zero() {
+    check_int32("out_zero", args_.out_zero);
+    TGEMM_REQUIRE(has_one_element(args_.out_zero), "out_zero has shape ", args_.out_zero.sym_sizes(),
+                  ", expected one element");
+    TGEMM_REQUIRE(is_integer(spec_.out), "out_zero is given with a ", name_of(dtype_of(spec_.out)),
+                  " output, expected an integer output");
+    spec_.out_zero = true;
+  }
+
+  void check_interleave() {
+    TGEMM_REQUIRE(!spec_.gated, "activation '", args_.activation.value_or(""),
+                  "' is gated, expected none that is with interleave");
+    const bool packed = context_.interleave == 64;
+    TGEMM_REQUIRE(args_.out_format.has_value() == packed, "out_format is ", packed ? "missing" : "given",
+                  " with interleave=", context_.interleave, ", expected it with 64 and not with 32");
+    spec_.interleaved = true;
+  }
+
+  // Whether nothing but the output type keeps the call from being exact.
+  bool is_whole_arithmetic() const {
+    const auto absent_or_integer = [](const at::Tensor& tensor) {
+      return !tensor.defined() || is_integer(type_of(tensor));
+    };
+    return spec_.accumulator == Type::i32 && !args_.scale_a.defined() && !args_.scale_b.defined() &&
+           !args_.out_scale.defined() && fits_int32(checked_.alpha) && fits_int32(checked_.beta) &&
+           absent_or_integer(args_.c) && absent_or_integer(args_.bias) &&
+           (spec_.activation == Activation::none || spec_.activation == Activation::relu);
+  }
+
+  void choose_out_type() {
+    const std::optional<at::ScalarType> dtype = args_.out_dtype;
+    if (args_.out_format) {
+      spec_.out = check_format("out_format", args_.out_format);
+      TGEMM_REQUIRE(!dtype || dtype == at::kByte, "out_dtype is ", name_of(*dtype),
+                    ", expected uint8 or None under out_format");
+    } else if (dtype) {
+      spec_.out = type_of(*dtype);
+      TGEMM_REQUIRE(spec_.out != Type::none, "out_dtype is ", name_of(*dtype), ", expected ", kAnyDtype);
+    } else if (context_.default_out == Type::i32 && (args_.scale_a.defined() || args_.scale_b.defined())) {
+      spec_.out = Type::bf16;
+    } else {
+      spec_.out = context_.default_out;
+      TGEMM_REQUIRE(
+          spec_.out != Type::i32 || is_whole_arithmetic(),
+          "out_dtype is None, expected a dtype: the default, int32, would round the result of a fractional or "
+          "large alpha or beta, a floating-point c or bias, or an activation other than relu");
+    }
+    spec_.exact = spec_.out == Type::i32 && is_whole_arithmetic();
+  }
+
+  const EpilogueArguments& args_;
+  const EpilogueContext& context_;
+  Checked& checked_;
+  const ProductShape& product_;
+  EpilogueSpec& spec_;
+};
+
+}  // namespace
+
+void check_epilogue(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked) {
+  EpilogueCheck(args, context, checked).run();
+}
+
+}  // namespace tgemm

@@ -1,0 +1,42 @@
+// What the checks of operands and of the epilogue share.
+#pragma once
+
+#include "torch/check.h"
+#include "torch/dtypes.h"
+
+// Every refusal reads "tgemm: <argument> ..., expected ...".
+#define TGEMM_REQUIRE(condition, ...) TORCH_CHECK(condition, "tgemm: ", __VA_ARGS__)
+
+namespace tgemm {
+
+// A size that depends on data counts as not 1, and as equal to any size that it has to equal.
+inline bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
+inline bool same(const c10::SymInt& a, const c10::SymInt& b) { return a.sym_eq(b).expect_true(__FILE__, __LINE__); }
+
+inline bool same(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const auto& x, const auto& y) { return same(x, y); });
+}
+
+inline c10::SymIntArrayRef without_last(c10::SymIntArrayRef shape, size_t count) {
+  return shape.slice(0, shape.size() - min(count, shape.size()));
+}
+
+inline c10::SymInt blocks_of(const c10::SymInt& size) { return (size + (kScaleBlock - 1)) / kScaleBlock; }
+
+inline c10::SymIntArrayRef shown(const c10::SymDimVector& shape) { return shape; }
+
+// "int4" or "uint4", or Type::none.
+Type check_format(const char* name, const Name& format);
+
+// Fills in the rest of `checked`, given its product's shape and its operands' types.
+struct EpilogueContext {
+  Type accumulator;
+  Type default_out;
+  at::Device device;
+  int64_t scale_block = 0;
+  int64_t interleave = 0;
+};
+
+void check_epilogue(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked);
+
+}  // namespace tgemm

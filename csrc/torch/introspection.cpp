@@ -1,0 +1,133 @@
+// The private operators behind explain(), tune(), cache_info() and the command line.
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+#include <bit>
+
+#include "core/family.h"
+#include "core/plan_text.h"
+#include "core/time_model.h"
+#include "jit/disk_cache.h"
+#include "runtime/gemm.h"
+#include "runtime/plan_lookup.h"
+#include "torch/dtypes.h"
+#include "torch/matrices.h"
+#include "torch/operators.h"
+
+namespace tgemm {
+namespace {
+
+// These follow gemm's arguments. `costs` takes the place of the model's constants.
+constexpr const char* kPlanningParameters = ", str? arch=None, bool block_quantized=False, float[]? costs=None";
+
+class Planning {
+ public:
+  explicit Planning(c10::ArrayRef<c10::IValue> values) {
+    const auto arch = values.rbegin()[2].toOptional<std::string>();
+    GemmArguments args = read_gemm_arguments(GemmOp::gemm, values);
+    if (values.rbegin()[1].toBool()) turn_into_gemm_quant(args);
+    const Checked checked = check_gemm(args);
+    TORCH_CHECK(arch || args.a.is_cuda(), "tgemm: a is on ", args.a.device(),
+                " and arch is None, expected CUDA tensors or an arch such as 'sm_90'");
+    if (!arch) gpu_ = &stream_.emplace(args.a.device()).gpu();
+    device_ = arch ? typical_device(parse_architecture("arch", *arch)) : gpu_->facts();
+    const at::Tensor out =
+        at::empty_symint(checked.out_shape, at::dtype(dtype_of(checked.epilogue.out)).device(at::kMeta));
+    problem_ = problem_of(Matrices(args.a, args.b, out, args, checked).call(), checked.request, device_.architecture);
+  }
+
+  const Problem& problem() const { return problem_; }
+  const DeviceFacts& device() const { return device_; }
+  Plan plan() const { return gpu_ != nullptr ? plan_for(problem_, *gpu_) : make_plan(problem_, device_); }
+
+ private:
+  static void turn_into_gemm_quant(GemmArguments& args) {
+    TORCH_CHECK(!args.out_scale.defined() && !args.out_zero.defined() && !args.out_format && args.interleave == 0,
+                "tgemm: block_quantized is given with out_scale, out_zero, out_format or interleave, expected "
+                "gemm_quant's arguments");
+    args.op = GemmOp::gemm_quant;
+    args.out_dtype = args.out_dtype.value_or(at::kFloat8_e4m3fn);
+  }
+
+  std::optional<Stream> stream_;
+  Gpu* gpu_ = nullptr;
+  DeviceFacts device_;
+  Problem problem_;
+};
+
+void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Plan plan = Planning(arguments_of(op, *stack)).plan();
+  const GemmSpec& kernel = plan.kernel;
+  return_from(op, *stack, to_text(plan), name_of(kernel.family),
+              std::vector<int64_t>{kernel.tile.m, kernel.tile.n, kernel.tile.k_bytes * 8 / bits_of(kernel.a.type)},
+              plan.splits, plan.splits > 1 ? c10::IValue(name_of(kernel.split_mode)) : c10::IValue());
+}
+
+void compile_plan(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Planning planning(arguments_of(op, *stack));
+  const GemmSpec kernel = planning.plan().kernel;
+  const Binary binary = compile(source_of(kernel).text, planning.device().architecture);
+  const at::Tensor cubin = at::empty({static_cast<int64_t>(binary.cubin.size())}, at::kByte);
+  std::copy(binary.cubin.begin(), binary.cubin.end(), cubin.mutable_data_ptr<uint8_t>());
+  return_from(op, *stack, cubin, binary.log, shared_bytes_of(kernel));
+}
+
+Costs costs_from(const c10::IValue& values) {
+  if (values.isNone()) return {};
+  const std::vector<double> given = values.toDoubleVector();
+  std::array<double, sizeof(Costs) / sizeof(double)> costs{};
+  TORCH_CHECK(given.size() == costs.size(), "tgemm: costs has ", given.size(), " values, expected ", costs.size());
+  std::copy(given.begin(), given.end(), costs.begin());
+  return std::bit_cast<Costs>(costs);
+}
+
+// The problem's text, and each candidate's text and modelled time.
+void list_candidates(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Planning planning(arguments_of(op, *stack));
+  const Costs costs = costs_from(stack->back());
+  std::vector<std::string> texts;
+  std::vector<double> times;
+  for (const Plan& plan : candidates(planning.problem(), planning.device())) {
+    texts.push_back(to_text(plan));
+    times.push_back(modelled_time(planning.problem(), plan, planning.device(), costs));
+  }
+  return_from(op, *stack, to_text(planning.problem()), texts, times);
+}
+
+void set_tuned_plans(std::string file, const std::vector<std::string>& gpus, const std::vector<std::string>& problems,
+                     const std::vector<std::string>& plans) {
+  TunedPlans tuned{.file = std::move(file)};
+  for (size_t i = 0; i < plans.size(); ++i) tuned.by_gpu_and_problem[gpus.at(i)][problems.at(i)] = parse_plan(plans[i]);
+  use_tuned_plans(std::move(tuned));
+}
+
+std::vector<std::string> families_on(int64_t architecture) {
+  std::vector<std::string> names;
+  for (size_t i = 0; i < kFamilyNames.size(); ++i) {
+    if (runs_on(static_cast<Family>(i), static_cast<int>(architecture))) names.emplace_back(kFamilyNames.at(i));
+  }
+  return names;
+}
+
+std::tuple<std::string, int64_t, int64_t> cache_info() {
+  const CompileCounts counts = compile_counts();
+  return {cache_directory().string(), counts.compiled, counts.loaded};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(tgemm, library) {
+  const std::string parameters = gemm_parameters(GemmOp::gemm) + kPlanningParameters;
+  library.def(("_explain(" + parameters + ") -> (str, str, int[], int, str?)").c_str(),
+              torch::CppFunction::makeFromBoxedFunction<&explain>());
+  library.def(("_compile(" + parameters + ") -> (Tensor, str, int)").c_str(),
+              torch::CppFunction::makeFromBoxedFunction<&compile_plan>());
+  library.def(("_candidates(" + parameters + ") -> (str, str[], float[])").c_str(),
+              torch::CppFunction::makeFromBoxedFunction<&list_candidates>());
+  library.def("_set_tuned_plans(str file, str[] gpus, str[] problems, str[] plans) -> ()", &set_tuned_plans);
+  library.def("_families(int architecture) -> str[]", &families_on);
+  library.def("_nvrtc_version() -> int", [] { return int64_t{nvrtc_version()}; });
+  library.def("_cache_info() -> (str, int, int)", &cache_info);
+}
+
+}  // namespace tgemm

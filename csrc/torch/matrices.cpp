@@ -1,0 +1,81 @@
+#include "torch/matrices.h"
+
+#include "torch/dtypes.h"
+
+namespace tgemm {
+
+Matrices::Matrices(const at::Tensor& a, const at::Tensor& b, const at::Tensor& out, const EpilogueArguments& args,
+                   const Checked& checked)
+    : checked_(checked),
+      tensors_{&a,
+               &b,
+               &out,
+               &args.c,
+               &args.bias,
+               &args.scale_a,
+               &args.scale_b,
+               &args.zero_a,
+               &args.b_sums,
+               &args.out_scale,
+               &args.out_zero} {
+  for (const at::Tensor*& tensor : tensors_) {
+    if (!tensor->defined()) tensor = nullptr;
+  }
+  if (!checked.epilogue.has_c()) tensors_[kC] = nullptr;
+}
+
+std::pair<int64_t, int64_t> Matrices::dimension(Slot slot, int64_t from_end) const {
+  const at::Tensor& tensor = *tensors_[slot];
+  if (slot == kB && is_interleaved(slot) && from_end < 2) from_end = 1 - from_end;  // it is [runs, N, K]
+  const bool like_result = slot == kOut || slot == kC || (slot == kOutScale && checked_.epilogue.quantize);
+  const bool by_row = slot == kZeroA || (slot == kScaleA && !checked_.block_scales.a);
+  const bool has_rows = slot == kA || like_result ? checked_.product.has_rows : slot != kBSums;
+  const bool has_columns = slot == kB || like_result ? checked_.product.has_columns : tensor.dim() != 1 || !by_row;
+  if ((from_end == 0 && !has_columns) || (from_end == 1 && !has_rows)) return {1, 0};
+  const int64_t lacking = int{from_end > 0 && !has_columns} + int{from_end > 1 && !has_rows};
+  const int64_t index = tensor.dim() - 1 - (from_end - lacking);
+  if (index < 0 || tensor.sizes()[index] == 1) return {1, 0};
+  return {tensor.sizes()[index], tensor.strides()[index]};
+}
+
+at::Tensor Matrices::operator[](Slot slot) const {
+  if (tensors_[slot] == nullptr) return {};
+  const auto rank = static_cast<int64_t>(checked_.product.batch.size()) + (is_interleaved(slot) ? 3 : 2);
+  std::vector<int64_t> sizes(rank);
+  std::vector<int64_t> strides(rank);
+  for (int64_t i = 0; i < rank; ++i) std::tie(sizes[i], strides[i]) = dimension(slot, rank - 1 - i);
+  return tensors_[slot]->as_strided(sizes, strides);
+}
+
+Call Matrices::call() const {
+  const ProductShape& product = checked_.product;
+  Call call{.m = product.m.expect_int(),
+            .n = product.n.expect_int(),
+            .k = product.k.expect_int(),
+            .epilogue = checked_.epilogue,
+            .block_scales = checked_.block_scales,
+            .alpha = checked_.alpha,
+            .beta = checked_.beta};
+  for (auto size = product.batch.rbegin(); size != product.batch.rend(); ++size)
+    call.batch.push_back({size->expect_int()});
+  for (int index = 0; index < kSlots; ++index) {
+    const auto slot = static_cast<Slot>(index);
+    if (tensors_[slot] == nullptr) continue;
+    const at::Tensor& tensor = *tensors_[slot];
+    const uintptr_t address = tensor.is_meta() ? tensor.storage_offset() * tensor.element_size()
+                                               : reinterpret_cast<uintptr_t>(slot == kOut ? tensor.mutable_data_ptr()
+                                                                                          : tensor.const_data_ptr());
+    const Type type = slot == kA     ? checked_.a
+                      : slot == kB   ? checked_.b
+                      : slot == kOut ? call.epilogue.out
+                                     : type_of(tensor);
+    call.tensors[slot] = {address, type, dimension(slot, 1).second, dimension(slot, 0).second};
+    if (is_interleaved(slot)) call.tensors[slot].run_stride = dimension(slot, 2).second;
+    int64_t from_end = 2;
+    for (BatchDim& dim : call.batch) dim.stride[slot] = dimension(slot, from_end++).second;
+  }
+  call.simplify();
+  return call;
+}
+
+}  // namespace tgemm

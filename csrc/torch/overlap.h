@@ -1,0 +1,10 @@
+#pragma once
+
+#include "torch/arguments.h"
+
+namespace tgemm {
+
+// Refuses an `out` that overlaps itself or any input, unless that input is a `c` with the very same elements.
+void check_out_overlap(const GemmArguments& args);
+
+}  // namespace tgemm
