@@ -1,3 +1,4 @@
+// What the planner knows of a GPU, or of the share of one that a context has.
 #pragma once
 
 #include <array>
@@ -9,17 +10,27 @@ namespace tgemm {
 
 struct DeviceFacts {
   int architecture = 0;  // 90 for sm_90
-  int shared_bytes = 0;  // the most that a block can have
-  // How many clusters of each size run at once, if a block takes a whole SM. A cluster cannot span two of the
-  // GPU's groups of SMs, so sizes above 2 leave some idle.
+  int shared_bytes = 0;  // the most that a CTA can have
+  int l2_bytes = 0;
+  double cycles_per_microsecond = 0;  // at the highest clock
+  double bytes_per_microsecond = 0;   // device memory's nominal bandwidth
+  // How many clusters of each size run at once, if a CTA takes a whole SM, and 0 if none fits. A cluster cannot span
+  // two of the GPU's groups of SMs, so sizes above 2 leave some idle.
   std::array<int, kMaxCluster + 1> resident_clusters{};
 
   bool operator==(const DeviceFacts&) const = default;
   int multiprocessors() const { return resident_clusters[1]; }
   bool has_clusters() const { return architecture == 90; }
+  bool fits_cluster(int64_t ctas) const { return ctas <= kMaxCluster && resident_clusters.at(ctas) > 0; }
+
+  // The most that each of `ctas` on one SM can have. From sm_80 on, the driver keeps 1 KiB for each.
+  int shared_bytes_for(int ctas) const {
+    const int reserved = architecture >= 80 ? 1024 : 0;
+    return (shared_bytes + reserved) / ctas - reserved;
+  }
 };
 
-// 90 for "sm_90". Throws std::runtime_error, which names `argument`, for any other kind of text.
+// 90 for "sm_90". Any other kind of text is an error that names `argument`.
 int parse_architecture(const char* argument, const std::string& text);
 
 // A common GPU of that architecture, to plan for one that is not at hand.

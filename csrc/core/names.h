@@ -12,18 +12,25 @@
 namespace tgemm {
 
 // Each in the order of its enumeration.
-inline constexpr std::array kTypeNames{"none", "f64", "f32", "f16", "bf16", "e4m3",
-                                       "e5m2", "i32", "i8",  "u8",  "i4",   "u4"};
-inline constexpr std::array kActivationNames{"none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"};
+#define TGEMM_NAME(name, ...) #name,
+#define TGEMM_PUBLIC_NAME(name, bits, encoding, public_name, ptx_name) public_name,
+#define TGEMM_PTX_NAME(name, bits, encoding, public_name, ptx_name) ptx_name,
+#define TGEMM_GATED_NAME(name, gated_name) gated_name,
+inline constexpr std::array kTypeNames{TGEMM_TYPES(TGEMM_NAME)};
+inline constexpr std::array kPublicTypeNames{TGEMM_TYPES(TGEMM_PUBLIC_NAME)};
+inline constexpr std::array kPtxTypeNames{TGEMM_TYPES(TGEMM_PTX_NAME)};
+inline constexpr std::array kActivationNames{TGEMM_ACTIVATIONS(TGEMM_NAME)};
+inline constexpr std::array kGatedActivationNames{TGEMM_ACTIVATIONS(TGEMM_GATED_NAME)};
 inline constexpr std::array kSplitModeNames{"none", "serial", "batched", "cluster"};
 inline constexpr std::array kMajorNames{"k", "mn"};
 inline constexpr std::array kFamilyNames{"simt", "dp4a", "wmma", "sm70", "sm75", "sm80", "sm90"};
 
 inline std::string name_of(Type type) { return kTypeNames.at(static_cast<size_t>(type)); }
+inline std::string public_name_of(Type type) { return kPublicTypeNames.at(static_cast<size_t>(type)); }
+inline std::string ptx_name_of(Type type) { return kPtxTypeNames.at(static_cast<size_t>(type)); }
 inline std::string name_of(Activation activation) { return kActivationNames.at(static_cast<size_t>(activation)); }
 inline std::string name_of(SplitMode mode) { return kSplitModeNames.at(static_cast<size_t>(mode)); }
 inline std::string name_of(Major major) { return kMajorNames.at(static_cast<size_t>(major)); }
-
 inline std::string name_of(Family family) { return kFamilyNames.at(static_cast<size_t>(family)); }
 
 template <class Enum, size_t kCount>

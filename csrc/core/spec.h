@@ -11,15 +11,15 @@ constexpr int kMaxCluster = 8;    // blocks: the tiles of a cluster, or the spli
 
 // A consumer of warps computes one tile: a grid of them for each slice of a stage's K.
 struct Tile {
-  int16_t m = 0;
-  int16_t n = 0;
-  int16_t k_bytes = kKTileBytes;  // in a pipeline stage
-  uint8_t warps_m = 1;
-  uint8_t warps_n = 1;
-  uint8_t slices = 1;
-  uint8_t consumers = 1;  // two take turns on the tensor cores, so that one's epilogue runs behind the other's math
-
-  constexpr bool operator==(const Tile&) const = default;
+#define TGEMM_TILE_FIELDS(X)                                 \
+  X(int16_t, m, 0)                                           \
+  X(int16_t, n, 0)                                           \
+  X(int16_t, k_bytes, kKTileBytes) /* in a pipeline stage */ \
+  X(uint8_t, warps_m, 1)                                     \
+  X(uint8_t, warps_n, 1)                                     \
+  X(uint8_t, slices, 1)                                      \
+  X(uint8_t, consumers, 1) /* 1 is the cooperative schedule, and 2 ping-pong */
+  TGEMM_SPEC(Tile, TGEMM_TILE_FIELDS)
 
   constexpr int warps() const { return warps_m * warps_n * slices; }
   constexpr int threads() const { return warps() * kWarpThreads; }
@@ -30,26 +30,27 @@ struct Tile {
 
 // An operand as it lies in global memory.
 struct OperandSpec {
-  Type type = Type::none;
-  Major major = Major::k;
-  uint8_t copy_bytes = kVectorBytes;
-  bool interleaved = false;
-
-  constexpr bool operator==(const OperandSpec&) const = default;
+#define TGEMM_OPERAND_FIELDS(X)        \
+  X(Type, type, Type::none)            \
+  X(Major, major, Major::k)            \
+  X(uint8_t, copy_bytes, kVectorBytes) \
+  X(bool, interleaved, false)
+  TGEMM_SPEC(OperandSpec, TGEMM_OPERAND_FIELDS)
 };
 
 struct GemmSpec {
-  Tile tile;
-  Family family = Family::simt;
-  uint8_t stages = 0;
-  OperandSpec a, b;
-  bool promote = false;  // each k-tile's sum starts from zero, and is then added in fp32
-  bool tma_store = false;
-  SplitMode split_mode = SplitMode::none;
-  BlockScaleSpec block_scales;
-  EpilogueSpec epilogue;
-
-  constexpr bool operator==(const GemmSpec&) const = default;
+#define TGEMM_GEMM_FIELDS(X)                                                        \
+  X(Tile, tile, {})                                                                 \
+  X(Family, family, Family::simt)                                                   \
+  X(uint8_t, stages, 0)                                                             \
+  X(OperandSpec, a, {})                                                             \
+  X(OperandSpec, b, {})                                                             \
+  X(bool, promote, false) /* each k-tile is summed from zero, then added in fp32 */ \
+  X(bool, tma_store, false)                                                         \
+  X(SplitMode, split_mode, SplitMode::none)                                         \
+  X(BlockScaleSpec, block_scales, {})                                               \
+  X(EpilogueSpec, epilogue, {})
+  TGEMM_SPEC(GemmSpec, TGEMM_GEMM_FIELDS)
 
   constexpr int k_tile_units() const { return kKTileBytes / bytes_of(a.type); }
   constexpr int out_columns() const { return tile.n / epilogue.halves(); }

@@ -16,27 +16,60 @@ using uint64_t = unsigned long;
 
 namespace tgemm {
 
-enum class Type : uint8_t { none, f64, f32, f16, bf16, e4m3, e5m2, i32, i8, u8, i4, u4 };
+enum class Encoding : uint8_t { none, floating, signed_integer, unsigned_integer };
 
-constexpr int bits_of(Type type) {
-  switch (type) {
-    case Type::none: return 0;
-    case Type::f64: return 64;
-    case Type::f32:
-    case Type::i32: return 32;
-    case Type::f16:
-    case Type::bf16: return 16;
-    case Type::i4:
-    case Type::u4: return 4;
-    default: return 8;
-  }
+// Name, bits, encoding, PyTorch's name for the dtype (or `gemm`'s for the packed format), and PTX's name.
+#define TGEMM_TYPES(X)                          \
+  X(none, 0, none, "", "")                      \
+  X(f64, 64, floating, "float64", "f64")        \
+  X(f32, 32, floating, "float32", "f32")        \
+  X(f16, 16, floating, "float16", "f16")        \
+  X(bf16, 16, floating, "bfloat16", "bf16")     \
+  X(e4m3, 8, floating, "float8_e4m3fn", "e4m3") \
+  X(e5m2, 8, floating, "float8_e5m2", "e5m2")   \
+  X(i32, 32, signed_integer, "int32", "s32")    \
+  X(i8, 8, signed_integer, "int8", "s8")        \
+  X(u8, 8, unsigned_integer, "uint8", "u8")     \
+  X(i4, 4, signed_integer, "int4", "s4")        \
+  X(u4, 4, unsigned_integer, "uint4", "u4")
+
+// Name, and the name of its gated form if it has one.
+#define TGEMM_ACTIVATIONS(X) \
+  X(none, "")                \
+  X(relu, "")                \
+  X(gelu, "geglu")           \
+  X(gelu_tanh, "geglu_tanh") \
+  X(silu, "swiglu")          \
+  X(sigmoid, "")             \
+  X(tanh, "")
+
+#define TGEMM_ENUMERATOR(name, ...) name,
+enum class Type : uint8_t { TGEMM_TYPES(TGEMM_ENUMERATOR) };
+enum class Activation : uint8_t { TGEMM_ACTIVATIONS(TGEMM_ENUMERATOR) };
+
+struct TypeFacts {
+  int bits;
+  Encoding encoding;
+};
+
+constexpr TypeFacts facts_of(Type type) {
+#define TGEMM_CASE(name, bits, encoding, ...) \
+  case Type::name: return {bits, Encoding::encoding};
+  switch (type) { TGEMM_TYPES(TGEMM_CASE) }
+#undef TGEMM_CASE
+  return {};
 }
+
+constexpr int bits_of(Type type) { return facts_of(type).bits; }
 
 // The size of the unit that strides count: a 4-bit tensor is a tensor of bytes.
 constexpr int bytes_of(Type type) { return (bits_of(type) + 7) / 8; }
-constexpr bool is_integer(Type type) { return type >= Type::i32; }
-constexpr bool is_fp8(Type type) { return type == Type::e4m3 || type == Type::e5m2; }
 constexpr int values_per_unit(Type type) { return bits_of(type) == 4 ? 2 : 1; }
+constexpr bool is_signed_integer(Type type) { return facts_of(type).encoding == Encoding::signed_integer; }
+constexpr bool is_integer(Type type) {
+  return is_signed_integer(type) || facts_of(type).encoding == Encoding::unsigned_integer;
+}
+constexpr bool is_fp8(Type type) { return bits_of(type) == 8 && facts_of(type).encoding == Encoding::floating; }
 
 // What an instruction adds products of this type up in.
 constexpr Type accumulator_type(Type operand) {
@@ -45,8 +78,6 @@ constexpr Type accumulator_type(Type operand) {
 
 // The largest magnitude that `quantize` maps a group onto.
 constexpr float quantized_max(Type type) { return type == Type::i8 ? 127.0F : type == Type::e4m3 ? 448.0F : 57344.0F; }
-
-enum class Activation : uint8_t { none, relu, gelu, gelu_tanh, silu, sigmoid, tanh };
 
 // Which dimension of an operand is contiguous: K, or its other one (M for a, N for b).
 enum class Major : uint8_t { k, mn };
@@ -76,6 +107,7 @@ constexpr T round_up(T value, U multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// For integers. Device code takes ::min and ::max for floats, which are one instruction.
 template <class T>
 constexpr T min(T a, T b) {
   return a < b ? a : b;
@@ -85,5 +117,19 @@ template <class T>
 constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
+
+// A spec is what a kernel is compiled with. Its fields are one list of (type, name, default), from which come both the
+// struct and the text that the JIT prints for it, so that no field can be left out of either.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names that are being declared
+#define TGEMM_DECLARE_FIELD(type, name, initial) type name = initial;
+#define TGEMM_VISIT_FIELD(type, name, initial) visit(#type, #name, name);
+#define TGEMM_SPEC(Spec, FIELDS)                          \
+  FIELDS(TGEMM_DECLARE_FIELD)                             \
+  constexpr bool operator==(const Spec&) const = default; \
+  template <class Visit>                                  \
+  void for_each_field(Visit visit) const {                \
+    FIELDS(TGEMM_VISIT_FIELD)                             \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace tgemm

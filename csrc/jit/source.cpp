@@ -5,42 +5,25 @@
 #include "core/names.h"
 
 namespace tgemm {
+
+static std::string name_of(QuantizePass pass) {
+  return std::array{"row", "tensor_max", "tensor_apply", "block", "tile"}.at(static_cast<size_t>(pass));
+}
+
 namespace {
 
 using c10::str;
 
-std::string code(Type type) { return "Type::" + name_of(type); }
-const char* code(bool flag) { return flag ? "true" : "false"; }
-
-std::string code(const EpilogueSpec& spec) {
-  return str("{.accumulator = ", code(spec.accumulator), ", .out = ", code(spec.out), ", .c = ", code(spec.c),
-             ", .bias = ", code(spec.bias), ", .scale_a = ", code(spec.scale_a), ", .scale_b = ", code(spec.scale_b),
-             ", .out_scale = ", code(spec.out_scale), ", .activation = Activation::", name_of(spec.activation),
-             ", .gated = ", code(spec.gated), ", .exact = ", code(spec.exact), ", .alpha = ", code(spec.alpha),
-             ", .zero_a = ", code(spec.zero_a), ", .out_scale_by_column = ", code(spec.out_scale_by_column),
-             ", .out_zero = ", code(spec.out_zero), ", .interleaved = ", code(spec.interleaved),
-             ", .quantize = ", code(spec.quantize), "}");
-}
-
-std::string code(const Tile& tile) {
-  return str("{.m = ", tile.m, ", .n = ", tile.n, ", .k_bytes = ", tile.k_bytes, ", .warps_m = ", int{tile.warps_m},
-             ", .warps_n = ", int{tile.warps_n}, ", .slices = ", int{tile.slices},
-             ", .consumers = ", int{tile.consumers}, "}");
-}
-
-std::string code(const OperandSpec& spec) {
-  return str("{.type = ", code(spec.type), ", .major = Major::", name_of(spec.major),
-             ", .copy_bytes = ", int{spec.copy_bytes}, ", .interleaved = ", code(spec.interleaved), "}");
-}
-
-std::string code(const GemmSpec& spec) {
-  const BlockScaleSpec& scales = spec.block_scales;
-  return str("{.tile = ", code(spec.tile), ", .family = Family::", name_of(spec.family),
-             ", .stages = ", int{spec.stages}, ", .a = ", code(spec.a), ", .b = ", code(spec.b),
-             ", .promote = ", code(spec.promote), ", .tma_store = ", code(spec.tma_store),
-             ", .split_mode = SplitMode::", name_of(spec.split_mode), ", .block_scales = {.a = ", code(scales.a),
-             ", .b = ", code(scales.b), ", .segment = ", int{scales.segment}, "}, .epilogue = ", code(spec.epilogue),
-             "}");
+template <class Spec>
+std::string code(const Spec& spec) {
+  std::string fields;
+  spec.for_each_field([&]<class Field>(const char* type, const char* name, const Field& value) {
+    fields += str(fields.empty() ? "." : ", .", name, " = ");
+    if constexpr (std::is_enum_v<Field>) fields += str(type, "::", name_of(value));
+    else if constexpr (std::is_integral_v<Field>) fields += std::to_string(value);
+    else fields += code(value);
+  });
+  return "{" + fields + "}";
 }
 
 // The end of a kernel's name in a profile.
@@ -67,7 +50,7 @@ struct Entry {
   }
 };
 
-std::string ptx_name(Type type) { return type == Type::i8 ? "s8" : type == Type::i32 ? "s32" : name_of(type); }
+std::string ptx_name(Type type) { return ptx_name_of(type); }
 std::string ptx_name(const OperandSpec& operand) { return operand.type == Type::f32 ? "tf32" : ptx_name(operand.type); }
 
 // wgmma names each of up to 128 accumulator registers, and its last operands depend on the type.
@@ -126,7 +109,7 @@ Source source_of(const ReduceSpec& spec) {
   return Entry{.name = str("tgemm_reduce_", name_of(spec.epilogue.accumulator), label(spec.epilogue)),
                .header = "passes/reduce.cuh",
                .params = "Reduce",
-               .spec = str("ReduceSpec{", code(spec.epilogue), "}"),
+               .spec = "ReduceSpec" + code(spec),
                .launch_bounds = "kReduceThreads, 1",
                .body = "reduce<kKernel>"}
       .source();
@@ -137,20 +120,18 @@ Source source_of(const RepackSpec& spec) {
       .name = str("tgemm_repack_", 8 * spec.element_bytes, "bit", spec.lanes_across_rows ? "_transposing" : ""),
       .header = "passes/repack.cuh",
       .params = "Repack",
-      .spec = str("RepackSpec{", int{spec.element_bytes}, ", ", code(spec.lanes_across_rows), "}"),
+      .spec = "RepackSpec" + code(spec),
       .launch_bounds = "kRepackThreads",
       .body = "repack<kKernel>"}
       .source();
 }
 
 Source source_of(const QuantizeSpec& spec) {
-  constexpr std::array kPassNames{"row", "tensor_max", "tensor_apply", "block", "tile"};
-  const char* const pass = kPassNames.at(static_cast<size_t>(spec.pass));
+  const std::string pass = name_of(spec.pass);
   return Entry{.name = str("tgemm_quantize_", pass, "_", name_of(spec.x), "_to_", name_of(spec.q)),
                .header = "passes/quantize.cuh",
                .params = "Quantize",
-               .spec = str("QuantizeSpec{", code(spec.x), ", ", code(spec.q), ", QuantizePass::", pass, ", ",
-                           code(spec.in_vectors), "}"),
+               .spec = "QuantizeSpec" + code(spec),
                .launch_bounds = "kQuantizeMaxThreads",
                .body = "quantize<kKernel>"}
       .source();

@@ -3,11 +3,11 @@
 #include <numeric>
 
 #include "core/family.h"
+#include "kernels/sm90/tensor_map.h"
 #include "runtime/launch.h"
 #include "runtime/passes.h"
 #include "runtime/plan_lookup.h"
 #include "runtime/repack.h"
-#include "runtime/tensor_map.h"
 
 namespace tgemm {
 namespace {

@@ -1,7 +1,7 @@
 #include "runtime/launch.h"
 
+#include "core/operands.h"
 #include "core/reuse.h"
-#include "runtime/operands.h"
 #include "runtime/passes.h"
 #include "runtime/sm90_params.h"
 

@@ -1,6 +1,6 @@
 #include "runtime/repack.h"
 
-#include "runtime/operands.h"
+#include "core/operands.h"
 
 namespace tgemm {
 namespace {

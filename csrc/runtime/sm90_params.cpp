@@ -1,7 +1,7 @@
 #include "runtime/sm90_params.h"
 
+#include "kernels/sm90/tensor_map.h"
 #include "runtime/head.h"
-#include "runtime/tensor_map.h"
 
 namespace tgemm {
 namespace {

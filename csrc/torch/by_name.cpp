@@ -9,10 +9,10 @@ namespace tgemm {
 namespace {
 
 at::ScalarType dtype_named(std::string_view name) {
-  const auto* const found =
-      std::find_if(kDtypes.begin() + 1, kDtypes.end(), [&](at::ScalarType dtype) { return name_of(dtype) == name; });
-  TORCH_CHECK(found != kDtypes.end(), "tgemm: no operator takes the dtype ", name);
-  return *found;
+  const auto& dtypes = c10::getStringToDtypeMap();
+  const auto found = dtypes.find(std::string(name));
+  TORCH_CHECK(found != dtypes.end(), "tgemm: no operator takes the dtype ", name);
+  return found->second;
 }
 
 class Twin : public c10::OperatorKernel {

@@ -8,14 +8,13 @@ namespace {
 constexpr const char* kAnyDtype =
     "float64, float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, int32, int8 or uint8";
 
-struct GatedActivation {
-  std::string_view name;
-  Activation gate;
-};
-
-constexpr std::array kGatedActivations{GatedActivation{"swiglu", Activation::silu},
-                                       GatedActivation{"geglu", Activation::gelu},
-                                       GatedActivation{"geglu_tanh", Activation::gelu_tanh}};
+std::string activation_names() {
+  std::vector<std::string> names(kActivationNames.begin() + 1, kActivationNames.end());
+  for (const std::string_view gated : kGatedActivationNames) {
+    if (!gated.empty()) names.emplace_back(gated);
+  }
+  return c10::Join(", ", names);
+}
 
 bool broadcasts_to(c10::SymIntArrayRef shape, c10::SymIntArrayRef target) {
   return shape.size() <= target.size() && std::equal(shape.rbegin(), shape.rend(), target.rbegin(),
@@ -116,14 +115,11 @@ class EpilogueCheck {
   std::string over_batch() const { return c10::str(", where ... broadcasts to the batch ", shown(product_.batch)); }
 
   void check_activation(std::string_view name) {
-    spec_.activation = named<Activation>(name, kActivationNames).value_or(Activation::none);
-    for (const GatedActivation& gated : kGatedActivations) {
-      if (gated.name != name) continue;
-      spec_.activation = gated.gate;
-      spec_.gated = true;
-    }
-    TGEMM_REQUIRE(spec_.activation != Activation::none, "activation is '", name,
-                  "', expected relu, gelu, gelu_tanh, silu, sigmoid, tanh, swiglu, geglu or geglu_tanh");
+    const std::optional<Activation> gate = named<Activation>(name, kGatedActivationNames);
+    spec_.gated = gate.has_value();
+    spec_.activation = gate.value_or(named<Activation>(name, kActivationNames).value_or(Activation::none));
+    TGEMM_REQUIRE(spec_.activation != Activation::none, "activation is '", name, "', expected one of ",
+                  activation_names());
     TGEMM_REQUIRE(!spec_.gated || same(product_.n % 2, 0), "activation '", name, "' is gated and N is ", product_.n,
                   ", expected an even N");
   }

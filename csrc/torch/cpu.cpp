@@ -110,8 +110,7 @@ at::Tensor real_affine(const at::Tensor& sums, const Matrices& matrices, const C
 }
 
 at::Tensor to_integers(const at::Tensor& y, Type out, const at::Tensor& zero) {
-  const bool is_signed = out != Type::u8 && out != Type::u4;
-  const int64_t lowest = is_signed ? -(1L << (bits_of(out) - 1)) : 0;
+  const int64_t lowest = is_signed_integer(out) ? -(1L << (bits_of(out) - 1)) : 0;
   at::Tensor whole = y.is_floating_point() ? y.clamp(-0x1p40, 0x1p40).nan_to_num(0).round().to(at::kLong) : y;
   if (zero.defined()) whole = whole + zero;
   whole = whole.clamp(lowest, lowest + (1L << bits_of(out)) - 1);
@@ -184,7 +183,8 @@ void quantize(const at::Tensor& x, const at::Tensor& q, const at::Tensor& scale,
   const at::Tensor values = x.to(at::kFloat);
   const at::Tensor ratio = group_maxima(values.abs(), granularity) / quantized_max(type_of(q));
   scale.copy_(at::where(ratio == 0, 1, ratio));
-  at::Tensor divisor = granularity >= Granularity::block ? repeated(scale, -1, kScaleBlock, x.size(-1)) : scale;
+  const bool in_blocks = granularity == Granularity::block || granularity == Granularity::tile;
+  at::Tensor divisor = in_blocks ? repeated(scale, -1, kScaleBlock, x.size(-1)) : scale;
   if (granularity == Granularity::tile) divisor = repeated(divisor, -2, kScaleBlock, x.size(-2));
   q.copy_(convertible(values / divisor, type_of(q)));
 }

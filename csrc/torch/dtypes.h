@@ -5,26 +5,37 @@
 
 #include <array>
 
-#include "core/types.h"
+#include "core/names.h"
 
 namespace tgemm {
 
-// In the order of Type. A 4-bit tensor is a uint8 tensor.
-inline constexpr std::array kDtypes{
-    at::ScalarType::Undefined, at::kDouble, at::kFloat, at::kHalf, at::kBFloat16, at::kFloat8_e4m3fn,
-    at::kFloat8_e5m2,          at::kInt,    at::kChar,  at::kByte, at::kByte,     at::kByte};
+// As Python spells it.
+inline std::string name_of(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
-constexpr at::ScalarType dtype_of(Type type) { return kDtypes.at(static_cast<size_t>(type)); }
+// A 4-bit tensor is a uint8 tensor.
+inline at::ScalarType dtype_of(Type type) {
+  static const auto dtypes = [] {
+    std::array<at::ScalarType, kTypeNames.size()> by_type{};
+    by_type.fill(at::kByte);
+    by_type[static_cast<size_t>(Type::none)] = at::ScalarType::Undefined;
+    for (const auto& [name, dtype] : c10::getStringToDtypeMap()) {
+      const std::optional<Type> own = named<Type>(name, kPublicTypeNames);
+      if (own && bits_of(*own) >= 8) by_type[static_cast<size_t>(*own)] = dtype;
+    }
+    return by_type;
+  }();
+  return dtypes[static_cast<size_t>(type)];
+}
 
 // Type::none for a dtype that no operator takes.
-constexpr Type type_of(at::ScalarType dtype) {
-  const auto* const found = std::find(kDtypes.begin(), kDtypes.end(), dtype);
-  return found == kDtypes.end() ? Type::none : static_cast<Type>(found - kDtypes.begin());
+inline Type type_of(at::ScalarType dtype) {
+  for (size_t i = 0; i < kTypeNames.size(); ++i) {
+    const auto type = static_cast<Type>(i);
+    if (bits_of(type) >= 8 && dtype_of(type) == dtype) return type;
+  }
+  return Type::none;
 }
 
 inline Type type_of(const at::Tensor& tensor) { return tensor.defined() ? type_of(tensor.scalar_type()) : Type::none; }
-
-// As Python spells it.
-inline std::string name_of(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
 }  // namespace tgemm

@@ -22,7 +22,9 @@ class Matrices {
   // A dimension of the tensor in `slot`, counted from the end of [batch..., rows, columns]: its size and stride.
   std::pair<int64_t, int64_t> dimension(Slot slot, int64_t from_end) const;
 
-  bool is_interleaved(Slot slot) const { return checked_.epilogue.interleaved && slot <= kC; }
+  bool is_interleaved(Slot slot) const {
+    return checked_.epilogue.interleaved && (slot == kA || slot == kB || slot == kOut || slot == kC);
+  }
 
   const Checked& checked_;
   std::array<const at::Tensor*, kSlots> tensors_;

@@ -39,7 +39,7 @@ TGEMM_DEVICE PairBits<kOut> pack_integers(int32_t low, int32_t high) {
   else if constexpr (kOut == Type::u8 && kArchitecture >= 72) return ptx::pack_saturated_u8(low, high);
   else {
     constexpr int32_t kMask = (1 << bits_of(kOut)) - 1;
-    constexpr int32_t kLowest = kOut == Type::i4 || kOut == Type::i8 ? ~kMask / 2 : 0;
+    constexpr int32_t kLowest = is_signed_integer(kOut) ? ~kMask / 2 : 0;
     const auto field = [](int32_t value) { return clamp(value, kLowest, kLowest + kMask) & kMask; };
     return static_cast<PairBits<kOut>>(field(low) | field(high) << bits_of(kOut));
   }

@@ -7,24 +7,24 @@ namespace tgemm {
 
 // The steps that an epilogue is compiled with. A tensor of Type::none is absent.
 struct EpilogueSpec {
-  Type accumulator = Type::none;
-  Type out = Type::none;
-  Type c = Type::none;
-  Type bias = Type::none;
-  Type scale_a = Type::none;
-  Type scale_b = Type::none;
-  Type out_scale = Type::none;
-  Activation activation = Activation::none;
-  bool gated = false;
-  bool exact = false;  // the arithmetic is in int64
-  bool alpha = false;  // alpha is not 1
-  bool zero_a = false;
-  bool out_scale_by_column = false;
-  bool out_zero = false;
-  bool interleaved = false;  // out and c are runs of columns, which their views step through as a batch
-  bool quantize = false;     // each block of a row gets a scale of its own, which is written to out_scale
-
-  constexpr bool operator==(const EpilogueSpec&) const = default;
+#define TGEMM_EPILOGUE_FIELDS(X)                                                     \
+  X(Type, accumulator, Type::none)                                                   \
+  X(Type, out, Type::none)                                                           \
+  X(Type, c, Type::none)                                                             \
+  X(Type, bias, Type::none)                                                          \
+  X(Type, scale_a, Type::none)                                                       \
+  X(Type, scale_b, Type::none)                                                       \
+  X(Type, out_scale, Type::none)                                                     \
+  X(Activation, activation, Activation::none)                                        \
+  X(bool, gated, false)                                                              \
+  X(bool, exact, false) /* the arithmetic is in int64 */                             \
+  X(bool, alpha, false) /* alpha is not 1 */                                         \
+  X(bool, zero_a, false)                                                             \
+  X(bool, out_scale_by_column, false)                                                \
+  X(bool, out_zero, false)                                                           \
+  X(bool, interleaved, false) /* out and c are runs of columns, viewed as a batch */ \
+  X(bool, quantize, false)    /* each block of a row finds its out_scale */
+  TGEMM_SPEC(EpilogueSpec, TGEMM_EPILOGUE_FIELDS)
 
   // A gated output column is made of two columns of the product: one from each half of [gate | up].
   constexpr int halves() const { return gated ? 2 : 1; }
@@ -49,11 +49,11 @@ struct EpilogueSpec {
 
 // The scales that weigh each block of K. They belong to the mainloop, so the epilogue's own are then absent.
 struct BlockScaleSpec {
-  bool a = false;
-  bool b = false;
-  uint8_t segment = kScaleBlock;  // this many neighbouring columns share their scale
-
-  constexpr bool operator==(const BlockScaleSpec&) const = default;
+#define TGEMM_BLOCK_SCALE_FIELDS(X) \
+  X(bool, a, false)                 \
+  X(bool, b, false)                 \
+  X(uint8_t, segment, kScaleBlock) /* this many neighbouring columns share their scale */
+  TGEMM_SPEC(BlockScaleSpec, TGEMM_BLOCK_SCALE_FIELDS)
   constexpr bool any() const { return a || b; }
 };
 

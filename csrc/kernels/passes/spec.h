@@ -1,4 +1,4 @@
-// Descriptions and arguments of the memory-bound kernels: reduce, repack and quantize.
+// Descriptions and arguments of the memory-bound kernels: reduce, repack, cast and quantize.
 #pragma once
 
 #include "device/epilogue/spec.h"
@@ -8,9 +8,8 @@ namespace tgemm {
 constexpr int kReduceThreads = 128;
 
 struct ReduceSpec {
-  EpilogueSpec epilogue;
-
-  constexpr bool operator==(const ReduceSpec&) const = default;
+#define TGEMM_REDUCE_FIELDS(X) X(EpilogueSpec, epilogue, {})
+  TGEMM_SPEC(ReduceSpec, TGEMM_REDUCE_FIELDS)
 };
 
 struct ReduceParams {
@@ -24,10 +23,10 @@ struct ReduceParams {
 constexpr int kRepackThreads = 256;
 
 struct RepackSpec {
-  uint8_t element_bytes;
-  bool lanes_across_rows;  // for a source whose rows lie closer together than its columns
-
-  constexpr bool operator==(const RepackSpec&) const = default;
+#define TGEMM_REPACK_FIELDS(X) \
+  X(uint8_t, element_bytes, 0) \
+  X(bool, lanes_across_rows, false) /* the source's rows lie closer than its columns */
+  TGEMM_SPEC(RepackSpec, TGEMM_REPACK_FIELDS)
 
   // Lanes on different rows each write a whole 32-byte sector.
   constexpr int thread_bytes() const { return lanes_across_rows ? 2 * kVectorBytes : kVectorBytes; }
@@ -50,7 +49,24 @@ struct RepackParams {
   uint32_t first_job_ctas;
 };
 
-// A block holds a segment of x in registers: up to kQuantizeHeld runs of kQuantizeRun elements a thread.
+constexpr int kCastThreads = 256;
+
+// To contiguous float32.
+struct CastSpec {
+#define TGEMM_CAST_FIELDS(X) X(Type, source, Type::none)
+  TGEMM_SPEC(CastSpec, TGEMM_CAST_FIELDS)
+};
+
+struct CastParams {
+  View source;
+  float* target;
+  BatchShape batch;
+  uint32_t rows;
+  uint32_t columns;
+  uint64_t elements;
+};
+
+// A CTA holds a segment of x in registers: up to kQuantizeHeld runs of kQuantizeRun elements a thread.
 constexpr int kQuantizeRun = 8;
 constexpr int kQuantizeHeld = 4;
 constexpr int kQuantizeMaxThreads = 1024;
@@ -63,12 +79,12 @@ constexpr int kQuantizeBlockLanes = kScaleBlock / kQuantizeRun;
 constexpr int kQuantizeTileThreads = kScaleBlock / kQuantizeHeld * kQuantizeBlockLanes;
 
 struct QuantizeSpec {
-  Type x;
-  Type q;
-  QuantizePass pass;
-  bool in_vectors;  // every run is whole, contiguous and aligned
-
-  constexpr bool operator==(const QuantizeSpec&) const = default;
+#define TGEMM_QUANTIZE_FIELDS(X)           \
+  X(Type, x, Type::none)                   \
+  X(Type, q, Type::none)                   \
+  X(QuantizePass, pass, QuantizePass::row) \
+  X(bool, in_vectors, false) /* every run is whole, contiguous and aligned */
+  TGEMM_SPEC(QuantizeSpec, TGEMM_QUANTIZE_FIELDS)
 };
 
 struct QuantizeParams {

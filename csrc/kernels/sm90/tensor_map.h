@@ -1,8 +1,8 @@
 // What TMA can address, and the maps that tell it how. A map is encoded for each launch, so none can go stale.
 #pragma once
 
+#include "core/operands.h"
 #include "kernels/sm90/spec.h"
-#include "runtime/operands.h"
 
 namespace tgemm {
 

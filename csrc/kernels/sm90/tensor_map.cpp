@@ -1,4 +1,4 @@
-#include "runtime/tensor_map.h"
+#include "kernels/sm90/tensor_map.h"
 
 #include <algorithm>
 #include <bit>

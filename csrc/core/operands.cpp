@@ -1,7 +1,7 @@
-#include "runtime/operands.h"
+#include "core/operands.h"
 
 #include "core/family.h"
-#include "runtime/tensor_map.h"
+#include "kernels/sm90/tensor_map.h"
 
 namespace tgemm {
 namespace {
