@@ -1,20 +1,34 @@
 import os
 import tempfile
+from functools import cache
 
+import pluggable_allocator
 import pytest
 import torch
 
 os.environ["TGEMM_TUNING_FILE"] = os.path.join(os.devnull, "none")  # the developer's own plans stay out
 
-HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+@cache
+def has_hopper():
+    """Asking starts CUDA, after which the allocator cannot be changed."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--pluggable-allocator", action="store_true", help="take GPU memory from cudaMallocAsync, as RMM")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: slow without a GPU, so left to `make exhaustive-test`")
+    if config.getoption("pluggable_allocator"):
+        pluggable_allocator.install()
+        config.pluginmanager.register(pluggable_allocator)
     # A run starts with an empty kernel cache, which its workers and child processes share.
     if "TGEMM_CACHE_DIR" not in os.environ:
-        cache = tempfile.TemporaryDirectory(prefix="tgemm-tests-")
-        config.add_cleanup(cache.cleanup)
-        os.environ["TGEMM_CACHE_DIR"] = cache.name
+        kernels = tempfile.TemporaryDirectory(prefix="tgemm-tests-")
+        config.add_cleanup(kernels.cleanup)
+        os.environ["TGEMM_CACHE_DIR"] = kernels.name
     if config.getoption("dist", None) == "load":
         config.option.dist = "worksteal"  # slow tests are neighbours, and would queue on one worker
     if hasattr(config, "workerinput"):
@@ -22,7 +36,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_HOPPER:
+    if item.get_closest_marker("gpu") and not has_hopper():
         pytest.skip("needs a Hopper GPU")
     torch.manual_seed(0)
 
