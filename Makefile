@@ -1,6 +1,7 @@
 # The active Python serves if it has a CUDA build of PyTorch 2.11 or later. Otherwise everything goes into .venv.
+# 2.11.0a0, as NVIDIA's containers have it, comes before 2.11 but after 2.11.dev0.
 PYTHON ?= python3
-HAS_TORCH := $(shell $(PYTHON) -c "import torch; print(bool(torch.version.cuda) and torch.__version__ >= (2, 11))" 2>/dev/null)
+HAS_TORCH := $(shell $(PYTHON) -c "import torch; print(bool(torch.version.cuda) and torch.__version__ >= '2.11.dev0')" 2>/dev/null)
 ifeq ($(HAS_TORCH),True)
 RUN := $(PYTHON)
 else
@@ -9,8 +10,12 @@ RUN := PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python
 endif
 
 LIBRARY := torch_gemm/_C.abi3.so
+PYTEST := $(RUN) -m pytest -q -n auto --maxprocesses 12
+# The NVRTC of PyTorch's cu128 wheels, which compiles for Volta and is the least forgiving with wgmma.
+CUDA_TOOLS := nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-nvdisasm==13.5.76
+RIVALS := build/rivals.tar.xz
 
-.PHONY: build demo test model-test sanitize bench cuda-tools tools lint wheel-test clean always
+.PHONY: build demo test exhaustive-test test-tools model-test sanitize bench rivals cuda-tools tools lint wheel-test clean always
 
 build: $(LIBRARY)
 	@$(RUN) -c "import tqdm" 2>/dev/null || $(RUN) -m pip install tqdm
@@ -18,10 +23,16 @@ build: $(LIBRARY)
 demo: build
 	$(RUN) -m examples.demo
 
-test: build
-	$(RUN) -c "import pytest, xdist, hypothesis, matplotlib, transformers" 2>/dev/null || \
-	  $(RUN) -m pip install pytest pytest-xdist hypothesis matplotlib "transformers>=5"
-	$(RUN) -m pytest -q -n auto --maxprocesses 12
+test: build test-tools
+	$(PYTEST) -m "not pretrained and not exhaustive"
+
+# What `test` leaves out, to be quick.
+exhaustive-test: build test-tools
+	$(PYTEST) -m "not pretrained and exhaustive"
+
+test-tools: $(ENVIRONMENT)
+	$(RUN) -c "import pytest, xdist, hypothesis, matplotlib, scipy, transformers" 2>/dev/null || \
+	  $(RUN) -m pip install pytest pytest-xdist hypothesis matplotlib scipy "transformers>=5"
 
 # Downloads three small models from the Hugging Face hub.
 model-test: build tools
@@ -30,13 +41,17 @@ model-test: build tools
 sanitize: build
 	$(RUN) -m tests.sanitize
 
-bench: build
-	$(RUN) -m benchmarks.scoreboard
+# The rivals take part once `make rivals` has fetched them.
+bench: build $(if $(wildcard $(RIVALS)),build/rivals)
+	$(RUN) -m benchmarks.scoreboard --jobs $(shell nproc) $(if $(wildcard $(RIVALS)),--rivals build/rivals)
 	$(RUN) -m benchmarks.overheads
 
-# For the tests of Volta's kernels, and those that read machine code.
+rivals: $(RIVALS)
+
+# For the tests of Volta's kernels, of an older compiler, and those that read machine code.
 cuda-tools: $(ENVIRONMENT)
-	test -d build/cuda-tools || $(RUN) -m pip install -q --target build/cuda-tools nvidia-cuda-nvrtc-cu12 nvidia-cuda-nvdisasm
+	grep -qsxF "$(CUDA_TOOLS)" build/cuda-tools/pins || { rm -rf build/cuda-tools && \
+	  $(RUN) -m pip install -q --target build/cuda-tools $(CUDA_TOOLS) && echo "$(CUDA_TOOLS)" > build/cuda-tools/pins; }
 
 tools: $(ENVIRONMENT)
 	$(RUN) -m pip install -q -r .ci/requirements.txt
@@ -56,6 +71,12 @@ clean:
 $(LIBRARY): build/torch_version setup.py $(shell find csrc -type f)
 	$(RUN) setup.py -q build_ext --inplace
 	touch $@
+
+$(RIVALS): benchmarks/get_rivals.py | $(ENVIRONMENT)
+	$(RUN) -m benchmarks.get_rivals $@
+
+build/rivals: $(RIVALS)
+	rm -rf $@ && mkdir $@ && tar -C $@ -xf $< && touch $@
 
 # Its time changes only with the version, so that another PyTorch means another build.
 build/torch_version: $(ENVIRONMENT) always

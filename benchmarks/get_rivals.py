@@ -1,0 +1,90 @@
+"""Pack DeepGEMM, vLLM's kernels and Humming, as built for PyTorch 2.11, CUDA 13 and Python 3.12, into one archive."""
+
+import argparse
+import struct
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+PINS = ["vllm==0.22.1", "humming-kernels==0.1.21.post1"]
+PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in (24, 28, 31, 34, 35)]
+DEEP_GEMM = PurePosixPath("vllm/third_party/deep_gemm")
+
+FATBIN_MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)
+FATBIN_HEADER = struct.Struct("<8xQ")  # the bytes of its images
+IMAGE_HEADER = struct.Struct("<H2xIQ12xI")  # the kind, the header's bytes, the code's bytes, the architecture
+PTX, CUBIN, HOPPER = 1, 2, 90
+
+
+class Image(NamedTuple):
+    kind: int
+    architecture: int
+    start: int
+    size: int
+
+
+def fat_binaries(library: bytes) -> Iterator[list[Image]]:
+    position = library.find(FATBIN_MAGIC)
+    while position >= 0:
+        (remaining,) = FATBIN_HEADER.unpack_from(library, position)
+        position += FATBIN_HEADER.size
+        images = []
+        while remaining > 0:
+            kind, header, size, architecture = IMAGE_HEADER.unpack_from(library, position)
+            images.append(Image(kind, architecture, position + header, size))
+            position, remaining = position + header + size, remaining - header - size
+        yield images
+        position = library.find(FATBIN_MAGIC, position)
+
+
+def for_hopper(library: bytes) -> bytes:
+    """With zeros for the code that an H100 would never load, which is most of the library."""
+    blanked = bytearray(library)
+    for images in fat_binaries(library):
+        kept = [image for image in images if image.kind == CUBIN and image.architecture == HOPPER]
+        kept = kept or [image for image in images if image.kind == PTX and image.architecture <= HOPPER]
+        for image in set(images) - set(kept):
+            blanked[image.start : image.start + image.size] = bytes(image.size)
+    return bytes(blanked)
+
+
+def parts_of_vllm(wheel: zipfile.ZipFile) -> Iterator[tuple[PurePosixPath, bytes]]:
+    """Its kernels without the server, and the DeepGEMM that it ships."""
+    for name in (entry.filename for entry in wheel.infolist() if not entry.is_dir()):
+        path = PurePosixPath(name)
+        if path.is_relative_to(DEEP_GEMM):
+            if ".cpython-" not in name or ".cpython-312-" in name:
+                yield path.relative_to(DEEP_GEMM.parent), wheel.read(name)
+        elif name.startswith("vllm/_C") and path.suffix == ".so":
+            yield PurePosixPath("vllm_parts", path.name), for_hopper(wheel.read(name))
+        elif name == "vllm/scalar_type.py":
+            yield PurePosixPath("vllm_parts", path.name), wheel.read(name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("archive", type=Path, help="a .tar.xz file")
+    archive = parser.parse_args().archive
+    with tempfile.TemporaryDirectory() as wheels, tempfile.TemporaryDirectory() as tree:
+        download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:", "-d", wheels]
+        target = ["--python-version=3.12", *(f"--platform={platform}" for platform in PLATFORMS)]
+        subprocess.run([*download, *target, *PINS], check=True)
+        humming, vllm = map(zipfile.ZipFile, sorted(Path(wheels).iterdir()))
+        humming.extractall(tree)
+        for program in Path(tree).glob("humming/_native/*/*"):
+            program.chmod(0o755)
+        for path, contents in parts_of_vllm(vllm):
+            Path(tree, path).parent.mkdir(parents=True, exist_ok=True)
+            Path(tree, path).write_bytes(contents)
+        archive.parent.mkdir(parents=True, exist_ok=True)
+        draft = archive.with_suffix(".new")
+        subprocess.run(["tar", "-C", tree, "--use-compress-program=xz -1", "-cf", draft, "."], check=True)
+        draft.replace(archive)
+
+
+if __name__ == "__main__":
+    main()
