@@ -1,9 +1,13 @@
+import sys
+import warnings
+
 import pytest
 import torch
 from small_models import GatedMlp, assert_near, converted_layers, logits, ops_in, plain_mlp, rows, tokens, transformer
-from support import assert_same, each
+from support import assert_same, each, needs_gpu
 
 from torch_gemm import calibrate, convert
+from torch_gemm.nn import graphs
 
 each_static = each("precision", ["fp8", "int8"])
 
@@ -17,7 +21,7 @@ def test_the_first_gemm_writes_8_bits_into_the_second(device, precision, make):
     largest = first(x).abs().max().float()
     assert calibrate(model, [x / 2, x, x[:0]]) is model
     torch.testing.assert_close(second.channel_scale.max(), largest / {"fp8": 448, "int8": 127}[precision])
-    assert ops_in(model, x) == ["quantize", "gemm", "gemm"]
+    assert ops_in(model, x) == ["quantize", "gemm", *["div"] * (precision == "int8"), "gemm"]
     assert_near(model(x), expected, "fp8")
 
 
@@ -100,3 +104,70 @@ def test_other_precisions_have_nothing_to_calibrate(precision):
 def test_one_batch_is_not_taken_for_a_list_of_them(batch):
     with pytest.raises(TypeError, match=r"expected an iterable of batches. For one, pass \[batch\]"):
         calibrate(convert(GatedMlp(), "int8"), batch)
+
+
+@each_static
+@each("poison", [torch.nan, torch.inf])
+@each("activation", [None, torch.nn.ReLU, torch.nn.Sigmoid])
+def test_a_row_that_is_not_finite_stays_so_and_alone(device, precision, poison, activation):
+    model, x = plain_mlp() if activation else GatedMlp(), rows(2, 4)
+    if activation:
+        model[1] = activation()
+    expected = calibrate(convert(model, precision), [x])(x)
+    x[1, 2, 5], expected[1, 2] = poison, torch.nan
+    assert_same(model(x), expected)
+
+
+def int8_mlp(calibrated):
+    model = convert(GatedMlp(), "int8")
+    return calibrate(model, [rows(8)]) if calibrated else model
+
+
+# Whether the model is calibrated, whether the checkpoint is (None: calibrate instead), assign, and whether it warns.
+CHANGES = [(False, None, False, True), (True, None, False, True), (False, True, False, True)]
+CHANGES += [(True, False, False, True)]
+    (False, None, False, True),
+    (True, None, False, True),
+    (False, True, False, True),
+    (True, False, False, True),
+]
+CHANGES += [(True, True, True, True), (True, True, False, False), (False, False, False, False)]
+
+
+def change_warns(model, checkpoint, assign):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        calibrate(model, [rows(8)]) if checkpoint is None else model.load_state_dict(checkpoint, assign=assign)
+    return any("must be captured again" in str(warning.message) for warning in caught)
+
+
+@each("change", CHANGES)
+def test_a_change_of_calibration_warns_if_there_is_a_graph(change, monkeypatch):
+    """With a stand-in for the graph, and layers that claim to be on a GPU."""
+    before, after, assign, warns = change
+    model, other = int8_mlp(before), int8_mlp(before)
+    checkpoint = None if after is None else int8_mlp(after).state_dict()
+    for module in ("nn.linear", "convert.calibration"):
+        target = sys.modules[f"torch_gemm.{module}"]
+        monkeypatch.setattr(target, "warn_of_stale_graphs", lambda _: graphs.warn_of_stale_graphs(torch.device("cuda")))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {}))
+    assert not change_warns(other, checkpoint, assign)
+    _graph = torch.cuda.CUDAGraph()
+    assert change_warns(model, checkpoint, assign) == warns
+
+
+@needs_gpu
+@each("change", CHANGES)
+def test_a_captured_graph_is_right_or_warned_of(change):
+    if torch.cuda.get_allocator_backend() == "pluggable":
+        pytest.skip("graph capture needs an allocator with pools")
+    before, after, assign, warns = change
+    model, x, graph = int8_mlp(before), rows(8), torch.cuda.CUDAGraph()
+    checkpoint = None if after is None else int8_mlp(after).state_dict()
+    model(x)
+    with torch.no_grad(), torch.cuda.graph(graph):
+        result = model(x)
+    assert change_warns(model, checkpoint, assign) == warns
+    if not warns:
+        graph.replay()
+        assert_same(result, model(x))

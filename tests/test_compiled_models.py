@@ -34,6 +34,24 @@ def test_a_transformer_is_one_graph_at_every_length(device, precision):
             assert_near(logits(compiled, ids), logits(model, ids))
 
 
+ONES = torch.ones(16, 16)
+WITH_A_FACTOR = {
+    "gemm": lambda s: torch_gemm.gemm(ONES * s, ONES, alpha=s + 1),
+    "gemm_out": lambda s: torch_gemm.gemm(ONES, ONES, ONES * s, beta=s + 1, out=torch.empty(16, 16)),
+    "gemm_quant": lambda s: torch_gemm.gemm_quant(ONES * s, ONES, alpha=s + 1)[1],
+    "gemm_quant_beta": lambda s: torch_gemm.gemm_quant(ONES, ONES, ONES * s, beta=s + 1)[1],
+    "reduce": lambda s: torch_gemm.reduce(ONES[None] * s, alpha=s + 1),
+    "reduce_beta": lambda s: torch_gemm.reduce(ONES[None], ONES * s, beta=s + 1),
+}
+
+
+@each("name", WITH_A_FACTOR)
+def test_a_factor_that_the_graph_computes_is_not_stale(name):
+    compiled = torch.compile(WITH_A_FACTOR[name], fullgraph=True)
+    for s in (1.0, 2.0, 3.0, 4.0):
+        assert_same(compiled(s), WITH_A_FACTOR[name](s))
+
+
 class Projections(torch.nn.Module):
     def __init__(self, *precisions):
         super().__init__()
@@ -64,6 +82,8 @@ def test_a_quantisation_that_differs_or_is_returned_is_not_shared():
 @needs_gpu
 @each_precision
 def test_reduce_overhead_replays_a_graph(precision):
+    if torch.cuda.get_allocator_backend() == "pluggable":
+        pytest.skip("graph capture needs an allocator with pools")
     model = convert(GatedMlp(), precision)
     compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
     torch._dynamo.utils.counters.clear()

@@ -12,7 +12,7 @@ from torch_gemm.tuning.timing import race
 
 PROBLEM = "1x16x256x4096 sm90 bf16/k bf16/k bf16"
 ODD_PLAN = "sm90:tile=128x96,teams=1,patch=1x1,split_k=5,split_k_mode=serial"
-DAMAGED = [b"", b"{", b"\xff\xfe\x00", b"[]", b'{"format": 2}', b'{"format": 1, "gpus": {"g": []}}', b"[" * 100000]
+DAMAGED = [b"{", b"\xff\xfe\x00", b"[]", b'{"format": 2}', b'{"format": 1, "gpus": {"g": []}}', b"[" * 100000]
 DAMAGED += [b'{"format": 1, "gpus": {"g": {"p": %s}}}' % plan for plan in (b"3", b"null", b'"sm91"', b'"\\ud800"')]
 
 
@@ -56,6 +56,23 @@ def test_a_damaged_file_warns_and_is_left_alone(path, contents):
     with pytest.raises(RuntimeError, match="cannot be used"):
         torch_gemm.tune(*operands(8, 8, 8))
     assert path.read_bytes() == contents
+
+
+@each("contents", ["", "\n"])
+def test_an_empty_file_has_no_plans_yet(path, contents):
+    path.write_text(contents)
+    assert tuning_file.load_plans() == {}
+    tuning_file.save_plans("one", {PROBLEM: "sm90"})
+    assert tuning_file.load_plans() == {"one": {PROBLEM: "sm90"}}
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("TGEMM_TUNING_FILE", "~/plans.json")
+    assert tuning_file.tuning_path() == tmp_path / "plans.json"
+    monkeypatch.setenv("TGEMM_TUNING_FILE", "")
+    monkeypatch.setenv("XDG_DATA_HOME", "~/data")
+    assert tuning_file.tuning_path() == tmp_path / "data/tgemm/tuning.json"
 
 
 def test_import_survives_a_damaged_file(path):

@@ -9,7 +9,7 @@ from torch_gemm.tuning.warmup import calls_of
 OPS = {
     None: ["gemm", "gemm"],
     "fp8": ["quantize", "gemm", "quantize", "gemm"],
-    "int8": ["quantize", "gemm", "gemm", "quantize", "gemm"],
+    "int8": ["quantize", "gemm", "gemm", "quantize"],
     "fp8_block": ["quantize", "gemm_quant", "gemm", "quantize"],
 }
 

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import torch
 
-from torch_gemm import distributed, nn
-from torch_gemm._library import load_library
+from torch_gemm import _library, distributed, nn  # noqa: F401
 from torch_gemm._ops import gemm, gemm_quant, quantize, reduce
 from torch_gemm._packing import deinterleave, interleave, pack_int4, unpack_int4
 from torch_gemm._pickles import alias_moved_modules
@@ -49,7 +48,6 @@ __version__ = "0.1.0"
 cmake_prefix_path = f"{Path(__file__).parent};{Path(torch.__file__).parent}"
 
 alias_moved_modules()
-load_library()
 load_plans_or_warn()
 register_flop_formulas()
 register_sharding_rules()

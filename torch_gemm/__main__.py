@@ -1,6 +1,7 @@
 """The command line of tgemm."""
 
 import argparse
+import os
 import platform
 import sys
 from collections.abc import Callable
@@ -37,15 +38,22 @@ def info(_: argparse.Namespace) -> None:
     if not torch.cuda.is_available():
         print("GPU: none")
     print(f"Kernel cache: {describe_cache()}")
-    print(f"Tuning file: {tuning_path()}{'' if tuning_path().exists() else ' (none yet)'}")
+    print(f"Tuning file: {tuning_path()}{'' if os.path.exists(tuning_path()) else ' (none found)'}")
 
 
 def cached_kernels() -> list[Path]:
-    return list(Path(torch_gemm.cache_info().directory).glob("[0-9a-f]" * 40 + ".kernel"))
+    try:
+        entries = list(Path(torch_gemm.cache_info().directory).iterdir())
+    except FileNotFoundError:
+        return []
+    return [path for path in entries if path.match("[0-9a-f]" * 40 + ".kernel")]
 
 
 def describe_cache() -> str:
-    sizes = [path.stat().st_size for path in cached_kernels()]
+    try:
+        sizes = [path.stat().st_size for path in cached_kernels()]
+    except OSError as error:
+        return f"{torch_gemm.cache_info().directory} cannot be read ({error.strerror})"
     return f"{len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB in {torch_gemm.cache_info().directory}"
 
 

@@ -1,4 +1,7 @@
-"""Loading the C++ library, which registers the ops."""
+"""Importing this loads the C++ library, which registers the ops.
+
+It comes first, so that the wrong PyTorch is named before any other module trips over it.
+"""
 
 from pathlib import Path
 
@@ -10,7 +13,7 @@ _REBUILD = (
 )
 
 
-def load_library() -> None:
+def _load_library() -> None:
     package = Path(__file__).parent
     library, built_for = package / "_C.abi3.so", package / "built_for.txt"
     if not (library.exists() and built_for.exists()):
@@ -20,3 +23,6 @@ def load_library() -> None:
     if version != torch.__version__:
         raise ImportError(f"torch_gemm was built for PyTorch {version}, but this is {torch.__version__}. {_REBUILD}")
     torch.ops.load_library(str(library))
+
+
+_load_library()

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 
 def gemm(
@@ -66,8 +67,8 @@ def gemm(
     """
     tensors = (a, b, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero)
     options: dict[str, Any] = {
-        "alpha": alpha,
-        "beta": beta,
+        "alpha": _guarded(alpha),
+        "beta": _guarded(beta),
         "activation": activation,
         "a_format": a_format,
         "b_format": b_format,
@@ -94,6 +95,7 @@ def gemm_quant(a: Tensor, b: Tensor, *tensors: Tensor | None, **arguments: Any) 
 
     It takes `gemm`'s arguments but `out_scale`, `out_zero`, `out_format`, `interleave` and `out`.
     """
+    arguments |= {name: _guarded(arguments[name]) for name in ("alpha", "beta") if name in arguments}
     result: tuple[Tensor, Tensor] = torch.ops.tgemm.gemm_quant.default(a, b, *tensors, **arguments)
     return result
 
@@ -114,6 +116,7 @@ def reduce(
     out_format: str | None = None,
 ) -> Tensor:
     """Sum `partials` (`[splits, ..., M, N]`; float32, int32 or float64) in index order and apply `gemm`'s epilogue."""
+    alpha, beta = _guarded(alpha), _guarded(beta)
     tensors = (partials, c, bias, scale_a, scale_b, out_scale, out_zero)
     result: Tensor = torch.ops.tgemm.reduce.default(
         *tensors, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype, out_format=out_format
@@ -128,3 +131,10 @@ def quantize(x: Tensor, dtype: torch.dtype, granularity: str = "row") -> tuple[T
     """
     result: tuple[Tensor, Tensor] = torch.ops.tgemm.quantize.default(x, dtype, granularity)
     return result
+
+
+def _guarded(factor: float) -> float:
+    """Inductor bakes a float that the graph computes into its code, and leaves the value out of its cache key."""
+    if torch.compiler.is_compiling() and isinstance(factor, (float, torch.SymFloat)):
+        return guard_scalar(factor)
+    return factor

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from torch_gemm.convert.conversion import Model, logger
 from torch_gemm.nn import Linear
+from torch_gemm.nn.graphs import warn_of_stale_graphs
 
 # A few batches underestimate most channels, so none gets less range than this share of them needed.
 _ORDINARY_CHANNELS = 0.99
@@ -44,6 +45,8 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
         raise ValueError(f"tgemm: the batches give NaN or infinity in {broken[0]}, expected finite values")
     if unseen := [name for layer, name in names.items() if layer not in seen]:
         logger.warning("tgemm: not calibrated, because no batch reached them: %s", ", ".join(unseen))
+    for device in {layer.weight.device for layer in seen}:
+        warn_of_stale_graphs(device)
     for layer, channels in seen.items():
         if layer.fed is not None:
             layer.fed._set_channel_scale(_channel_scale(channels, layer.fed))

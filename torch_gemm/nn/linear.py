@@ -12,6 +12,7 @@ from torch_gemm._ops import gemm, gemm_quant, quantize
 from torch_gemm._shards import from_shard, local_shard
 from torch_gemm.formats import eight_bit
 from torch_gemm.nn import loading
+from torch_gemm.nn.graphs import warn_of_stale_graphs
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *eight_bit.GATED.values())
 
@@ -19,7 +20,7 @@ _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *eight_b
 class Quantized(NamedTuple):
     """What the first layer of an MLP hands to the second: 8-bit `values` that stand for `values * scale` in `dtype`.
 
-    Without a `scale` they are in units of the second's `channel_scale`.
+    If the second is calibrated they count in units of its `channel_scale`, and may have no `scale`.
     """
 
     values: Tensor
@@ -218,7 +219,10 @@ class Linear(loading.Loading, torch.nn.Linear):
             return Quantized(*gemm_quant(x.values, b, **options), x.dtype)
         if self.fed is not None and self.fed.calibrated:
             values = gemm(x.values, b, out_scale=self.fed.channel_scale, out_dtype=weight.dtype, **options)
-            return Quantized(values, None, x.dtype)
+            # int8 has no NaN, so a row's scale carries it: 1, or NaN where the input's is not finite.
+            return Quantized(
+                values, x.scale / x.scale if x.scale is not None and weight.dtype == torch.int8 else None, x.dtype
+            )
         return gemm(x.values, b, out_dtype=x.dtype, **options)
 
     def _quantized(self, x: Tensor) -> Quantized:
@@ -302,12 +306,15 @@ class Linear(loading.Loading, torch.nn.Linear):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         loading.adapt(self, state_dict, prefix)
+        before = self.channel_scale
         # The layer ends up calibrated exactly if the checkpoint's was.
         if prefix + "channel_scale" not in state_dict:
             self.channel_scale = None if prefix + "weight" in state_dict else self.channel_scale
         elif self.channel_scale is None and self.weight_scale is not None:
             self.channel_scale = self.weight_scale.new_ones(self.in_features)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+        if self.channel_scale is not before:
+            warn_of_stale_graphs(self.weight.device)
 
 
 def is_conv1d(layer: torch.nn.Module) -> bool:

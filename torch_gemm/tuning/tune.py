@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 
 from torch_gemm._ops import gemm, gemm_quant
 from torch_gemm.tuning.plans import Arguments, arguments_by_name, candidates
-from torch_gemm.tuning.timing import STEADY_ROUNDS, Contender, Inputs, input_sets, race
-from torch_gemm.tuning.tuning_file import load_plans, save_plans
+from torch_gemm.tuning.timing import STEADY_ROUNDS, Backlog, Contender, Inputs, input_sets, race
+from torch_gemm.tuning.tuning_file import check_plans_can_be_saved, save_plans
 
 _ops = torch.ops.tgemm
 
@@ -43,7 +43,7 @@ def tune(what: Tensor | Callable[..., object], /, *inputs: Any, **options: Any) 
     `tune(a, b, ...)` takes `gemm`'s arguments. `tune(model, *inputs, **options)` runs a converted model, or any
     function, once, and tunes the calls that it makes. A winner serves its exact sizes alone.
     """
-    load_plans()  # a file that cannot be added to is refused before any work
+    check_plans_can_be_saved()
     with torch.no_grad(), _Recorder() as recorder:
         if isinstance(what, Tensor):
             gemm(what, *inputs, **options)
@@ -75,10 +75,10 @@ def _tune_call(arguments: Arguments) -> Tuned:
     with torch.no_grad(), torch.autocast("cuda", enabled=False), torch.cuda.device(arguments["a"].device):
         contenders = contenders_for(arguments, plans)
         sets = input_sets(partial(_operands_like, arguments))
-        heats = race(contenders, sets, rounds=3, round_microseconds=1500)
+        heats = race(contenders, sets, rounds=3, round_microseconds=1500, timer=Backlog)
         # The fastest of many short races owes part of its lead to luck.
         finalists = [plans[0], *sorted(heats, key=heats.__getitem__)[:_FINALISTS]]
-        times = race({plan: contenders[plan] for plan in finalists}, sets, STEADY_ROUNDS)
+        times = race({plan: contenders[plan] for plan in finalists}, sets, STEADY_ROUNDS, timer=Backlog)
     winner = min(times, key=times.__getitem__)
     return Tuned(problem, winner, times[winner], times[plans[0]])
 
