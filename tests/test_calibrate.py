@@ -124,14 +124,15 @@ def int8_mlp(calibrated):
 
 
 # Whether the model is calibrated, whether the checkpoint is (None: calibrate instead), assign, and whether it warns.
-CHANGES = [(False, None, False, True), (True, None, False, True), (False, True, False, True)]
-CHANGES += [(True, False, False, True)]
+CHANGES = [
     (False, None, False, True),
     (True, None, False, True),
     (False, True, False, True),
     (True, False, False, True),
+    (True, True, True, True),
+    (True, True, False, False),
+    (False, False, False, False),
 ]
-CHANGES += [(True, True, True, True), (True, True, False, False), (False, False, False, False)]
 
 
 def change_warns(model, checkpoint, assign):
