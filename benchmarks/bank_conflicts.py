@@ -3,11 +3,11 @@
 import torch
 
 import torch_gemm
-from benchmarks.workloads import rand
+from benchmarks.work import rand
 
 
 def main() -> None:
-    a, b = rand(4096, 1024), rand(4096, 1024).T
+    a, b = rand(4096, 1024, device="cuda"), rand(4096, 1024, device="cuda").T
     for dtype in (torch.float32, torch.bfloat16, torch.int8):
         torch_gemm.gemm(a, b, out_dtype=dtype)
     torch_gemm.gemm(a, b, out_format="int4")

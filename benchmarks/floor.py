@@ -6,18 +6,22 @@ from functools import cache, partial
 
 import torch
 
-from benchmarks.workloads import KINDS, Shape, rand
-from torch_gemm.tuning.timing import Contender, Replay, input_sets, race
+from benchmarks import low_bit
+from benchmarks.cases import Shape
+from benchmarks.work import on_sets, rand
+from benchmarks.workloads import KINDS
+from torch_gemm.tuning.timing import Contender, Replay, race
 
 # Deep, and a whole number of waves on 132 SMs.
 PEAK_SHAPE = Shape(1, 4224, 4096, 8192)
 PEAK_KIND = {"bias_gelu": "bf16", "swiglu": "bf16", "fp8": "fp8_tensor_fast", "int4": "int8"}
+PEAK_KIND |= {kind: "fp8_tensor_fast" if kind == "int4_fp8" else "bf16" for kind in low_bit.KINDS}
 
 
 @cache
 def bytes_per_microsecond() -> float:
     """Of a device copy, counting what it reads and what it writes."""
-    source, target = rand(256 << 20), rand(256 << 20)
+    source, target = rand(256 << 20, device="cuda"), rand(256 << 20, device="cuda")
     # In a graph, copy_ goes to a copy engine, which can be slower than a kernel that moves the same bytes.
     copies: dict[str, Contender] = {"engine": target.copy_, "kernel": partial(torch.neg, out=target)}
     return 2 * source.nbytes / min(race(copies, [(source,)]).values())
@@ -27,16 +31,20 @@ def bytes_per_microsecond() -> float:
 def operations_per_microsecond(kind: str) -> float:
     """Of the fastest contender on a large product, in bursts too short to meet the power limit."""
     work = KINDS[kind](PEAK_SHAPE)
-    sets = input_sets(work.make)
+    sets = [work.inputs() for _ in range(4)]
     times = []
-    for contender in (*work.peers.values(), work.ours):
-        burst = Replay(contender, sets, 4)
+    for route in (*work.peers.values(), work.ours()):
+        burst = Replay(on_sets(route, sets), sets, len(sets))
         time.sleep(0.3)
         times += [burst.microseconds() for _ in range(4)]
     return 2 * math.prod(PEAK_SHAPE) / min(times)
 
 
-def floor_microseconds(kind: str, operations: int, bytes_moved: int) -> float:
+def peak_kind(kind: str) -> str:
+    """The kind whose rate bounds this one's."""
     operands = kind if kind in PEAK_KIND else kind.split("_")[0]
-    peak = operations_per_microsecond(PEAK_KIND.get(operands, operands))
-    return max(bytes_moved / bytes_per_microsecond(), operations / peak)
+    return PEAK_KIND.get(operands, operands)
+
+
+def floor_microseconds(kind: str, operations: int, bytes_moved: int) -> float:
+    return max(bytes_moved / bytes_per_microsecond(), operations / operations_per_microsecond(peak_kind(kind)))

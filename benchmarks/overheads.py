@@ -12,11 +12,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from benchmarks import work
 from benchmarks.floor import bytes_per_microsecond
-from benchmarks.workloads import FP8, rand
+from benchmarks.work import FP8
 from torch_gemm.tuning.timing import input_sets, race, size_of
 
 ops = torch.ops.tgemm
+rand = partial(work.rand, device="cuda")
 
 FIRST_CALL = """
 import time, torch, torch_gemm

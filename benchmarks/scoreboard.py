@@ -1,10 +1,13 @@
-"""Run the whole suite, and write the results file, the tables and the plots that the docs show."""
+"""Run the suite, and write the results file, the tables and the plots that the docs show."""
 
 import argparse
 from pathlib import Path
 
+from benchmarks.cases import HERE
+from benchmarks.measure import Field
 from benchmarks.plots import draw_plots
-from benchmarks.speed import HERE, measure_all, read_results, read_rows, write_results
+from benchmarks.results import Run, merged
+from benchmarks.speed import add_arguments, chosen_cases, measure_all
 from benchmarks.tables import INVARIANT_GROUPS, with_tables
 
 DOCS = HERE.parent / "docs"
@@ -12,22 +15,33 @@ RESULTS = DOCS / "results.json"
 PAGES = [HERE.parent / "README.md", DOCS / "performance.md"]
 
 
-def publish(path: Path) -> None:
-    device, results = read_results(path)
-    if wrong := [str(result) for result in results if result.failure]:
+def publish(run: Run) -> None:
+    if wrong := [str(result) for result in run.results if not result.is_complete]:
         raise SystemExit("\n".join(["The docs are left as they were, because of:", *wrong]))
+    run.write(RESULTS)
     for page in PAGES:
-        page.write_text(with_tables(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    draw_plots(DOCS, device, results)
+        page.write_text(with_tables(page.read_text(encoding="utf-8"), run.results), encoding="utf-8")
+    draw_plots(DOCS, run)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--redraw", action="store_true", help="keep the results file as it is; needs no GPU")
-    if not parser.parse_args().redraw:
-        cases = read_rows(HERE / "suite.csv") + read_rows(HERE / "extras.csv")
-        write_results(RESULTS, measure_all(cases, INVARIANT_GROUPS))
-    publish(RESULTS)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="With --out, the docs are left alone.")
+    add_arguments(parser)
+    parser.add_argument(
+        "--redraw",
+        type=Path,
+        nargs="*",
+        metavar="FILE",
+        help="time nothing, and publish docs/results.json, or else these files merged, a later one overruling",
+    )
+    args = parser.parse_args()
+    if args.redraw is not None:
+        return publish(merged([Run.read(path) for path in args.redraw or [RESULTS]]))
+    out = args.out or HERE.parent / "build" / "results.json"
+    (HERE.parent / "build").mkdir(exist_ok=True)
+    measure_all(chosen_cases(parser, args), Field(args.rivals, INVARIANT_GROUPS), args.jobs, out)
+    if not args.out:
+        publish(merged([Run.read(path) for path in ([RESULTS, out] if args.groups else [out])]))
 
 
 if __name__ == "__main__":

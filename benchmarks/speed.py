@@ -1,149 +1,101 @@
-"""Race torch.ops.tgemm.gemm against PyTorch's best route to the same result, case by case."""
+"""Race tgemm against PyTorch's routes to the same result, and against the fastest other libraries."""
 
 import argparse
-import csv
-import json
-import math
-import statistics
-from collections.abc import Container, Iterator
-from dataclasses import asdict, dataclass
+import os
+import time
+from collections.abc import Container
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.floor import floor_microseconds
-from benchmarks.workloads import KINDS, Shape
-from torch_gemm.tuning.timing import STEADY_ROUNDS, Contender, input_sets, race, size_of
-from torch_gemm.tuning.tuning_file import use_plans
+from benchmarks.cases import EXTRAS, SUITE, Case, read_cases
+from benchmarks.floor import PEAK_SHAPE, peak_kind
+from benchmarks.isolation import Crash, Worker, in_parallel
+from benchmarks.measure import Field, Stage, compile_contenders, measure, race_contenders
+from benchmarks.results import OURS, Result, Run, verdicts
+from benchmarks.workloads import KINDS
 
-HERE = Path(__file__).parent
+__all__ = ["Field", "measure", "measure_all"]
 
-
-@dataclass
-class Result:
-    group: str
-    kind: str
-    shape: Shape
-    failure: str = ""  # why the op's time does not count
-    plan: str = ""
-    peer: str = ""
-    peer_us: float = 0
-    ours_us: float = 0
-    invariant_us: float = 0
-    floor_us: float = 0
-
-    @property
-    def ratio(self) -> float:
-        return self.peer_us / self.ours_us
-
-    def teraflops(self, microseconds: float) -> float:
-        return 2e-6 * math.prod(self.shape) / microseconds
-
-    def __str__(self) -> str:
-        case = f"{self.group:8}{self.kind:16}{'x'.join(map(str, self.shape)):21}"
-        if self.failure:
-            return case + self.failure
-        return (
-            f"{case}{self.peer:10}{self.peer_us:7.1f} us  ours {self.ours_us:7.1f} us  x{self.ratio:.2f}"
-            f"  {self.ours_us / self.floor_us:5.2f} of floor"
-        )
+# Seconds before a contender counts as hung
+PATIENCE_TO_COMPILE, PATIENCE_ONCE_COMPILED = 100, 40
 
 
-def read_rows(path: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(path.read_text().splitlines()))
+def surviving(stage: Stage, case: Case, field: Field, failures: dict[str, str], worker: Worker) -> Result:
+    """A contender that ends its process is left out, and the others start again."""
+    try:
+        return worker.run(partial(stage, case, field, failures))
+    except Crash as crash:
+        if crash.suspect and crash.suspect not in failures:
+            return surviving(stage, case, field, failures | {crash.suspect: f"CRASHED, {crash}"}, worker)
+        return Result.of(case, {OURS: f"the case CRASHED, {crash}"} | failures)
 
 
-def measure(case: dict[str, str], batch_invariant: bool) -> Result:
-    result = Result(case["group"], case["kind"], Shape.of(case))
-    work = KINDS[result.kind](result.shape)
-    sets = input_sets(work.make)
-    ours = partial(work.ours, plan=case.get("plan") or None)
-    output = ours(*sets[0])
-
-    contenders: dict[str, Contender] = {**work.peers, "tgemm": ours}
-    if batch_invariant:
-        contenders["invariant"] = partial(ours, batch_invariant=True)
-    times = race(contenders, sets, STEADY_ROUNDS)
-    result.peer = min(work.peers, key=times.__getitem__)
-    result.peer_us, result.ours_us = round(times[result.peer], 2), round(times["tgemm"], 2)
-    result.invariant_us = round(times.get("invariant", 0), 2)
-    result.plan = work.plan(*sets[0], **ours.keywords)
-
-    exact = work.exact(*sets[0])
-    relative_error = ((output.double() - exact).norm() / exact.norm()).item()
-    if not relative_error <= work.tolerance:
-        result.failure = f"WRONG, error {relative_error:.1e}"
-    operations = 2 * work.products * math.prod(result.shape)
-    result.floor_us = round(floor_microseconds(result.kind, operations, size_of(*sets[0], output)), 2)
-    return result
+def compile_all(cases: list[Case], field: Field, jobs: int) -> dict[Case, dict[str, str]]:
+    """Gives each case's contenders that crashed, which need not do so again."""
+    start = time.monotonic()
+    peaks = [Case("sweep", kind, PEAK_SHAPE) for kind in {peak_kind(case.kind) for case in cases}]
+    # Inductor takes longest, so it starts first.
+    cases = sorted(cases + peaks, key=lambda case: case.group not in ("fused", "mlp", "w8a8"))
+    tasks = [partial(surviving, compile_contenders, case, field, {}) for case in cases]
+    crashes = {}
+    with in_parallel(tasks, jobs, PATIENCE_TO_COMPILE) as futures:
+        for case, future in zip(cases, futures, strict=True):
+            if (result := future.result()).failures:
+                print("Compiling:", result, flush=True)
+            crashes[case] = {name: reason for name, reason in result.failures.items() if reason.startswith("CRASHED")}
+    print(f"Compiled in {time.monotonic() - start:.0f} s", flush=True)
+    return crashes
 
 
-def measure_all(cases: list[dict[str, str]], batch_invariant: Container[str]) -> list[Result]:
-    """The groups in `batch_invariant` are also timed with that option."""
-    use_plans({})  # the bars are for the planner's choice
-    results = []
-    for case in cases:
-        results.append(measure(case, case["group"] in batch_invariant))
-        print(results[-1], flush=True)
-    print(*verdicts(results), sep="\n")
-    return results
+def measure_all(cases: list[Case], field: Field, jobs: int = 0, out: Path | None = None) -> list[Result]:
+    """In child processes, so the functions in `field.extra` must be picklable. `out` is written after each case."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # no pool of its own in each child
+    run = Run(torch.cuda.get_device_name(), torch.__version__, [])
+    crashes = compile_all(cases, field, jobs) if jobs else {}
+    with closing(Worker(PATIENCE_ONCE_COMPILED if jobs else PATIENCE_TO_COMPILE)) as worker:
+        for case in cases:
+            run.results.append(surviving(race_contenders, case, field, crashes.get(case, {}), worker))
+            print(run.results[-1], flush=True)
+            if out:
+                run.write(out)
+    print(*verdicts(run.results), sep="\n")
+    return run.results
 
 
-def write_results(path: Path, results: list[Result]) -> None:
-    machine = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
-    path.write_text(json.dumps(machine | {"results": [asdict(result) for result in results]}) + "\n")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("groups", nargs="*", help="of the suite; all by default")
+    parser.add_argument("--suite", type=Path, nargs="+", default=[SUITE, EXTRAS], metavar="FILE")
+    parser.add_argument("--out", type=Path, help="write the results here, as JSON")
+    parser.add_argument("--rivals", type=Path, metavar="DIR", help="the archive of `make rivals`, unpacked")
+    parser.add_argument("--jobs", type=int, default=0, help="first compile every contender, in this many processes")
 
 
-def read_results(path: Path) -> tuple[str, list[Result]]:
-    """The GPU's name, and the results."""
-    stored = json.loads(path.read_text())
-    return stored["device"], [Result(**row | {"shape": Shape(*row["shape"])}) for row in stored["results"]]
-
-
-def mean_and_worst(results: list[Result]) -> tuple[float, float]:
-    ratios = [result.ratio for result in results]
-    return statistics.geometric_mean(ratios), min(ratios)
-
-
-def cost_of_invariance(results: list[Result]) -> float:
-    return statistics.geometric_mean(result.invariant_us / result.ours_us for result in results) - 1
-
-
-def of_group(results: list[Result], group: str) -> list[Result]:
-    return [result for result in results if result.group == group]
-
-
-def verdicts(results: list[Result]) -> Iterator[str]:
-    """A line for each group. A wrong case fails its group."""
-    for bar in read_rows(HERE / "targets.csv"):
-        group = of_group(results, bar["group"])
-        if failures := sum(bool(result.failure) for result in group):
-            yield f"{bar['group']:8}SHORT {failures} of {len(group)} wrong"
-        elif group:
-            mean, worst = mean_and_worst(group)
-            holds = mean >= float(bar["geomean"]) and worst >= float(bar["worst"])
-            line = f"geomean x{mean:.3f} (bar {bar['geomean']}), worst x{worst:.3f} (bar {bar['worst']})"
-            if group[0].invariant_us:
-                line += f", batch_invariant costs {cost_of_invariance(group):.1%}"
-            yield f"{bar['group']:8}{'holds' if holds else 'SHORT'} {line}"
+def chosen_cases(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Case]:
+    cases = read_cases(*args.suite)
+    if unknown := set(args.groups) - {case.group for case in cases}:
+        parser.error(f"the suite has no group {', '.join(sorted(unknown))}")
+    if unknown := {case.kind for case in cases} - set(KINDS):
+        parser.error(f"there is no kind {', '.join(sorted(unknown))}, only {', '.join(KINDS)}")
+    if args.rivals and not (args.rivals / "vllm_parts").is_dir():
+        parser.error(f"{args.rivals} is not the unpacked archive of `make rivals`")
+    if args.out and not args.out.parent.is_dir():
+        parser.error(f"there is no folder {args.out.parent} for --out")
+    if not torch.cuda.is_available():
+        parser.error("timing needs a CUDA GPU, and PyTorch finds none")
+    return [case for case in cases if case.group in args.groups or not args.groups]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", help="of the suite; all by default")
-    parser.add_argument("--suite", type=Path, default=HERE / "suite.csv")
-    parser.add_argument("--out", type=Path, help="write the results here, as JSON")
+    add_arguments(parser)
     parser.add_argument("--batch-invariant", action="store_true", help="also time batch_invariant=True")
     args = parser.parse_args()
-    cases = read_rows(args.suite)
-    if unknown := set(args.groups) - {case["group"] for case in cases}:
-        parser.error(f"{args.suite} has no group {', '.join(sorted(unknown))}")
-
-    cases = [case for case in cases if case["group"] in args.groups or not args.groups]
-    results = measure_all(cases, {case["group"] for case in cases if args.batch_invariant})
-    if args.out:
-        write_results(args.out, results)
+    cases = chosen_cases(parser, args)
+    invariant: Container[str] = {case.group for case in cases if args.batch_invariant}
+    measure_all(cases, Field(args.rivals, invariant), args.jobs, args.out)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 
-from benchmarks.speed import HERE, Result, cost_of_invariance, mean_and_worst, of_group, read_rows
+from benchmarks.cases import BARS
+from benchmarks.results import Result, by_group, cost_of_invariance, mean_and_worst
 
+Groups = dict[str, list[Result]]
 Rows = Iterator[list[str]]
 
 INVARIANT_GROUPS = ["large", "mid", "decode", "deep_k"]
@@ -12,73 +14,135 @@ HEADLINES = {
     "large": ("bfloat16 and float16, large", "the better of cuBLAS and cuBLASLt"),
     "mid": ("bfloat16, 256 to 1024 rows", "the same"),
     "decode": ("bfloat16, 1 to 64 rows", "the same"),
+    "ragged": ("bfloat16, sizes that fit no tile", "the same"),
     "odd": ("bfloat16, unaligned sizes", "the same"),
     "wide": ("TF32, float32 and float64", "the same"),
     "fp8": ("fp8", "`torch._scaled_mm`"),
     "block": ("fp8 with block scales", "the same"),
     "int8": ("int8", "`torch._int_mm`"),
     "fused": ("with activation, and requantisation for 8 bits", "the compiled PyTorch chain or cuBLASLt"),
+    "weight_few": ("4- and 8-bit weights, 1 to 64 rows", "tinygemm, or cuBLAS on the unquantised weights"),
+    "weight_many": ("4- and 8-bit weights, from 256 rows", "cuBLAS on the unquantised weights"),
 }
-PEERS = {
+VARIANTS = {"zero_points": "Zero points", "float16": "float16 inputs and scales", "groups_of_32": "Groups of 32"}
+LOW_BIT_GROUPS = ["weight_few", "weight_many"]
+LOW_BIT_CONTENDERS = ["cublas", "tinygemm", "marlin", "machete", "humming"]
+NAMES = {
     "cublas": "cuBLAS",
     "cublaslt": "cuBLASLt",
     "scaled_mm": "`_scaled_mm`",
     "int_mm": "`_int_mm`",
     "compile": "compiled chain",
+    "tinygemm": "tinygemm",
+    "deepgemm": "DeepGEMM",
+    "vllm": "vLLM's CUTLASS",
+    "marlin": "Marlin",
+    "machete": "Machete",
+    "humming": "Humming",
 }
 # The H100 lacks these families' instructions for these kinds.
 EMULATED = {("sm70", "fp16"), ("sm75", "int4"), ("sm80", "int4"), ("sm80", "fp8_row")}
 
 
-def headlines(results: list[Result]) -> Rows:
-    yield ["Work", "Against", "Speed-up"]
+def rivals_in(results: list[Result]) -> str:
+    return ", ".join(sorted({NAMES[name] for result in results for name in result.rivals}))
+
+
+def against_pytorch(results: list[Result]) -> float:
+    return mean_and_worst(result.against_pytorch for result in results)[0]
+
+
+def against_best(results: list[Result]) -> tuple[float, float]:
+    return mean_and_worst(result.against_best for result in results)
+
+
+def shape_of(result: Result) -> str:
+    batch, *sizes = result.shape
+    return (f"{batch} of " if batch > 1 else "") + "×".join(map(str, sizes))
+
+
+def headlines(raced: Groups) -> Rows:
+    yield ["Work", "PyTorch's route", "Speed-up", "Against the best of that and the rivals"]
     for group, words in HEADLINES.items():
-        yield [*words, f"{mean_and_worst(of_group(results, group))[0]:.2f}×"]
+        if results := raced.get(group):
+            best = f"{against_best(results)[0]:.2f}× ({rivals})" if (rivals := rivals_in(results)) else "no rival raced"
+            yield [*words, f"{against_pytorch(results):.2f}×", best]
 
 
-def groups(results: list[Result]) -> Rows:
-    def beside(ratio: float, bar: str) -> list[str]:
-        return [f"{ratio:.3f}" + (", short" if ratio < float(bar) else ""), bar]
+def groups(raced: Groups) -> Rows:
+    def beside(ratio: float, bar: float) -> list[str]:
+        return [f"{ratio:.3f}" + (", short" if ratio < bar else ""), f"{bar:.2f}"]
 
-    yield ["Group", "Geometric mean", "Bar", "Worst case", "Bar", "Goal for the mean"]
-    for bars in read_rows(HERE / "targets.csv"):
-        mean, worst = mean_and_worst(of_group(results, bars["group"]))
-        yield [f"`{bars['group']}`", *beside(mean, bars["geomean"]), *beside(worst, bars["worst"]), bars["goal"]]
+    yield ["Group", "Against PyTorch", "Against the best", "Bar", "Worst case", "Bar", "Goal", "Rivals raced"]
+    for group, bars in BARS.items():
+        if group not in VARIANTS and (results := raced.get(group)):
+            mean, worst = against_best(results)
+            standing = *beside(mean, bars.mean), *beside(worst, bars.worst), f"{bars.goal:.2f}" if bars.goal else ""
+            yield [f"`{group}`", f"{against_pytorch(results):.3f}", *standing, rivals_in(results)]
 
 
-def families(results: list[Result]) -> Rows:
+def low_bit(raced: Groups) -> Rows:
+    yield ["Kind", "Shape", *map(NAMES.__getitem__, LOW_BIT_CONTENDERS), "tgemm", "Against the best"]
+    for result in (result for group in LOW_BIT_GROUPS for result in raced.get(group, [])):
+        times = dict.fromkeys(result.failures, "failed")
+        times |= {name: f"{time:.1f}" for name, time in (result.peers | result.rivals).items()}
+        others = [times.get(name, "") for name in LOW_BIT_CONTENDERS]
+        yield [result.kind, shape_of(result), *others, f"{result.ours_us:.1f}", f"{result.against_best:.2f}"]
+
+
+def variants(raced: Groups) -> Rows:
+    yield ["Variant", "Geometric mean", "Worst case", "Bar"]
+    for group, words in VARIANTS.items():
+        if results := raced.get(group):
+            (mean, worst), bar = against_best(results), BARS[group].worst
+            verdict = ", short" if worst < bar else ""
+            yield [words, f"{1 / mean - 1:.1%}", f"{1 / worst - 1:.1%}{verdict}", f"{1 / bar - 1:.0%}"]
+
+
+def families(raced: Groups) -> Rows:
     yield ["Family", "Kind", "Tera-operations a second", "Against PyTorch", "On the H100"]
-    for result in of_group(results, "family"):
-        family = result.plan.split(":")[0]
-        speed = f"{result.teraflops(result.ours_us):.0f}", f"{result.ratio:.2f}"
-        yield [f"`{family}`", result.kind, *speed, "emulated" if (family, result.kind) in EMULATED else "native"]
+    for result in raced.get("family", []):
+        speed = f"{result.teraflops(result.ours_us):.0f}", f"{result.against_pytorch:.2f}"
+        instructions = "emulated" if (result.hint, result.kind) in EMULATED else "native"
+        yield [f"`{result.hint}`", result.kind, *speed, instructions]
 
 
-def invariance(results: list[Result]) -> Rows:
-    yield [f"`{group}`" for group in INVARIANT_GROUPS]
-    yield [f"{cost_of_invariance(of_group(results, group)):.1%}" for group in INVARIANT_GROUPS]
+def invariance(raced: Groups) -> Rows:
+    timed = [group for group in INVARIANT_GROUPS if group in raced and all(each.invariant_us for each in raced[group])]
+    yield [f"`{group}`" for group in timed]
+    yield [f"{cost_of_invariance(raced[group]):.1%}" for group in timed]
 
 
-def cases(results: list[Result]) -> Rows:
-    yield ["Group", "Kind", "Shape", "Best peer", "Its time", "tgemm", "Speed-up", "Over the floor"]
-    for result in results:
-        if result.group in ("family", "sweep"):
-            continue
-        batch, *sizes = result.shape
-        shape = (f"{batch} of " if batch > 1 else "") + "×".join(map(str, sizes))
-        times = f"{result.peer_us:.1f}", f"{result.ours_us:.1f}"
-        ratios = f"{result.ratio:.2f}", f"{result.ours_us / result.floor_us:.2f}"
-        yield [result.group, result.kind, shape, PEERS[result.peer], *times, *ratios]
+def cases(raced: Groups) -> Rows:
+    def fastest(times: dict[str, float]) -> str:
+        name = min(times, key=times.__getitem__, default="")
+        return name and f"{NAMES[name]} {times[name]:.1f}"
+
+    yield ["Group", "Kind", "Shape", "PyTorch's best", "Best rival", "tgemm", "Against the best", "Over the floor"]
+    for group, results in raced.items():
+        for result in [] if group in ("family", "sweep", *LOW_BIT_GROUPS, *VARIANTS) else results:
+            failed = [f"{NAMES[name]} failed" for name in result.failures if name in NAMES]
+            times = fastest(result.peers), ", ".join(filter(None, [fastest(result.rivals), *failed]))
+            floor = f"{result.ours_us / result.floor_us:.2f}" if result.floor_us else ""
+            yield [
+                group,
+                result.kind,
+                shape_of(result),
+                *times,
+                f"{result.ours_us:.1f}",
+                f"{result.against_best:.2f}",
+                floor,
+            ]
 
 
-TABLES: dict[str, Callable[[list[Result]], Rows]] = {
-    table.__name__: table for table in (headlines, groups, families, invariance, cases)
+TABLES: dict[str, Callable[[Groups], Rows]] = {
+    table.__name__: table for table in (headlines, groups, low_bit, variants, families, invariance, cases)
 }
 
 
 def with_tables(page: str, results: list[Result]) -> str:
     def filled(place: re.Match[str]) -> str:
-        head, *body = TABLES[place[1]](results)
+        head, *body = TABLES[place[1]](by_group(results))
         lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body)]
         return "\n".join([f"<!-- table: {place[1]} -->", *lines, "<!-- end -->"])
 

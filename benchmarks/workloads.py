@@ -1,86 +1,24 @@
-"""Each kind of work: its inputs, the PyTorch peers, the tgemm call and a float64 answer."""
+"""Each kind of work: its inputs, PyTorch's routes, the rivals, the tgemm call and a float64 answer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import torch_gemm
+from benchmarks import low_bit, rivals
+from benchmarks.cases import Shape
+from benchmarks.work import BF16, FP8, Call, Function, Kind, Prepared, Route, Work, matmul_from, product, rand, scales
 from torch_gemm.tuning.timing import Inputs
-
-BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
-
-DEVICE = "cuda" if torch.cuda.is_available() else "meta"  # enough to plan a call
-
-Function = Callable[..., Tensor]
-
-
-class Shape(NamedTuple):
-    batch: int
-    m: int
-    n: int
-    k: int
-
-    @classmethod
-    def of(cls, case: dict[str, str]) -> "Shape":
-        return cls(*(int(case[size]) for size in cls._fields))
-
-
-@dataclass
-class Work:
-    make: Callable[[], Inputs]
-    peers: dict[str, Function]
-    exact: Function
-    tolerance: float
-    names: tuple[str, ...] = ()  # of the inputs after a and b, as gemm's arguments
-    options: dict[str, Any] = field(default_factory=dict)
-    products: int = 1  # of the case's shape
-
-    def arguments(self, *inputs: Tensor) -> dict[str, Any]:
-        return dict(zip(("a", "b", *self.names), inputs, strict=True)) | self.options
-
-    def plan(self, *inputs: Tensor, **options: Any) -> str:
-        return str(torch_gemm.explain(**self.arguments(*inputs), **options))
-
-    def ours(self, *inputs: Tensor, **options: Any) -> Tensor:
-        result: Tensor = torch.ops.tgemm.gemm(**self.arguments(*inputs), **options)
-        return result
-
-
-Kind = Callable[[Shape], Work]
-
-
-def rand(*shape: int, dtype: torch.dtype = BF16, scale: float = 1.0) -> Tensor:
-    if dtype == torch.int8:
-        return torch.randint(-127, 128, shape, device=DEVICE, dtype=dtype)
-    return (torch.randn(*shape, device=DEVICE) * scale).to(dtype)
-
-
-def scales(*shape: int, size: float = 1.0) -> Tensor:
-    return (torch.rand(*shape, device=DEVICE) + 0.5) * size
 
 
 def layer(shape: Shape, dtype: torch.dtype = BF16, weight_scale: float = 1.0) -> Inputs:
     return rand(shape.m, shape.k, dtype=dtype), rand(shape.n, shape.k, dtype=dtype, scale=weight_scale).T
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
-    return a.double() @ b.double()
-
-
-def matmul_from(library: str) -> Function:
-    def call(a: Tensor, b: Tensor) -> Tensor:
-        torch.backends.cuda.preferred_blas_library(library)
-        return torch.matmul(a, b)
-
-    return call
-
-
-def compiled(chain: Function) -> dict[str, Function]:
+def compiled(chain: Function) -> dict[str, Route]:
     torch.compiler.reset()
     return {"compile": torch.compile(chain, dynamic=False)}
 
@@ -97,9 +35,16 @@ def dense(dtype: torch.dtype, layout: str = "nt", tf32: bool = False) -> Kind:
             return a, b
 
         tolerance = {torch.float32: 2e-3 if tf32 else 1e-5, torch.float64: 1e-12}.get(dtype, 4e-3)
-        return Work(make, {library: matmul_from(library) for library in ("cublas", "cublaslt")}, product, tolerance)
+        work = Work(make, {library: matmul_from(library) for library in ("cublas", "cublaslt")}, product, tolerance)
+        if (dtype, layout, batch) == (BF16, "nt", 1) and n % 8 == k % 8 == 0:
+            work.rivals["deepgemm"] = rivals.deepgemm_bf16
+        return work
 
     return build
+
+
+def scaled_product(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    return product(a, b) * scale_a * scale_b
 
 
 def fp8(rowwise: bool, fast: bool) -> Kind:
@@ -108,10 +53,11 @@ def fp8(rowwise: bool, fast: bool) -> Kind:
         return Work(
             lambda: (*layer(shape, FP8), scales(rows, 1), scales(1, columns)),
             {"scaled_mm": partial(torch._scaled_mm, out_dtype=BF16, use_fast_accum=fast)},
-            lambda a, b, scale_a, scale_b: product(a, b) * scale_a * scale_b,
+            scaled_product,
             1e-2 if fast else 4e-3,
             ("scale_a", "scale_b"),
             {"out_dtype": BF16, "fast_accum": fast},
+            {"vllm": rivals.vllm_cutlass} if fast else {},
         )
 
     return build
@@ -131,6 +77,7 @@ def fp8_block(shape: Shape) -> Work:
         4e-3,
         ("scale_a", "scale_b"),
         {"scale_block": 128, "out_dtype": BF16},
+        {"deepgemm": rivals.deepgemm_block, "vllm": rivals.vllm_cutlass, "humming": Prepared(rivals.humming_block)},
     )
 
 
@@ -142,7 +89,10 @@ class BlockMlp(Work):
         a, scale_a = torch_gemm.quantize(x, FP8, "block")
         return {"a": a, "b": gate_up, "scale_a": scale_a, "scale_b": scale_b, "block_quantized": True} | self.options
 
-    def ours(self, *inputs: Tensor, **options: Any) -> Tensor:
+    def ours(self, **options: Any) -> Route:
+        return partial(self.forward, **options)
+
+    def forward(self, *inputs: Tensor, **options: Any) -> Tensor:
         first = {name: value for name, value in self.arguments(*inputs).items() if name != "block_quantized"}
         hidden, scale_a = torch_gemm.gemm_quant(**first, **options)
         down, scale_b = inputs[3:]
@@ -172,6 +122,7 @@ def fp8_block_mlp(shape: Shape) -> Work:
         1e-2,
         options={"scale_block": 128, "activation": "swiglu"},
         products=3,
+        is_one_gemm=False,
     )
 
 
@@ -184,13 +135,30 @@ def int8(shape: Shape) -> Work:
     return Work(lambda: layer(shape, torch.int8), {"int_mm": int_mm}, product, 0.0)
 
 
-def int4(shape: Shape) -> Work:
-    """PyTorch has no such product, so the peer multiplies the same sizes in int8."""
-    unpack, in_int8 = partial(torch_gemm.unpack_int4, format="int4"), layer(shape, torch.int8)
+def int8_scaled(shape: Shape) -> Work:
     return Work(
-        lambda: tuple(x.view(torch.uint8) for x in layer(shape._replace(k=shape.k // 2), torch.int8)),
-        {"int_mm": lambda *_: int_mm(*in_int8)},
-        lambda a, b: product(unpack(a), unpack(b, dim=0)),
+        lambda: (*layer(shape, torch.int8), scales(shape.m, 1), scales(1, shape.n)),
+        compiled(lambda a, b, scale_a, scale_b: (int_mm(a, b) * scale_a * scale_b).to(BF16)),
+        scaled_product,
+        4e-3,
+        ("scale_a", "scale_b"),
+        rivals={"vllm": rivals.vllm_cutlass},
+    )
+
+
+def int4(shape: Shape) -> Work:
+    """PyTorch has no such product, so the peer multiplies the same values in int8."""
+
+    def unpacked(a: Tensor, b: Tensor) -> Inputs:
+        return torch_gemm.unpack_int4(a, "int4"), torch_gemm.unpack_int4(b.T, "int4").T
+
+    def in_int8(a: Tensor, b: Tensor) -> Call:
+        return partial(int_mm, *unpacked(a, b))
+
+    return Work(
+        lambda: layer(shape._replace(k=shape.k // 2), torch.uint8),
+        {"int_mm": Prepared(in_int8)},
+        lambda a, b: product(*unpacked(a, b)),
         0.0,
         options={"a_format": "int4", "b_format": "int4"},
     )
@@ -275,16 +243,20 @@ KINDS: dict[str, Kind] = {
     "bf16_tn": dense(BF16, "tn"),
     "fp16": dense(torch.float16),
     "tf32": dense(torch.float32, tf32=True),
+    "tf32_nn": dense(torch.float32, "nn", tf32=True),
     "fp32": dense(torch.float32),
     "fp64": dense(torch.float64),
     "fp8_row": fp8(rowwise=True, fast=False),
+    "fp8_row_fast": fp8(rowwise=True, fast=True),
     "fp8_tensor_fast": fp8(rowwise=False, fast=True),
     "fp8_block": fp8_block,
     "fp8_block_mlp": fp8_block_mlp,
     "int8": int8,
+    "int8_scaled": int8_scaled,
     "int4": int4,
     "int8_gelu_int8": int8_gelu_int8,
     "fp8_gelu_fp8": fp8_gelu_fp8,
     "bias_gelu": bias_gelu,
     "swiglu": swiglu,
+    **low_bit.KINDS,
 }

@@ -4,7 +4,7 @@ from pathlib import Path
 from support import each, finish, start_python
 
 from benchmarks import scoreboard
-from benchmarks.speed import read_results
+from benchmarks.results import Run
 from benchmarks.tables import with_tables
 
 ROOT = Path(__file__).parents[1]
@@ -35,9 +35,9 @@ def test_links_lead_somewhere(page):
 @each("page", ["README.md", "docs/performance.md"])
 def test_the_tables_show_the_results_file(page):
     assert "<!-- table" in PAGES[page]
-    assert with_tables(PAGES[page], read_results(scoreboard.RESULTS)[1]) == PAGES[page]
+    assert with_tables(PAGES[page], Run.read(scoreboard.RESULTS).results) == PAGES[page]
 
 
 def test_the_plots_can_be_drawn(tmp_path):
-    scoreboard.draw_plots(tmp_path, *read_results(scoreboard.RESULTS))
+    scoreboard.draw_plots(tmp_path, Run.read(scoreboard.RESULTS))
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(path.name for path in ROOT.glob("docs/*.svg"))

@@ -44,4 +44,10 @@ def test_the_memory_bound_kernels_compile_cleanly(tmp_path):
 
 
 def test_gpus_before_turing_compile_with_cuda_12(tmp_path):
-    build_and_run("before_turing", tmp_path, *CSRC.glob("core/*.cpp"), *CSRC.glob("kernels/*/menu.cpp"), *with_compiler(cuda_tool("libnvrtc.so.12")))
+    build_and_run(
+        "before_turing",
+        tmp_path,
+        *CSRC.glob("core/*.cpp"),
+        *CSRC.glob("kernels/*/menu.cpp"),
+        *with_compiler(cuda_tool("libnvrtc.so.12")),
+    )

@@ -16,7 +16,7 @@ from torch import Tensor
 Inputs = tuple[Tensor, ...]
 Contender = Callable[..., object]
 
-ROTATE_BYTES = 160 << 20  # over 3x the L2, so operands come from device memory
+ROTATE_BYTES = 1 << 30  # 3x the L2 is too little: loads that evict first leave scales and prefetched lines in it
 # The clock drops when the card meets its power limit. The median must lie well after that, for every contender.
 STEADY_ROUNDS = 25
 
