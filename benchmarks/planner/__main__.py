@@ -1,0 +1,81 @@
+"""Time the planner's candidates on seeded shapes, judge its choices, and fit each kernel kind's model of time."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.cases import Case
+from benchmarks.planner.draw import draw, listed
+from benchmarks.planner.sampler import take_samples
+from benchmarks.planner.samples import COSTS, SAMPLES, Regret, Sample, SampleFile, choices
+from benchmarks.speed import Field, measure_all
+
+
+def report(kind: str, samples: list[Sample]) -> None:
+    if made := choices(samples):
+        print(*sorted(made, key=lambda choice: choice.regret)[-3:], f"{kind}: {Regret.of(made)}", sep="\n")
+
+
+def sample(args: argparse.Namespace) -> None:
+    """time candidates, and store the times"""
+    files = {kind: SampleFile(kind, args.samples) for kind in args.kinds}
+    if args.append:
+        files = {kind: file.read() for kind, file in files.items()}
+    suite = [] if args.append else [Sample(*case) for case in listed()]
+    take_samples({kind: suite + draw(kind, args.seed, args.shapes) for kind in files}, files, args.jobs, args.seconds)
+
+
+def check(args: argparse.Namespace) -> None:
+    """judge the planner's choice on new shapes, and in bfloat16 race it against PyTorch"""
+    with tempfile.TemporaryDirectory() as folder:
+        files = {kind: SampleFile(kind, Path(folder)) for kind in args.kinds}
+        take_samples({kind: draw(kind, args.seed, args.shapes) for kind in files}, files, args.jobs, args.seconds)
+    for kind, file in files.items():
+        report(kind, file.samples)
+    if "sm90" in files:
+        shapes = [each.shape for each in files["sm90"].samples if each.kind == "bf16"]
+        measure_all([Case("unseen", "bf16", shape, rounds=7) for shape in shapes], Field())
+
+
+def regret(args: argparse.Namespace) -> None:
+    """judge the built library's choices on the stored samples; needs no GPU"""
+    for kind in args.kinds:
+        report(kind, SampleFile(kind, args.samples).read().samples)
+
+
+def fit(args: argparse.Namespace) -> None:
+    """rewrite the constants in csrc/; needs SciPy, and no GPU"""
+    from benchmarks.planner.fit import fit
+
+    torch.set_num_threads(1)
+    for kind in args.kinds:
+        fit(kind, SampleFile(kind, args.samples).read().samples, COSTS[kind], args.rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.planner", description=__doc__)
+    subparsers = parser.add_subparsers(required=True, dest="command")
+    commands = {run: subparsers.add_parser(run.__name__, help=run.__doc__) for run in (sample, check, regret, fit)}
+    for run, command in commands.items():
+        command.set_defaults(run=run)
+        command.add_argument("kinds", nargs="+", choices=list(COSTS), metavar="KIND", help=", ".join(COSTS))
+        if run is not check:
+            command.add_argument("--samples", type=Path, default=SAMPLES, metavar="DIR", help="has a file a kind")
+        if run in (sample, check):
+            command.add_argument("--seed", type=int, default=1 if run is sample else 5)
+            command.add_argument("--shapes", type=int, default=None if run is sample else 200, help="for each kind")
+            command.add_argument("--seconds", type=float, default=600, help="stop after this long")
+            command.add_argument("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) - 1))
+    commands[sample].add_argument("--append", action="store_true", help="keep the stored samples; give a new seed")
+    commands[fit].add_argument("--rounds", type=int, default=6, help="each measures the model's slopes anew")
+    args = parser.parse_args()
+    if args.run in (sample, check) and not torch.cuda.is_available():
+        parser.error("timing needs a CUDA GPU, and PyTorch finds none")
+    args.run(args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""The shapes on which each kernel kind's candidates are timed. Sizes are uniform in their logarithm."""
+
+import random
+from collections.abc import Callable
+from functools import cache
+
+from benchmarks.cases import SUITE, Shape, read_cases
+from benchmarks.planner.samples import Sample
+
+DENSE = {"bf16": 9, "fp8_row": 2, "fp8_block": 2, "int8": 2, "fp8_tensor_fast": 1, "bias_gelu": 1, "swiglu": 1}
+DENSE |= {"tf32": 1}
+RAGGED_SHARE = 0.4
+MULTISTAGE = {("fp32", None): 3, ("fp64", None): 2, ("bf16", "sm80"): 3, ("int8", "sm80"): 1}
+MULTISTAGE |= {("int4_weight", "sm80"): 3}
+LOW_BIT = {"int4_weight": 12, "mxfp4_weight": 2, "int8_weight": 2, "fp8_weight": 1, "int4_fp8": 3}
+
+# The hidden size and the MLP's, of open models from 0.5 to 72 billion parameters
+MODELS = [(896, 4864), (1536, 8960), (2048, 8192), (2048, 5632), (2304, 9216), (2560, 9728), (3072, 8192)]
+MODELS += [(3584, 18944), (4096, 11008), (4096, 12288), (4096, 14336), (5120, 13824), (5120, 17408), (5120, 27648)]
+MODELS += [(5376, 21504), (6144, 16384), (7168, 18432), (7168, 2048), (8192, 28672), (8192, 29568)]
+
+
+class Draw(random.Random):
+    def size(self, lowest: int, highest: int, multiple: int = 1) -> int:
+        return round(lowest * float((highest / lowest) ** self.random()) / multiple) * multiple
+
+    def any_shape(self, multiple: int, largest: int = 32768) -> Shape:
+        return Shape(
+            1, self.size(1, largest // 2), self.size(256, largest, multiple), self.size(256, largest, multiple)
+        )
+
+    def layer_shape(self) -> Shape:
+        """One of a transformer's linear layers, or its share on one of several GPUs."""
+        hidden, inner = self.choice(MODELS)
+        gpus = self.choice([1, 1, 1, 2, 4])
+
+        def share(size: int) -> int:
+            return -(-size // (128 * gpus)) * 128
+
+        qkv = hidden + self.choice([1024, 2048, 2 * hidden])
+        widening = [(share(outputs), hidden) for outputs in (qkv, inner, 2 * inner)]
+        n, k = self.choice([*widening, (hidden, share(hidden)), (hidden, share(inner))])
+        return Shape(1, self.size(1, 64) if self.random() < 0.6 else self.size(48, 8192), n, k)
+
+    def dense(self) -> Sample:
+        (kind,) = self.choices(list(DENSE), list(DENSE.values()))
+        if self.random() < RAGGED_SHARE:
+            kind = self.choice([kind, "bf16"])
+            multiple = 128 if kind == "fp8_block" else 64
+            n, k = (self.size(768, 20000, multiple) for _ in "nk")
+            return Sample(kind, Shape(1, self.size(65, 8192), n, k))
+        return Sample(kind, self.any_shape(128 if kind == "fp8_block" else self.choice([16, 64, 128, 128])))
+
+    def low_bit(self) -> Sample:
+        (kind,) = self.choices(list(LOW_BIT), list(LOW_BIT.values()))
+        return Sample(kind, self.layer_shape())
+
+    def multistage(self) -> Sample:
+        ((kind, family),) = self.choices(list(MULTISTAGE), list(MULTISTAGE.values()))
+        shape = self.layer_shape() if kind in LOW_BIT else self.any_shape(self.choice([16, 64, 128]), 16384)
+        return Sample(kind, shape, family)
+
+
+# How each kernel kind draws a shape, and how many it takes
+DRAWS: dict[str, tuple[Callable[[Draw], Sample], int]] = {
+    "sm90": (Draw.dense, 750),
+    "sm90_swapped": (Draw.low_bit, 500),
+    "multistage": (Draw.multistage, 250),
+}
+
+
+def draw(kernel_kind: str, seed: int, count: int | None = None) -> list[Sample]:
+    generator = Draw(f"{kernel_kind} {seed}")
+    one, usual_count = DRAWS[kernel_kind]
+    return [one(generator) for _ in range(usual_count if count is None else count)]
+
+
+@cache
+def listed() -> list[tuple[str, Shape]]:
+    """The suite's cases, which are mostly layers of real models."""
+    return list(dict.fromkeys((case.kind, case.shape) for case in read_cases(SUITE)))

@@ -1,0 +1,85 @@
+"""The planner against the stored times of its candidates, and the tools that store them. No GPU is needed."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from support import each, tf32
+
+from benchmarks.cases import Shape
+from benchmarks.planner.draw import draw
+from benchmarks.planner.sampler import MOST_CANDIDATES, worth_timing
+from benchmarks.planner.samples import COSTS, Regret, Sample, SampleFile, choices
+from benchmarks.planner.stopwatch import Layout, Pool
+
+# How far the choice may be behind the best candidate, in the mean and at worst, and the share of shapes on which it
+# may be a plan that was never timed
+BOUNDS = {
+    "sm90": (0.03, 0.30, 0.15),
+    "sm90_swapped": (0.03, 0.30, 0.15),
+    "multistage": (0.03, 0.30, 0.15),
+}
+
+
+@pytest.fixture(autouse=True)
+def tf32_restored():
+    with tf32(False):
+        yield
+
+
+@each("kind", COSTS)
+def test_the_choice_is_near_the_best_of_the_stored_times(kind):
+    file = SampleFile(kind)
+    if not file.path.exists():
+        pytest.skip(f"needs samples: run `python -m benchmarks.planner sample {kind}` on an H100")
+    samples = file.read().samples
+    regret = Regret.of(choices(samples))
+    mean, worst, untimed = BOUNDS[kind]
+    assert regret.shapes >= 0.95 * len(samples), "the samples are of plans that no longer exist"
+    assert regret.mean <= mean, regret
+    assert regret.worst <= worst, regret
+    assert regret.untimed <= untimed, regret
+
+
+def test_regret_is_among_the_timed_plans_that_are_still_candidates():
+    sample = Sample("bf16", Shape(1, 300, 3000, 3000))
+    modelled = sample.modelled()
+    _, second, third, *_ = sorted(modelled, key=modelled.get)
+    sample.times = {second: 15.0, third: 12.0, "sm90:tile=1x1": 1.0}
+    gone = Sample("bf16", sample.shape, None, {"sm90:tile=1x1": 1.0})
+    assert [(choice.plan, choice.regret) for choice in choices([sample, gone])] == [(second, 0.25)]
+
+
+def test_samples_are_read_as_they_were_appended(tmp_path):
+    plans = [
+        "sm90:tile=128x256,cluster=2x1,split_k=1,tail_split=6",
+        "sm90:tile=128x256,cluster=2x1,split_k=1,tail_split=12",
+    ]
+    plans += ["sm80:tile=16x64,slices=2,split_k=24,split_k_mode=batched"]
+    first = Sample("bf16", Shape(1, 2, 3, 4), None, dict(zip(plans[:2], [12.5, 10.0], strict=True)))
+    second = Sample("int8", Shape(5, 6, 7, 8), "sm80", dict(zip(plans[1:], [4.0, 6.0], strict=True)))
+    SampleFile("sm90", tmp_path).append(second)  # which the next one replaces
+    SampleFile("sm90", tmp_path).append(first)
+    SampleFile("sm90", tmp_path).read().append(second)
+    file = SampleFile("sm90", tmp_path).read()
+    assert file.samples == [first, second]
+    assert len(file.patterns) == 2
+
+
+def test_the_timed_plans_are_few_and_begin_with_the_choice():
+    assert draw("sm90", 1, 10) == draw("sm90", 1, 10) != draw("sm90", 2, 10)
+    for sample in draw("sm90", 1, 10):
+        modelled = sample.modelled()
+        plans = worth_timing(sample, modelled)
+        assert plans[0] == min(modelled, key=modelled.get)
+        assert len(set(plans)) == len(plans) <= MOST_CANDIDATES
+
+
+@each("dtype", [torch.bfloat16, torch.float64, torch.float8_e8m0fnu])
+def test_operands_from_a_pool_keep_their_layout_and_do_not_meet_within_a_rotation(dtype):
+    pool, like = Pool(dtype, "cpu", 1 << 16), torch.empty(30, 50, dtype=dtype).t()
+    views = [pool.take(Layout.of(like)) for _ in range(100)]
+    assert {Layout.of(view) for view in views} == {Layout.of(like)}
+    starts = [view.storage_offset() * dtype.itemsize for view in views]
+    assert all((later - start) % (1 << 16) >= like.nbytes for start, later in pairwise(starts))
+    assert all(view.double().isfinite().all() for view in views)
