@@ -18,15 +18,17 @@ except ImportError as error:
 
 CSRC = Path("csrc")
 BUILT_FOR = "built_for.txt"
+OLDEST_TORCH = "2.11.0a0"  # as NVIDIA's containers report 2.11
 
 
 def find_cuda_file(name: str, *folders: str) -> Path:
-    """A file from the CUDA packages that pip installs with PyTorch, or else from a toolkit."""
+    """A file from the CUDA packages that pip or conda installs with PyTorch, or else from a toolkit."""
     packages = [root for entry in sys.path for root in sorted(Path(entry).glob("nvidia/*"), reverse=True)]
-    for root in [*packages, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]:
+    for root in [*packages, Path(sys.prefix), Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]:
         for folder in folders:
-            if (root / folder / name).exists():
-                return (root / folder / name).absolute()
+            for path in [root / folder / name, *root.glob(f"targets/*-linux/{folder}/{name}")]:
+                if path.exists():
+                    return path.absolute()
     raise SystemExit(f"torch_gemm needs {name}, from PyTorch's CUDA packages or from a toolkit at CUDA_HOME.")
 
 
@@ -50,6 +52,8 @@ def embedded_headers_source() -> str:
 
 class BuildLibrary(BuildExtension):
     def build_extensions(self) -> None:
+        if torch.__version__ < OLDEST_TORCH:
+            raise SystemExit(f"torch_gemm needs PyTorch 2.11 or later, and this is {torch.__version__}.")
         if torch.version.cuda is None:
             raise SystemExit(f"torch_gemm needs a CUDA build of PyTorch, and {torch.__version__} is not one.")
         nvrtc = find_cuda_file(f"libnvrtc.so.{torch.version.cuda.split('.')[0]}", "lib", "lib64")

@@ -3,6 +3,8 @@
 
 // NOLINTBEGIN(bugprone-reserved-identifier): these are CUDA's names
 #define __CUDA_ARCH__ 900
+#define __CUDACC_VER_MAJOR__ 13
+#define __CUDACC_VER_MINOR__ 0
 #define __device__
 #define __grid_constant__
 #define __forceinline__ inline
@@ -47,6 +49,7 @@ int64_t llrint(T x);
 void* memcpy(void* to, const void* from, uint64_t bytes);
 
 #include "kernels/multistage/kernel.cuh"
+#include "kernels/passes/cast.cuh"
 #include "kernels/passes/quantize.cuh"
 #include "kernels/passes/reduce.cuh"
 #include "kernels/passes/repack.cuh"
@@ -70,10 +73,11 @@ constexpr EpilogueSpec kQuantizing{
 constexpr EpilogueSpec kDouble{.accumulator = Type::f64, .out = Type::f64};
 
 constexpr GemmSpec spec_of(Family family, Type operand, EpilogueSpec epilogue, SplitMode split_mode = SplitMode::none) {
-  constexpr Tile kHopperTile{.m = 128, .n = 128, .warps_m = 8};
-  constexpr Tile kOtherTile{.m = 64, .n = 128, .warps_m = 2, .warps_n = 2};
+  const auto k = static_cast<int16_t>(k_tile_of(operand, operand));
+  const Tile hopper_tile{.m = 128, .n = 128, .k = k, .warps_m = 8};
+  const Tile other_tile{.m = 64, .n = 128, .k = k, .warps_m = 2, .warps_n = 2};
   const auto copy_bytes = static_cast<uint8_t>(is_scalar(family) ? word_bytes(operand) : kVectorBytes);
-  return {.tile = family == Family::sm90 ? kHopperTile : kOtherTile,
+  return {.tile = family == Family::sm90 ? hopper_tile : other_tile,
           .family = family,
           .stages = static_cast<uint8_t>(copies_asynchronously(family, kArchitecture) ? 3 : 2),
           .a = {.type = operand, .copy_bytes = copy_bytes},
@@ -98,6 +102,7 @@ void instantiate() {
   MultistageGemm<spec_of(Family::sm80, Type::e4m3, kQuantizing)>::run({});
   MultistageGemm<spec_of(Family::sm80, Type::f64, kDouble)>::run({});
   reduce<ReduceSpec{kEveryBroadcast}>({});
+  cast<CastSpec{Type::bf16}>({});
   repack<RepackSpec{2, true}>({});
   quantize<QuantizeSpec{Type::bf16, Type::i8, QuantizePass::row, true}>({});
   quantize<QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::tensor_apply, false}>({});

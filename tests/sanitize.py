@@ -33,20 +33,21 @@ def calls(tool):
     for plan in ("sm80:tile=16x32", "sm90:tile=64x64"):
         for mode in ("serial", "batched", "cluster"):
             if not tma_stores and plan.startswith("sm90") and mode == "batched":
-                continue  # TMA always stores these parts
+                continue  # TMA always stores these splits
             yield gemm, layer(F16) | terms | {"plan": plan, "split_k": 3, "split_k_mode": mode}
-    # Enough tiles that a block takes several, and enough steps to go round the ring.
-    for plan in ("sm90:tile=128x128,teams=2", "sm90:tile=128x64,patch=2x2"):
+    # Enough tiles that a CTA takes several, and enough k-tiles to go round the pipeline.
+    for plan in ("sm90:tile=128x128,schedule=pingpong", "sm90:tile=128x64,cluster=2x2"):
+        yield gemm, layer(F16, 1500, 1537, 200) | {"plan": f"{plan},tail_split=3"}
         yield gemm, layer(F16, 2200, wide, 128) | {"bias": whole(wide), "plan": plan, "split_k": 1}
     yield gemm, layer(I8, 70, 131, 1301) | {"zero_a": whole(1, dtype=torch.int32), "split_k": 1}
     yield gemm, layer(torch.uint8) | {"a_format": "int4", "b_format": "int4", "out_format": "int4", "split_k": 1}
     yield gemm, {"a": whole(4, 70, 32, dtype=I8), "b": whole(4, 96, 32, dtype=I8), "interleave": 32, "split_k": 1}
     hopper = [("64x128", 3), ("64x128", 11), ("128x256", 3), ("128x128", 11)]
-    for plan, steps in [("sm80", 11), *((f"sm90:tile={tile}", steps) for tile, steps in hopper)]:
-        if tool == "racecheck" and plan.startswith("sm90") and steps > 3:
+    for plan, k_tiles in [("sm80", 11), *((f"sm90:tile={tile}", k_tiles) for tile, k_tiles in hopper)]:
+        if tool == "racecheck" and plan.startswith("sm90") and k_tiles > 3:
             continue  # it does not follow one lane that arrives at a barrier for its whole warp
-        blocks = {"scale_a": whole(70, steps), "scale_b": whole(steps, 2), "scale_block": 128, "split_k": 1}
-        yield torch_gemm.gemm_quant, layer(I8, k=128 * steps - 112) | blocks | {"plan": plan}
+        blocks = {"scale_a": whole(70, k_tiles), "scale_b": whole(k_tiles, 2), "scale_block": 128, "split_k": 1}
+        yield torch_gemm.gemm_quant, layer(I8, k=128 * k_tiles - 112) | blocks | {"plan": plan}
     for granularity in ("tensor", "row", "block", "tile"):
         yield torch_gemm.quantize, {"x": whole(130, 1100), "dtype": FP8, "granularity": granularity}
 

@@ -23,16 +23,21 @@ OPERAND_PAIRS += [(I8, I8), (I8, U8), (U8, I8), (U8, U8)]
 DTYPES = [F64, F32, F16, BF16, E4M3, E5M2, I32, I8, U8]
 OUTPUTS = [*DTYPES, "int4", "uint4"]
 LAYOUTS = ["nt", "nn", "tn", "tt"]
-PATCHES = ["1x1", "2x1", "1x2", "2x2", "3x1", "1x4"]
+CLUSTERS = ["1x1", "2x1", "1x2", "2x2", "3x1", "1x4"]
 SPLIT_MODES = ["serial", "batched", "cluster"]
 
-# The planner's menu: (M, N, teams).
-TILES = [(64, n, 1) for n in (32, 48, 64, 96, 128)] + [(128, n, 1) for n in (64, 96, 128, 192, 224, 256)]
-TILES += [(192, 128, 1), (192, 192, 1), (256, 128, 1), (128, 128, 2), (128, 160, 2), (128, 192, 2)]
+
+def hints_of(text):
+    return dict(hint.split("=") for hint in text.split(":")[-1].split(","))
 
 
-# The other families' menu, as plan text.
-MULTISTAGE_TILES = ["128x256", "128x128", "64x128", "64x64", "32x256", "16x64", "32x64", "16x32"]
+def menu(kind):
+    return [hints_of(text) for text in torch.ops.tgemm._menu(kind)]
+
+
+# (M, N, schedule)
+TILES = [(*map(int, hints["tile"].split("x")), hints["schedule"]) for hints in menu("sm90")]
+MULTISTAGE_TILES = [hints["tile"] for hints in menu("multistage")]
 
 # Each family with each kind of operand that it takes.
 BYTES = [(I8, I8), (I8, U8), (U8, I8), (U8, U8)]
@@ -76,8 +81,27 @@ def as_output(out):
     return {"out_format": out} if isinstance(out, str) else {"out_dtype": out}
 
 
-def tile_hint(tile, patch=None):
-    return "sm90:tile={}x{},teams={}".format(*tile) + (f",patch={patch}" if patch else "")
+def tile_hint(tile, cluster=None):
+    return "sm90:tile={}x{},schedule={}".format(*tile) + (f",cluster={cluster}" if cluster else "")
+
+
+def has_tile(plan, hint):
+    """A hint for a tile that cannot run the call quietly gets another."""
+    asked, given = hints_of(hint), hints_of(str(plan))
+    return all(given[key] == asked[key] for key in ("tile", "schedule", "slices") if key in asked)
+
+
+def fits(hint, **arguments):
+    """Whether the tile can run such a call at all. Tests leave out the others, and assert the tile of these."""
+    with tf32():
+        return has_tile(explain(4096, 4096, 4096, plan=hint, split_k=1, **arguments), hint)
+
+
+def check_tile(a, b, hint, **arguments):
+    """`check_out` on the very tile that the hint names."""
+    arguments = {"plan": hint, "split_k": 1} | arguments
+    assert has_tile(torch_gemm.explain(a, b, **arguments), hint)
+    check_out(a, b, **arguments)
 
 
 def whole(*shape, dtype=BF16, limit=2):

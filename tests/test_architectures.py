@@ -18,14 +18,17 @@ from support import (
     cuda_tool,
     each,
     explain,
+    finish,
+    fits,
     meta,
+    start_python,
     tf32,
 )
 
 import torch_gemm
 
 SIZE = 4096
-SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 OPERANDS = {"f64": F64, "f32": F32, "f16": F16, "bf16": BF16, "fp8": E4M3, "int8": I8, "int4": U8}
 
 # (family, operands): the oldest architecture above that it serves, and an instruction in its code for that one.
@@ -75,6 +78,7 @@ def compiled(family, operands, architecture, tile="128x256", split_k=1, **argume
     return kernel
 
 
+@pytest.mark.exhaustive
 @each("case", SERVED)
 def test_the_largest_tile_on_every_architecture(case):
     compiled(*case, bias=meta(SIZE), activation="gelu", out_dtype=BF16)
@@ -91,12 +95,19 @@ def test_a_family_holds_the_instructions_that_it_is_named_for(kind, tmp_path):
     assert bool(re.search(r"[HIDQ]G?MMA", code)) == (kind[0] not in ("simt", "dp4a"))
 
 
+@pytest.mark.exhaustive
 @each("case", [("simt", "f32", 86), ("sm75", "f16", 75), ("sm80", "int8", 80), ("sm80", "f64", 80)])
-@each("tile", MULTISTAGE_TILES)
-def test_every_tile(case, tile):
-    compiled(*case, tile, c=meta(SIZE, SIZE), activation="swiglu", out_dtype=E4M3)
+def test_every_tile(case):
+    family, operands, architecture = case
+    gated = {"c": meta(SIZE, SIZE), "activation": "swiglu", "out_dtype": E4M3}
+    call = {"dtype": OPERANDS[operands], "arch": f"sm_{architecture}", **gated}
+    tiles = [tile for tile in MULTISTAGE_TILES if fits(f"{family}:tile={tile}", **call)]
+    assert set(MULTISTAGE_TILES) - set(tiles) <= {"128x256"}
+    for tile in tiles:
+        compiled(*case, tile, **gated)
 
 
+@pytest.mark.exhaustive
 @each("case", [("simt", "f32", 75), ("sm75", "f16", 75), ("sm80", "bf16", 89)])
 @each("layout", ["tn", "nt"])
 @each("size", [SIZE, SIZE + 2])
@@ -104,6 +115,7 @@ def test_every_layout_and_alignment(case, layout, size):
     compiled(*case, "128x128", layout=layout, m=size, n=size, k=size)
 
 
+@pytest.mark.exhaustive
 @each("case", [("dp4a", "int8", 75), ("sm75", "int8", 75), ("sm80", "int8", 86)])
 @each("split", [{}, {"split_k": 4, "split_k_mode": "serial"}, {"split_k": 4, "split_k_mode": "batched"}])
 def test_every_term_and_split_mode(case, split):
@@ -112,10 +124,45 @@ def test_every_term_and_split_mode(case, split):
     compiled(*case, **terms, zero_a=zero, out_zero=zero, activation="gelu", out_dtype=I8, **split)
 
 
+@pytest.mark.exhaustive
 @each("case", [("simt", "fp8", 80), ("sm75", "int8", 75), ("sm80", "int8", 80), ("sm80", "fp8", 89)])
 @each("quantized", [{}, {"block_quantized": True, "activation": "swiglu"}])
 def test_block_scales(case, quantized):
     compiled(*case, scale_a=meta(SIZE, 32), scale_b=meta(32, 32), scale_block=128, **quantized)
+
+
+@pytest.mark.exhaustive
+@each("architecture", [90, 100, 110])
+@each("tile", MULTISTAGE_TILES[:3])
+def test_emulated_fp8_does_not_spill(architecture, tile):
+    compiled("sm80", "fp8", architecture, tile, fast_accum=True)
+
+
+@each("architecture", [75, 86, 89, 120])
+def test_two_ctas_that_are_planned_for_one_sm_fit_beside_the_driver_s_share(architecture):
+    """Such a kernel gives up stages or depth for the second CTA, which would be for nothing."""
+    reserved = 1024 if architecture >= 80 else 0
+    whole_sm = SHARED_KIB[architecture] * 1024 + reserved
+    family = "sm80" if architecture >= 80 else "sm75"
+    kernel = compiled(family, "int8", architecture, "64x128", bias=meta(SIZE), scale_b=meta(SIZE), scale_a=meta(SIZE))
+    assert 2 * (kernel.shared_bytes + reserved) <= whole_sm
+
+
+FALLS = """
+import torch, warnings, support
+warnings.simplefilter("always")
+support.explain(8, 8, 8, torch.bfloat16, arch="sm_75", plan="simt")
+support.explain(8, 8, 8, torch.float32, arch="sm_75")
+print("asked for", flush=True, file=__import__("sys").stderr)
+for m in (8, 800):
+    support.explain(m, 8, 8, torch.bfloat16, arch="sm_75")
+"""
+
+
+def test_a_fall_to_simt_that_nobody_asked_for_warns_once_with_the_remedy():
+    before, after = finish(start_python(FALLS))[1].split("asked for")
+    assert "tgemm" not in before
+    assert after.count("no tensor cores for bfloat16") == after.count("Use float16") == 1
 
 
 # For f64, f32, f16, bf16, fp8, int8 and int4.

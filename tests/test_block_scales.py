@@ -18,6 +18,7 @@ from support import (
     assert_same,
     check,
     check_out,
+    check_tile,
     each,
     gemm,
     linear_gates,
@@ -67,8 +68,8 @@ def test_split_k_and_batches(device, family, mode):
 def test_every_hopper_tile_in_any_order(tile, by_column):
     m, n, k = 2500, 2368, 400
     a, b = operands(m, n, k, E4M3)
-    for patch in ("1x1", "2x1", "1x2"):
-        check(a, b, **block_scales(m, n, k, by_column=by_column), plan=f"sm90:tile={tile},patch={patch}", split_k=1)
+    for cluster in ("1x1", "2x1", "1x2"):
+        check_tile(a, b, f"sm90:tile={tile},cluster={cluster}", **block_scales(m, n, k, by_column=by_column))
 
 
 @each("family", FAMILIES)

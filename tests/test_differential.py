@@ -7,6 +7,7 @@ import reference
 import torch
 from support import (
     BF16,
+    CLUSTERS,
     DTYPES,
     E4M3,
     E5M2,
@@ -18,7 +19,6 @@ from support import (
     I32,
     MULTISTAGE_TILES,
     OUTPUTS,
-    PATCHES,
     SPLIT_MODES,
     TILES,
     U8,
@@ -149,7 +149,7 @@ class Configuration:
 
     def draw_plan(self):
         if self.family == "sm90":
-            plan = tile_hint(self.one_of(*TILES), self.one_of(*PATCHES))
+            plan = tile_hint(self.one_of(*TILES), self.one_of(*CLUSTERS))
         else:
             plan = f"{self.family}:tile={self.one_of(*MULTISTAGE_TILES)}"
         self.options |= {"plan": plan, "fast_accum": self.chance(0.3), "batch_invariant": self.chance(0.1)}

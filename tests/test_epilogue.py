@@ -33,7 +33,7 @@ from support import (
 )
 
 NAN, INF = torch.nan, torch.inf
-ONE_KERNEL = {"plan": "sm90:tile=128x128,teams=1", "split_k": 1}
+ONE_KERNEL = {"plan": "sm90:tile=128x128,schedule=cooperative", "split_k": 1}
 
 
 @each("dtypes", OPERAND_PAIRS)

@@ -21,8 +21,10 @@ from support import (
     assert_same,
     check,
     check_out,
+    check_tile,
     each,
     finish,
+    fits,
     gemm,
     linear_gates,
     needs_gpu,
@@ -39,7 +41,13 @@ import torch_gemm
 KINDS = [(family, dtypes) for family, taken in FAMILY_OPERANDS.items() for dtypes in taken]
 ATOMS = [("simt", F32), ("simt", F64), ("simt", BF16), ("dp4a", I8), ("wmma", F16), ("wmma", I8), ("sm70", F16)]
 ATOMS += [("sm75", F16), ("sm75", I8), ("sm80", BF16), ("sm80", F32), ("sm80", F64), ("sm80", E4M3), ("sm80", I8)]
+TRANSPOSING = [("simt", F32), ("sm75", F16), ("sm80", BF16), ("sm80", F64)]
 ONE_EACH = [("simt", F32), ("dp4a", I8), ("wmma", F16), ("sm70", F16), ("sm75", I8), ("sm80", BF16), ("sm80", F64)]
+
+
+def on_every_tile(kinds, **arguments):
+    cases = [(*kind, tile) for kind in kinds for tile in MULTISTAGE_TILES]
+    return [case for case in cases if fits(f"{case[0]}:tile={case[2]}", dtype=case[1], **arguments)]
 
 
 @pytest.fixture(autouse=True)
@@ -59,24 +67,25 @@ def test_every_type_and_layout(kind, layout):
 
 
 @needs_gpu
-@each("kind", ATOMS)
-@each("tile", MULTISTAGE_TILES)
-def test_edges(kind, tile):
-    family, dtype = kind
+@each("case", on_every_tile(ATOMS))
+def test_edges(case):
+    family, dtype, tile = case
     rows, columns = map(int, tile.split("x"))
     vector = 16 // dtype.itemsize
     sizes = [(1, 1, 1), (2, columns, 4), (rows - 1, columns + 1, 8), (rows + 1, 3 * columns - 1, 33), (3 * rows, 9, 81)]
     for m, n, vectors in sizes:
-        check_out(*operands(m, n, vectors * vector, dtype), plan=f"{family}:tile={tile}", split_k=1)
+        check_tile(*operands(m, n, vectors * vector, dtype), f"{family}:tile={tile}")
 
 
 @needs_gpu
-@each("kind", [("simt", F32), ("sm75", F16), ("sm80", BF16), ("sm80", F64)])
-@each("tile", MULTISTAGE_TILES)
-def test_transposed_and_gated_in_every_tile(kind, tile):
-    family, dtype = kind
+@each(
+    "case",
+    on_every_tile([("simt", F32), ("sm75", F16), ("sm80", BF16), ("sm80", F64)], layout="tn", activation="swiglu"),
+)
+def test_transposed_and_gated_in_every_tile(case):
+    family, dtype, tile = case
     a, b = operands(264, 592, 75, dtype, "tn")
-    check_out(a, b, **linear_gates(592), out_dtype=F32, plan=f"{family}:tile={tile}", split_k=1)
+    check_tile(a, b, f"{family}:tile={tile}", **linear_gates(592), out_dtype=F32)
 
 
 @needs_gpu

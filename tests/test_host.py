@@ -1,53 +1,68 @@
-"""Builds and runs the C++ programs in host/."""
+"""Builds and runs the C++ programs in host/. They use no PyTorch, as nothing below csrc/torch does."""
 
 import os
 import subprocess
 from pathlib import Path
 
-import torch
+import pytest
 from support import cuda_tool, each
 
 HOST = Path(__file__).parent / "host"
 CSRC = Path(__file__).parents[1] / "csrc"
+COMPILER = [os.environ.get("CXX", "c++"), "-std=c++20", f"-I{CSRC}"]
 
 
-def build_and_run(name, folder, *flags):
-    compiler = os.environ.get("CXX", "c++")
-    subprocess.run([compiler, "-std=c++20", f"-I{CSRC}", HOST / f"{name}.cpp", *flags, "-o", folder / name], check=True)
-    run = subprocess.run(folder / name, cwd=CSRC, capture_output=True, text=True)
+def build_and_run(name, folder, *flags, **environment):
+    subprocess.run([*COMPILER, HOST / f"{name}.cpp", *flags, "-o", folder / name], check=True)
+    run = subprocess.run(folder / name, cwd=CSRC, env=os.environ | environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 
 
-def loaded(library):
+def own_nvrtc():
     paths = map(Path, Path("/proc/self/maps").read_text().split())
-    return next(path for path in paths if path.name.startswith(library))
+    return next(path for path in paths if path.name.startswith("libnvrtc.so"))
 
 
-def with_compiler(nvrtc):
-    c10 = loaded("libc10.so")
-    includes = [f"-I{Path(torch.__file__).parent / 'include'}", f"-I{nvrtc.parents[1] / 'include'}"]
-    libraries = [c10, nvrtc, f"-Wl,-rpath,{c10.parent}:{nvrtc.parent}", "-Wl,--disable-new-dtags"]
-    return *CSRC.glob("jit/*.cpp"), *includes, *libraries
+def cuda_headers():
+    return [f"-I{folder}" for folder in own_nvrtc().parents[2].glob("*/include")]
 
 
-@each("name", ["panel_banks", "schedule"])
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    """The flags that link the library, less csrc/torch, against one NVRTC."""
+    folder = tmp_path_factory.mktemp("library")
+    sources = [path for path in CSRC.rglob("*.cpp") if path.parent.name != "torch"]
+    objects = [folder / f"{i}.o" for i in range(len(sources))]
+    for source, target in zip(sources, objects, strict=True):
+        subprocess.run([*COMPILER, *cuda_headers(), "-c", source, "-o", target], check=True)
+    # A RUNPATH, as CMake gives a program, does not serve the libraries that NVRTC itself opens.
+    return lambda nvrtc: [*objects, *cuda_headers(), nvrtc, f"-Wl,--enable-new-dtags,-rpath,{nvrtc.parent}"]
+
+
+@each("name", ["staging_banks", "schedule"])
 def test_index_arithmetic(name, tmp_path):
     build_and_run(name, tmp_path, "-O1")
 
 
-def test_the_stages_of_every_multistage_kernel(tmp_path):
-    build_and_run("stages", tmp_path, "-O1", *CSRC.glob("core/*.cpp"), *CSRC.glob("kernels/*/menu.cpp"))
+def test_only_csrc_torch_has_pytorch_s_headers():
+    below = [path for path in CSRC.rglob("*.*") if path.parent.name != "torch"]
+    assert len(below) > 50
+    assert not [path for path in below if any(word in path.read_text() for word in ("<ATen", "<c10", "torch/csrc"))]
 
 
-def test_the_memory_bound_kernels_compile_cleanly(tmp_path):
-    build_and_run("passes", tmp_path, *with_compiler(loaded("libnvrtc.so")))
+@pytest.mark.exhaustive
+@each("name", ["stages", "passes"])
+def test_every_multistage_kernel_s_stages_and_every_pass(name, library, tmp_path):
+    build_and_run(name, tmp_path, "-O1", *library(own_nvrtc()))
 
 
-def test_gpus_before_turing_compile_with_cuda_12(tmp_path):
-    build_and_run(
-        "before_turing",
-        tmp_path,
-        *CSRC.glob("core/*.cpp"),
-        *CSRC.glob("kernels/*/menu.cpp"),
-        *with_compiler(cuda_tool("libnvrtc.so.12")),
-    )
+@pytest.mark.exhaustive
+def test_cuda_12_compiles_cleanly_without_a_toolkit(library, tmp_path):
+    build_and_run("cuda_12", tmp_path, *library(cuda_tool("libnvrtc.so.12")), LD_LIBRARY_PATH="")
+
+
+@pytest.mark.exhaustive
+def test_the_runtime_on_an_old_driver_and_in_a_small_context(library, tmp_path):
+    driver = [HOST / "mock_driver.cpp", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run([*COMPILER, *cuda_headers(), *driver], check=True)
+    build_and_run("runtime", tmp_path, *library(own_nvrtc()), LD_LIBRARY_PATH=str(tmp_path))

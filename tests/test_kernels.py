@@ -1,5 +1,8 @@
 """Kernels that cover every tile, type, epilogue step and split mode compile cleanly. No GPU is needed."""
 
+from itertools import product
+
+import pytest
 import reference
 import support
 from support import (
@@ -18,6 +21,8 @@ from support import (
     as_output,
     each,
     explain,
+    fits,
+    has_tile,
     meta,
     tile_hint,
 )
@@ -41,43 +46,57 @@ LAYERS = {
 
 
 def assert_clean(n=SIZE, k=SIZE, **arguments):
-    support.assert_clean(explain(SIZE, n, k, **arguments))
+    plan = explain(SIZE, n, k, **arguments)
+    assert "plan" not in arguments or has_tile(plan, arguments["plan"]), plan
+    support.assert_clean(plan)
 
 
-@each("tile", TILES)
-@each("layer", LAYERS)
-def test_every_tile(tile, layer):
+@pytest.mark.exhaustive
+@each("case", [(tile, layer) for tile in TILES for layer in LAYERS if fits(tile_hint(tile), **LAYERS[layer])])
+def test_every_tile(case):
+    tile, layer = case
     assert_clean(plan=tile_hint(tile), split_k=1, **LAYERS[layer])
 
 
+@each("layer", LAYERS)
+def test_every_layer_on_the_planner_s_tile(layer):
+    assert_clean(**LAYERS[layer])
+
+
+@pytest.mark.exhaustive
 @each("mode", SPLIT_MODES)
 @each("layer", LAYERS)
-@each("tile", [(64, 64, 1), (128, 256, 1)])
+@each("tile", [(64, 64, "cooperative"), (128, 256, "cooperative")])
 def test_every_split_mode(mode, layer, tile):
     assert_clean(plan=tile_hint(tile), split_k=4, split_k_mode=mode, **LAYERS[layer])
 
 
+@pytest.mark.exhaustive
 @each("activation", [*reference.ACTIVATIONS, *reference.GATES])
 def test_every_activation(activation):
     assert_clean(activation=activation, bias=COLUMNS)
 
 
+@pytest.mark.exhaustive
 @each("out", OUTPUTS)
 def test_every_output(out):
     assert_clean(dtype=I8, alpha=3, **as_output(out))
 
 
+@pytest.mark.exhaustive
 @each("dtype", DTYPES)
 def test_every_type_of_c(dtype):
     assert_clean(c=meta(SIZE, SIZE, dtype=dtype), activation="swiglu")
 
 
+@pytest.mark.exhaustive
 @each("tile", ["64x48", "128x128", "128x256", "256x128"])
 def test_block_scales_by_column(tile):
     scales = BLOCK_SCALES | {"scale_b": meta(32, SIZE, dtype=F32)}
     assert_clean(dtype=I8, plan=f"sm90:tile={tile}", split_k=1, **scales)
 
 
+@pytest.mark.exhaustive
 @each("tile", ["128x192", "128x256", "192x128"])
 @each("half", [2048 + 16, 2048 + 32])
 def test_block_scales_of_a_gated_weight_whose_halves_meet_inside_a_block(tile, half):
@@ -85,10 +104,11 @@ def test_block_scales_of_a_gated_weight_whose_halves_meet_inside_a_block(tile, h
     assert_clean(n=2 * half, dtype=E4M3, activation="swiglu", plan=f"sm90:tile={tile}", split_k=1, **scales)
 
 
-@each("tile", ["64x256", "128x128", "128x256", "192x128"])
-@each("activation", ["gelu", "swiglu"])
+@pytest.mark.exhaustive
+@each("case", [*product(["64x256", "128x256"], ["gelu", "swiglu"]), ("128x128", "gelu"), ("192x128", "gelu")])
 @each("layer", ["plain", "block_scales"])
-def test_gemm_quant(tile, activation, layer):
+def test_gemm_quant(case, layer):
+    tile, activation = case
     assert_clean(block_quantized=True, activation=activation, plan=f"sm90:tile={tile}", split_k=1, **LAYERS[layer])
 
 

@@ -11,6 +11,9 @@ import torch_gemm
 HINTS = {
     "tile": ["1x1", "64x48", "128x256", "1024x1024", "7x999"],
     "teams": ["1", "2"],
+    "schedule": ["cooperative", "pingpong"],
+    "cluster": ["1x2", "4x2"],
+    "tail_split": ["1", "3", "256"],
     "slices": ["1", "3", "8"],
     "patch": ["1x1", "2x4", "8x1", "1x7"],
     "split_k": ["1", "2", "8", "256"],
@@ -20,7 +23,8 @@ JUNK = ["", ",", ":", "=", "x", "0", "-1", "9" * 30, " ", "\0", "\n", "é", '"',
 
 
 def plan_text(generator):
-    keys = generator.sample(list(HINTS), generator.randint(1, len(HINTS)))
+    left_out = generator.choice(["teams", "schedule"]), generator.choice(["patch", "cluster"])
+    keys = generator.sample([key for key in HINTS if key not in left_out], generator.randint(1, len(HINTS) - 2))
     hints = ",".join(f"{key}={generator.choice(HINTS[key])}" for key in keys)
     return f"{generator.choice(list(FAMILY_OPERANDS))}:{hints}"
 

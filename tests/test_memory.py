@@ -11,7 +11,7 @@ from support import BF16, finish, gemm, needs_gpu, start_python
 import torch_gemm
 
 ROUNDS, THREADS, CALLS = 10, 4, 2500
-PLANS = ["sm90:tile=128x128,teams=1,split_k=1", "sm90:tile=64x32,split_k=2,split_k_mode=cluster"]
+PLANS = ["sm90:tile=128x128,schedule=cooperative,split_k=1", "sm90:tile=64x32,split_k=2,split_k_mode=cluster"]
 PLANS += ["sm90:tile=64x128,split_k=3,split_k_mode=batched", "sm80:tile=64x64,split_k=2,split_k_mode=serial"]
 
 

@@ -1,6 +1,9 @@
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
+import pytest
 import torch
 from support import finish, start_python
 
@@ -29,3 +32,26 @@ def test_the_schemas_are_the_published_ones():
     options = options.replace("ScalarType? out_dtype=None, ", "")
     expected = f"tgemm::gemm_out(Tensor(a!) out, {tensors}, *, {options}) -> ()"
     assert str(torch.ops.tgemm.gemm_out.default._schema) == expected
+
+
+@pytest.fixture
+def setup_script(monkeypatch):
+    monkeypatch.setattr("setuptools.setup", lambda **_: None)
+    return runpy.run_path(str(Path(__file__).parents[1] / "setup.py"))
+
+
+@pytest.mark.parametrize(("version", "words"), [("2.10.0", "2.11 or later"), ("2.11.0a0+nv26", "a CUDA build")])
+def test_the_build_refuses_an_older_pytorch_but_not_a_container_s(setup_script, monkeypatch, version, words):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with pytest.raises(SystemExit, match=words):
+        setup_script["BuildLibrary"].build_extensions(None)
+
+
+def test_the_build_finds_conda_s_cuda(setup_script, monkeypatch, tmp_path):
+    header = tmp_path / "targets" / "x86_64-linux" / "include" / "nvrtc.h"
+    header.parent.mkdir(parents=True)
+    header.touch()
+    monkeypatch.setattr(sys, "path", [])
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    assert setup_script["find_cuda_file"]("nvrtc.h", "include") == header

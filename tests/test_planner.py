@@ -18,7 +18,7 @@ WEIGHTS = [
 ]
 
 
-def blocks_of(plan, m, n):
+def ctas_of(plan, m, n):
     return -(-m // plan.tile[0]) * -(-n // plan.tile[1]) * plan.split_k
 
 
@@ -26,7 +26,7 @@ def blocks_of(plan, m, n):
 @each("dtype", [BF16, E4M3, I8])
 def test_one_weight_takes_at_most_20_kernels(weight, dtype):
     plans = [explain(m, *weight, dtype) for m in ROW_COUNTS]
-    kernels = {(plan.tile, "teams=2" in str(plan), plan.split_k_mode) for plan in plans}
+    kernels = {(plan.tile, "schedule=pingpong" in str(plan), plan.split_k_mode) for plan in plans}
     reduce_kernel = any(plan.split_k_mode == "batched" for plan in plans)
     assert len(kernels) + reduce_kernel <= 20
 
@@ -46,9 +46,13 @@ def test_a_plan_s_text_gives_the_plan_and_holds_at_any_size(shape):
     assert explain(9000, 9000, 90000, plan=str(plan)).tile == plan.tile
 
 
-def test_stored_plan_text_stays_readable():
-    plan = explain(512, 512, 8192, plan="sm90:tile=128x128,teams=1,patch=2x1,split_k=4,split_k_mode=batched")
-    assert (plan.family, plan.split_k, plan.split_k_mode) == ("sm90", 4, "batched")
+@each(
+    "case",
+    [("teams=1,patch=2x1", "schedule=cooperative,cluster=2x1"), ("teams=2,patch=1x2", "schedule=pingpong,cluster=1x2")],
+)
+def test_the_older_keys_of_plan_text_keep_their_meaning(case):
+    plan = explain(4344, 1152, 16960, plan=f"sm90:tile=128x128,{case[0]},patch=1x2,split_k=1")
+    assert str(plan) == f"sm90:tile=128x128,{case[1]},cluster=1x2,split_k=1"
 
 
 def test_a_tile_that_does_not_exist_maps_to_the_nearest():
@@ -62,11 +66,11 @@ def test_arguments_overrule_the_text():
 
 def test_a_split_without_a_mode_finds_a_kernel_for_any_call():
     options = {"layout": "nn", "activation": "swiglu", "out_format": "int4"}
-    assert [explain(9, 256, 65536, split_k=parts, **options).split_k for parts in (2, 200)] == [2, 200]
+    assert [explain(9, 256, 65536, split_k=splits, **options).split_k for splits in (2, 200)] == [2, 200]
 
 
 @each("mode", SPLIT_MODES)
-def test_a_split_has_the_parts_asked_for_or_as_many_as_k_has(mode):
+def test_a_split_has_the_splits_asked_for_or_as_many_as_k_has(mode):
     # Gated, N-major and 4 bits wide: the call that the fewest tiles can take.
     options = {"layout": "nn", "activation": "swiglu", "out_format": "int4", "split_k": 5, "split_k_mode": mode}
     assert [explain(9, 256, k, **options).split_k for k in (64, 130, 9999 * 8)] == [1, 3, 5]
@@ -82,7 +86,7 @@ def test_a_deep_k_is_split_unless_bits_must_not_depend_on_m(shape):
 @each("shape", [(768, 6144, 4096), (2304, 2048, 8192), (1152, 4096, 8192), (4096, 4096, 4096)])
 def test_the_last_wave_is_not_mostly_empty(shape):
     plan = explain(*shape)
-    assert (blocks_of(plan, *shape[:2]) - 1) % 132 >= 66
+    assert "tail_split" in str(plan) or (ctas_of(plan, *shape[:2]) - 1) % 132 >= 66
 
 
 def test_block_scales_of_a_large_product_take_a_tile_with_few_rows_to_scale():
@@ -91,7 +95,7 @@ def test_block_scales_of_a_large_product_take_a_tile_with_few_rows_to_scale():
 
 
 def test_a_heavy_epilogue_on_a_short_k_hides_behind_the_next_tile():
-    assert "teams=2" in str(explain(16384, 3072, 768, bias=meta(3072), activation="gelu"))
+    assert "schedule=pingpong" in str(explain(16384, 3072, 768, bias=meta(3072), activation="gelu"))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import BF16, E4M3, F16, F32, I8, I32, assert_same, check, each, gemm, powers_of_two, whole
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 import torch_gemm
 
@@ -86,6 +87,7 @@ def test_export_with_a_dynamic_batch(device):
 TRAINABLE = {
     "gemm": lambda weight: gemm(weight.new_ones(8, 16), weight),
     "gemm_out": lambda weight: torch_gemm.gemm(weight.new_ones(8, 16), weight, out=weight.new_ones(8, 24)),
+    "gemm_quant": lambda weight: torch_gemm.gemm_quant(weight.new_ones(8, 16), weight)[1],
     "reduce": lambda weight: torch_gemm.reduce(weight.new_ones(2, 16, 24, dtype=F32), weight),
     "quantize": lambda weight: torch_gemm.quantize(weight, I8)[1],
 }
@@ -100,6 +102,29 @@ def test_a_trainable_weight_runs_forward_and_raises_backward(device, op, compile
     assert_same(result.detach(), TRAINABLE[op](weight.detach()))
     with pytest.raises(RuntimeError, match=f"tgemm::{op} is for inference"):
         result.sum().backward()
+
+
+def by_dual_tensors(function, weight):
+    with torch.no_grad(), forward_ad.dual_level():
+        return function(forward_ad.make_dual(weight, weight))
+
+
+DERIVATIVES = {
+    "jvp": lambda function, weight: torch.func.jvp(function, (weight,), (weight,)),
+    "jacfwd": lambda function, weight: torch.func.jacfwd(function)(weight),
+    "linearize": lambda function, weight: torch.func.linearize(function, weight),
+    "dual": by_dual_tensors,
+    "grad": lambda function, weight: torch.func.grad(lambda x: function(x).sum())(weight),
+    "jacrev": lambda function, weight: torch.func.jacrev(function)(weight),
+    "double_backward": lambda function, weight: torch.autograd.functional.jvp(function, weight, weight),
+}
+
+
+@each("op", TRAINABLE)
+@each("way", DERIVATIVES)
+def test_every_way_to_differentiate_raises(op, way):
+    with pytest.raises(RuntimeError, match=f"tgemm::{op} is for inference"):
+        DERIVATIVES[way](TRAINABLE[op], whole(16, 24))
 
 
 def test_inference_mode(device):

@@ -4,13 +4,13 @@ import hypothesis
 import hypothesis.strategies as st
 import torch
 from support import (
+    CLUSTERS,
     DTYPES,
     F32,
     I32,
     LAYOUTS,
     OPERAND_PAIRS,
     OUTPUTS,
-    PATCHES,
     SPLIT_MODES,
     TILES,
     as_output,
@@ -63,7 +63,7 @@ def calls(draw):
         "split_k_mode": lambda: one_of(*SPLIT_MODES),
         "fast_accum": lambda: True,
         "batch_invariant": lambda: True,
-        "plan": lambda: tile_hint(one_of(*TILES), one_of(*PATCHES)),
+        "plan": lambda: tile_hint(one_of(*TILES), one_of(*CLUSTERS)),
     }
     if not a.dtype.is_floating_point:
         optional["zero_a"] = lambda: whole(*one_of(*rows), dtype=I32)

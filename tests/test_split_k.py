@@ -4,6 +4,7 @@ import reference
 import torch
 from support import (
     BF16,
+    CLUSTERS,
     E4M3,
     F16,
     F32,
@@ -12,7 +13,6 @@ from support import (
     I32,
     OPERAND_PAIRS,
     OUTPUTS,
-    PATCHES,
     SPLIT_MODES,
     TILES,
     U8,
@@ -20,6 +20,7 @@ from support import (
     assert_same,
     check,
     check_out,
+    check_tile,
     each,
     gemm,
     needs_gpu,
@@ -36,8 +37,8 @@ import torch_gemm
 @each("mode", SPLIT_MODES)
 @each("dtypes", OPERAND_PAIRS)
 def test_every_operand_type(device, mode, dtypes):
-    for parts in (2, 3, 8):
-        check_out(*operands(70, 139, 1100, dtypes, batch=(2,)), split_k=parts, split_k_mode=mode)
+    for splits in (2, 3, 8):
+        check_out(*operands(70, 139, 1100, dtypes, batch=(2,)), split_k=splits, split_k_mode=mode)
 
 
 @each("mode", SPLIT_MODES)
@@ -51,23 +52,23 @@ def test_every_output_type_with_the_whole_epilogue(device, mode, out):
 
 @needs_gpu
 @each("mode", SPLIT_MODES)
-@each("tile", [tile for tile in TILES if tile[2] == 1])
+@each("tile", [tile for tile in TILES if tile[2] == "cooperative"])
 def test_every_tile(mode, tile):
     rows, columns, _ = tile
-    for patch in PATCHES:
+    for cluster in CLUSTERS:
         a, b = operands(2 * rows + 1, 2 * columns + 3, 700)
-        check_out(a, b, plan=tile_hint(tile, patch), split_k=5, split_k_mode=mode)
+        check_tile(a, b, tile_hint(tile, cluster), split_k=5, split_k_mode=mode)
 
 
 @each("mode", [None, "serial", "batched"])
 @each("k", [1, 200, 20000])
-def test_256_parts_or_as_many_as_k_has(device, mode, k):
+def test_256_splits_or_as_many_as_k_has(device, mode, k):
     check(*operands(9, 20, k, layout="tn"), split_k=256, split_k_mode=mode, out_dtype=F32)
 
 
 @needs_gpu
 @each("mode", SPLIT_MODES)
-def test_far_more_blocks_than_run_at_once(mode):
+def test_far_more_ctas_than_run_at_once(mode):
     check(*operands(300, 300, 512, batch=(100,)), split_k=8, split_k_mode=mode)
 
 
@@ -115,8 +116,8 @@ def test_batch_invariance(dtype, shape, options):
 @each("dtype", [F32, I32, F64])
 @each("out", [None, BF16, E4M3, I8, "int4"])
 def test_reduce(device, dtype, out):
-    for parts, m, n in [(1, 1, 1), (0, 3, 4), (3, 17, 64), (19, 5, 131)]:
-        partials = whole(parts, 2, m, n, dtype=dtype, limit=9)
+    for splits, m, n in [(1, 1, 1), (0, 3, 4), (3, 17, 64), (19, 5, 131)]:
+        partials = whole(splits, 2, m, n, dtype=dtype, limit=9)
         terms = {"c": whole(m, n), "bias": whole(n), "scale_a": powers_of_two(m), "scale_b": powers_of_two(2, 1, n)}
         for view in (partials, surrounded(partials, transposed=True)[0], surrounded(partials, aligned=False)[0]):
             actual = torch_gemm.reduce(view, activation="relu", **terms, **as_output(out))

@@ -1,5 +1,6 @@
 """Streams, graphs, threads and processes."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import reference
@@ -171,3 +172,33 @@ else: os.wait()
 def test_the_first_call_of_a_process(place):
     output, errors = finish(start_python(FIRST_CALL + FIRST_CALLS[place]))
     assert output == "512.0\n", errors
+
+
+GREEN_CONTEXT = """
+import torch, support
+from torch.cuda.green_contexts import GreenContext
+torch.set_default_device("cuda")
+a, b = support.operands(2048, 2048, 512)
+few = support.operands(16, 256, 4096)
+green = GreenContext.create(8)
+green.set_context()
+support.check(a, b, plan="sm90:tile=128x128,cluster=2x1")
+support.check(*few)
+support.check(*few, plan="sm90:split_k=8,split_k_mode=cluster")
+small = support.torch_gemm.explain(*few)
+green.pop_context()
+torch.cuda.synchronize()
+assert support.torch_gemm.explain(*few) == support.torch_gemm.explain(*few, arch="sm_90") != small
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    support.gemm(a, b, plan="sm90:tile=128x128,cluster=2x1")
+    torch.cuda.synchronize()
+profile.export_chrome_trace(TRACE)
+"""
+
+
+@needs_gpu
+def test_a_first_call_in_a_green_context_leaves_later_ones_the_whole_gpu(tmp_path):
+    finish(start_python(f"TRACE = {str(tmp_path / 'trace')!r}" + GREEN_CONTEXT, TGEMM_EMULATE=""))
+    events = json.loads((tmp_path / "trace").read_text())["traceEvents"]
+    grids = [event["args"]["grid"][0] for event in events if event.get("cat") == "kernel"]
+    assert grids == [torch.cuda.get_device_properties().multi_processor_count // 2 * 2]

@@ -98,7 +98,6 @@ EpilogueParams Call::epilogue_params() const {
   const bool up_aligned = !epilogue.gated || out_columns() * bytes_of(epilogue.c) % kVectorBytes == 0;
   const int quad_bytes = min(kQuad * bits_of(epilogue.out) / 8, kVectorBytes);
   return {.batch = batch_shape(),
-          .m = static_cast<uint32_t>(m),
           .n = static_cast<uint32_t>(out_columns()),
           .c_in_vectors = tensors[kC].column_stride == 1 && rows_aligned(kC, kVectorBytes) && up_aligned,
           .out_in_quads = tensors[kOut].column_stride == 1 && rows_aligned(kOut, quad_bytes),
@@ -115,22 +114,17 @@ EpilogueParams Call::epilogue_params() const {
           .out_zero = view(kOutZero)};
 }
 
-std::array<Call, 2> Call::halves() const {
-  std::array<Call, 2> halves{*this, *this};
+void Call::keep_half(bool second) {
   const bool by_rows = batch.empty();
-  const int64_t size = by_rows ? m : batch.back().size;
+  int64_t& size = by_rows ? m : batch.back().size;
   const int64_t first = by_rows ? round_up(size / 2, kSliceRows) : size / 2;
-  for (int slot = 0; slot < kSlots; ++slot) {
+  size = second ? size - first : first;
+  for (int slot = 0; second && slot < kSlots; ++slot) {
     const int64_t row_stride = belongs_to_columns(slot) ? 0 : tensors[slot].row_stride;
     const int64_t stride = by_rows ? row_stride : batch.back().stride[slot];
-    halves[1].tensors[slot].address += first * stride * bytes_of(tensors[slot].type);
+    tensors[slot].address += first * stride * bytes_of(tensors[slot].type);
   }
-  for (const int i : {0, 1}) {
-    Call& half = halves[i];
-    (by_rows ? half.m : half.batch.back().size) = i == 0 ? first : size - first;
-    if (!by_rows && half.batch.back().size == 1) half.batch.pop_back();
-  }
-  return halves;
+  if (!by_rows && size == 1) batch.pop_back();
 }
 
 }  // namespace tgemm

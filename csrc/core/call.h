@@ -1,17 +1,30 @@
-// A call as the runtime sees it: addresses and strides, with no tensors.
+// Calls as the runtime sees them: addresses and strides, with no tensors.
 #pragma once
-
-#include <c10/util/SmallVector.h>
 
 #include <array>
 #include <optional>
+#include <vector>
 
-#include "device/epilogue/spec.h"
+#include "core/spec.h"
 
 namespace tgemm {
 
-// For `reduce`, kA is the first of the partials. For `gemm_quant`, kOutScale is written.
-enum Slot : uint8_t { kA, kB, kOut, kC, kBias, kScaleA, kScaleB, kZeroA, kBSums, kOutScale, kOutZero, kSlots };
+// kPartials is the first of the partial sums that a reduce adds. For `gemm_quant`, kOutScale is written.
+enum Slot : uint8_t {
+  kA,
+  kB,
+  kPartials,
+  kOut,
+  kC,
+  kBias,
+  kScaleA,
+  kScaleB,
+  kZeroA,
+  kBSums,
+  kOutScale,
+  kOutZero,
+  kSlots
+};
 
 // Strides count elements, and are 0 along a dimension of size 1 and for an absent tensor.
 struct Matrix {
@@ -31,22 +44,18 @@ struct BatchDim {
 
 constexpr int64_t kMaxIndex = (1L << 31) - 1;
 
+// A batch of M x N sums, wherever they come from, and the epilogue that finishes them.
 struct Call {
   int64_t m = 0;
-  int64_t n = 0;  // of the product
-  int64_t k = 0;
+  int64_t n = 0;  // before a gate halves it
   std::array<Matrix, kSlots> tensors;
-  c10::SmallVector<BatchDim, kBatchDims> batch;  // innermost first
+  std::vector<BatchDim> batch;  // innermost first
   EpilogueSpec epilogue;
-  BlockScaleSpec block_scales;
   double alpha = 1;
   double beta = 1;
 
   int64_t matrices() const;
   int64_t out_columns() const { return n / epilogue.halves(); }
-  int64_t k_units() const { return k / values_per_unit(tensors[kA].type); }
-
-  int64_t k_bytes() const { return k_units() * bytes_of(tensors[kA].type); }
 
   // Merges the batch dimensions that every tensor steps through evenly, and makes rows of one that b does not have.
   void simplify();
@@ -60,24 +69,45 @@ struct Call {
   // Lays a new tensor's matrices, of `elements` each, one after another along the dimensions where `like` changes.
   void stack(Slot slot, Slot like, int64_t elements);
 
+  // Keeps one half of the outermost dimension, which must be long enough to have two.
+  bool has_halves() const { return !batch.empty() || m > kSliceRows; }
+  void keep_half(bool second);
+
   // These need at most kBatchDims batch dimensions.
   View view(Slot slot) const;
   BatchShape batch_shape() const;
   EpilogueParams epilogue_params() const;
 
-  // Runs `visit` on slices that together make up the call, halving its outermost dimension while `too_big`.
-  template <class TooBig, class Visit>
-  void for_each_slice(TooBig too_big, Visit visit) const {
-    if (!too_big(*this) || (batch.empty() && m <= kSliceRows)) return visit(*this);
-    for (const Call& half : halves()) half.for_each_slice(too_big, visit);
-  }
-
  private:
   // Slices start on a multiple of this many rows, which keeps an M-major operand aligned.
   static constexpr int64_t kSliceRows = 8;
 
-  std::array<Call, 2> halves() const;
   bool batch_continues_rows() const;
 };
+
+struct GemmCall : Call {
+  int64_t k = 0;
+  BlockScaleSpec block_scales;
+
+  // The length of an operand's rows of K, as its strides count it.
+  int64_t k_units(Slot operand) const { return k / values_per_unit(tensors[operand].type); }
+  int64_t k_bytes(Slot operand) const { return k_units(operand) * bytes_of(tensors[operand].type); }
+};
+
+struct ReduceCall : Call {
+  int64_t splits = 0;
+  int64_t split_stride = 0;
+};
+
+// Runs `visit` on slices that together make up the call, halving its outermost dimension while `too_big`.
+template <class AnyCall, class TooBig, class Visit>
+void for_each_slice(const AnyCall& call, TooBig too_big, Visit visit) {
+  if (!too_big(call) || !call.has_halves()) return visit(call);
+  for (const bool second : {false, true}) {
+    AnyCall half = call;
+    half.keep_half(second);
+    for_each_slice(half, too_big, visit);
+  }
+}
 
 }  // namespace tgemm

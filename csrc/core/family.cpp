@@ -1,29 +1,52 @@
 #include "core/family.h"
 
-#include <stdexcept>
+#include <atomic>
+
+#include "core/messages.h"
 
 namespace tgemm {
 namespace {
 
-constexpr Family kFastestFirst[] = {Family::sm90, Family::sm80, Family::sm75, Family::sm70, Family::wmma, Family::dp4a};
+// The operands that one instruction serves, whatever their signs or their kind of fp8.
+enum Operands : uint8_t { kF64, kF32, kF16, kBf16, kFp8, kInt8, kInt4, kOperandClasses };
 
-int oldest_architecture(Family family, Type operand) {
-  switch (family) {
-    case Family::simt: return 0;
-    case Family::dp4a: return 61;
-    case Family::wmma: return is_integer(operand) ? 72 : 70;
-    case Family::sm70: return 70;
-    case Family::sm75: return 75;
-    case Family::sm80: return is_fp8(operand) ? 89 : 80;
-    case Family::sm90: return 90;
-  }
-  return 0;
+constexpr int kNever = 1000;
+
+struct FamilyFacts {
+  Family family;
+  std::array<int, kOperandClasses> oldest;  // architecture
+  int newest = kNever;
+};
+
+// The fastest first.
+// clang-format off
+constexpr FamilyFacts kFamilies[] = {
+    //              f64     f32     f16     bf16    fp8     int8    int4
+    {Family::sm90, {kNever, 90,     90,     90,     90,     90,     kNever}, 90},
+    {Family::sm80, {80,     80,     80,     80,     89,     80,     80}},
+    {Family::sm75, {kNever, kNever, 75,     kNever, kNever, 75,     75}},
+    {Family::sm70, {kNever, kNever, 70,     kNever, kNever, kNever, kNever}},
+    {Family::wmma, {kNever, kNever, 70,     kNever, kNever, 72,     kNever}},
+    {Family::dp4a, {kNever, kNever, kNever, kNever, kNever, 61,     kNever}},
+    {Family::simt, {0,      0,      0,      0,      0,      0,      0}},
+};
+// clang-format on
+
+const FamilyFacts& facts_of(Family family) {
+  return *std::find_if(std::begin(kFamilies), std::end(kFamilies),
+                       [&](const FamilyFacts& facts) { return facts.family == family; });
+}
+
+Operands class_of(Type a, Type /*b*/) {
+  if (is_integer(a)) return bits_of(a) == 4 ? kInt4 : kInt8;
+  if (is_fp8(a)) return kFp8;
+  return a == Type::f64 ? kF64 : a == Type::f32 ? kF32 : a == Type::f16 ? kF16 : kBf16;
 }
 
 // Null if there is none.
 const char* obstacle(Family family, const Needs& needs, const Request& request) {
-  if (!takes(family, needs.operand)) return "has no instructions for these operands";
-  if (needs.operand == Type::f32 && family != Family::simt && !request.tf32) {
+  if (!takes(family, needs.a, needs.b)) return "has no instructions for these operands";
+  if (needs.a == Type::f32 && family != Family::simt && !request.tf32) {
     return "multiplies float32 as TF32, and PyTorch's matmul precision setting does not allow that";
   }
   if (needs.interleaved && family == Family::sm90) return "takes no interleaved tensors";
@@ -31,54 +54,58 @@ const char* obstacle(Family family, const Needs& needs, const Request& request) 
   return nullptr;
 }
 
-bool has_instructions(Family family, Type operand, int architecture) {
-  const int oldest = oldest_architecture(family, operand);
-  return family == Family::sm90 ? architecture == oldest : architecture >= oldest;
+bool has_instructions(const FamilyFacts& facts, Operands operands, int architecture) {
+  return facts.oldest.at(operands) <= architecture && architecture <= facts.newest;
 }
 
-[[noreturn]] void refuse(Family family, const std::string& reason) {
-  throw std::runtime_error("tgemm: plan names the family " + name_of(family) + ", which " + reason);
+// For float32 and float64, simt is the GPU's full speed.
+void warn_of_simt(const Needs& needs, int architecture) {
+  static std::array<std::atomic<bool>, kOperandClasses> warned{};
+  const Operands operands = class_of(needs.a, needs.b);
+  if (bits_of(needs.a) >= 32 || warned.at(operands).exchange(true)) return;
+  const bool halves = has_instructions(facts_of(Family::sm70), kF16, architecture);
+  const char* const remedy = bits_of(needs.a) <= 8 && architecture >= 61 ? "int8" : halves ? "float16" : "float32";
+  warn("sm_", architecture, " has no tensor cores for ", public_name_of(needs.a), " @ ", public_name_of(needs.b),
+       ", so it runs on the simt family, which can be tens of times slower. Use ", remedy,
+       " operands, or pass plan='simt' to accept that");
 }
 
 }  // namespace
 
-bool takes(Family family, Type operand) {
-  const bool bytes = is_integer(operand) && bits_of(operand) == 8;
-  switch (family) {
-    case Family::simt:
-    case Family::sm80: return true;
-    case Family::dp4a: return bytes;
-    case Family::wmma: return operand == Type::f16 || bytes;
-    case Family::sm70: return operand == Type::f16;
-    case Family::sm75: return operand == Type::f16 || is_integer(operand);
-    case Family::sm90: return operand != Type::f64 && bits_of(operand) != 4;
-  }
-  return false;
+bool takes(Family family, Type a, Type b) { return facts_of(family).oldest.at(class_of(a, b)) != kNever; }
+
+bool runs_on(Family family, int architecture) {
+  const FamilyFacts& facts = facts_of(family);
+  return has_instructions(facts, kF16, architecture) || has_instructions(facts, kInt8, architecture);
 }
 
-bool runs_on(Family family, int architecture) { return has_instructions(family, Type::f16, architecture); }
-
 Family choose_family(const Needs& needs, const Request& request, int architecture) {
+  const Operands operands = class_of(needs.a, needs.b);
   if (!request.family) {
-    for (const Family family : kFastestFirst) {
-      if (has_instructions(family, needs.operand, architecture) && obstacle(family, needs, request) == nullptr)
-        return family;
-    }
-    return Family::simt;
+    const Family fastest =
+        std::find_if(std::begin(kFamilies), std::end(kFamilies), [&](const FamilyFacts& facts) {
+          return has_instructions(facts, operands, architecture) && obstacle(facts.family, needs, request) == nullptr;
+        })->family;
+    if (fastest == Family::simt) warn_of_simt(needs, architecture);
+    return fastest;
   }
-  const Family family = *request.family;
-  if (const char* const reason = obstacle(family, needs, request)) refuse(family, reason);
-  if (!has_instructions(family, needs.operand, architecture)) {
-    const std::string oldest = "sm_" + std::to_string(oldest_architecture(family, needs.operand));
-    refuse(family, (family == Family::sm90 ? "runs on sm_90 alone" : "takes these operands from " + oldest + " on") +
-                       ", but the GPU is sm_" + std::to_string(architecture));
+  const FamilyFacts& facts = facts_of(*request.family);
+  const auto refuse = [&](const auto&... reason) {
+    fail("plan names the family ", name_of(facts.family), ", which ", reason...);
+  };
+  if (const char* const reason = obstacle(facts.family, needs, request)) refuse(reason);
+  if (!has_instructions(facts, operands, architecture)) {
+    const int oldest = facts.oldest.at(operands);
+    if (oldest == facts.newest) refuse("runs on sm_", oldest, " alone, but the GPU is sm_", architecture);
+    refuse("takes these operands from sm_", oldest, " on, but the GPU is sm_", architecture);
   }
-  return family;
+  return facts.family;
 }
 
 bool transposes(Family family, Type operand) {
   if (family == Family::simt) return bits_of(operand) >= 32;
-  return family >= Family::sm75 && (bits_of(operand) == 16 || operand == Type::f64);
+  const bool has_transposing_loads = family == Family::sm75 || family == Family::sm80 || family == Family::sm90;
+  return has_transposing_loads && (bits_of(operand) == 16 || operand == Type::f64);
 }
 
 }  // namespace tgemm

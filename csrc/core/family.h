@@ -5,19 +5,20 @@
 
 namespace tgemm {
 
-// Whether the family has instructions for operands of this type, on some GPU.
-bool takes(Family family, Type operand);
-
-bool runs_on(Family family, int architecture);
-
 // What decides between the families.
 struct Needs {
-  Type operand;
+  Type a;
+  Type b;
   bool interleaved = false;
   bool block_scales = false;
 };
 
-// The family that the request names, or else the fastest. Throws std::runtime_error if the named one cannot run it.
+// Whether the family has instructions for these operands, on some GPU.
+bool takes(Family family, Type a, Type b);
+
+bool runs_on(Family family, int architecture);
+
+// The family that the request names, which is an error if it cannot run the call, or else the fastest.
 Family choose_family(const Needs& needs, const Request& request, int architecture);
 
 // Whether the family reads an operand whose M or N is contiguous. Otherwise that one is repacked.

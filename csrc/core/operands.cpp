@@ -1,43 +1,22 @@
 #include "core/operands.h"
 
+#include <numeric>
+
 #include "core/family.h"
-#include "kernels/sm90/tensor_map.h"
+#include "core/kernel_kinds.h"
 
 namespace tgemm {
 namespace {
 
-// The scalar families transpose a K-major operand on its way, a word at a time.
-int widest_copy(Type type, Family family, Major major) {
-  return is_scalar(family) && major == Major::k ? word_bytes(type) : kVectorBytes;
+constexpr int64_t kTmaStrideLimit = 1L << 40;
+
+bool out_takes_tma(const Call& call) {
+  const Lines lines = out_lines(call);
+  return tma_addresses(call, kOut, lines) && lines.length * bytes_of(call.epilogue.out) % kVectorBytes == 0;
 }
 
-// Whether the lines, and each half of a gated weight, are made of whole, aligned pieces of `bytes`.
-bool comes_in_chunks(const Call& call, Slot slot, Major major, int bytes) {
-  const Matrix& matrix = call.tensors[slot];
-  const Lines lines = operand_lines(call, slot, major);
-  const auto aligned = [&](int64_t elements) { return elements * bytes_of(matrix.type) % bytes == 0; };
-  const int halves = slot == kB && major == Major::mn ? call.epilogue.halves() : 1;
-  return (lines.length == 1 || lines.element_stride == 1) && (matrix.padded || aligned(lines.length / halves)) &&
-         matrix.address % bytes == 0 && aligned(lines.line_stride) && aligned(matrix.run_stride.value_or(0)) &&
-         std::all_of(call.batch.begin(), call.batch.end(),
-                     [&](const BatchDim& dim) { return aligned(dim.stride[slot]); });
-}
-
-// 0 if the family cannot copy it that way.
-int copy_bytes(const Call& call, Slot slot, Family family, Major major) {
-  const Matrix& matrix = call.tensors[slot];
-  if (family == Family::sm90) {
-    // The boxes of a gated weight's up half must start on 16 bytes too.
-    const bool up_aligned = slot == kA || major == Major::k || !call.epilogue.gated ||
-                            call.out_columns() * bytes_of(matrix.type) % kVectorBytes == 0;
-    return up_aligned && !matrix.run_stride && tma_addresses(call, slot, operand_lines(call, slot, major))
-               ? kVectorBytes
-               : 0;
-  }
-  for (int bytes = widest_copy(matrix.type, family, major); bytes >= word_bytes(matrix.type); bytes /= 2) {
-    if (comes_in_chunks(call, slot, major, bytes)) return bytes;
-  }
-  return 0;
+OperandSpec repacked_layout(Type type, Family family) {
+  return {.type = type, .copy_bytes = static_cast<uint8_t>(widest_copy(type, family, Major::k))};
 }
 
 }  // namespace
@@ -54,25 +33,69 @@ View rows_of_k(const Call& call, Slot slot) {
   return view;
 }
 
-Lines operand_lines(const Call& call, Slot slot, Major major) {
+Lines operand_lines(const GemmCall& call, Slot slot, Major major) {
   const Operand operand = operand_of(call, slot);
-  if (major == Major::k) return {call.k_units(), operand.k_stride, operand.rows, operand.row_stride};
-  return {operand.rows, operand.row_stride, call.k_units(), operand.k_stride};
+  if (major == Major::k) return {call.k_units(slot), operand.k_stride, operand.rows, operand.row_stride};
+  return {operand.rows, operand.row_stride, call.k_units(slot), operand.k_stride};
 }
 
-std::optional<OperandSpec> direct_layout(const Call& call, Slot slot, Family family) {
+Lines out_lines(const Call& call) {
+  const Matrix& out = call.tensors[kOut];
+  return {ceil_div(call.out_columns(), values_per_unit(out.type)), out.column_stride, call.m, out.row_stride};
+}
+
+bool tma_addresses(const Call& call, Slot slot, const Lines& matrix) {
+  const int64_t size = bytes_of(call.tensors[slot].type);
+  const auto valid = [&](int64_t stride) {
+    return stride * size % kVectorBytes == 0 && stride * size < kTmaStrideLimit;
+  };
+  return call.tensors[slot].address % kVectorBytes == 0 && (matrix.length == 1 || matrix.element_stride == 1) &&
+         (matrix.lines == 1 || (matrix.line_stride >= matrix.length && valid(matrix.line_stride))) &&
+         std::all_of(call.batch.begin(), call.batch.end(),
+                     [&](const BatchDim& dim) { return valid(dim.stride[slot]); });
+}
+
+Family family_of(const GemmCall& call, const Request& request, int architecture) {
+  const Needs needs{call.tensors[kA].type, call.tensors[kB].type, call.epilogue.interleaved, call.block_scales.any()};
+  return choose_family(needs, request, architecture);
+}
+
+std::optional<OperandSpec> direct_layout(const GemmCall& call, Slot slot, Family family) {
   const Matrix& matrix = call.tensors[slot];
   for (const Major major : {Major::k, Major::mn}) {
     if (major == Major::mn && !transposes(family, matrix.type)) break;
-    if (const int bytes = copy_bytes(call, slot, family, major)) {
-      return OperandSpec{matrix.type, major, static_cast<uint8_t>(bytes), matrix.run_stride.has_value()};
+    if (const int bytes = kind_of(family).copy_bytes(call, slot, family, major)) {
+      return OperandSpec{.type = matrix.type,
+                         .major = major,
+                         .copy_bytes = static_cast<uint8_t>(bytes),
+                         .interleaved = matrix.run_stride.has_value()};
     }
   }
   return std::nullopt;
 }
 
-OperandSpec repacked_layout(Type type, Family family) {
-  return {type, Major::k, static_cast<uint8_t>(widest_copy(type, family, Major::k))};
+Problem problem_of(const GemmCall& call, const Request& request, Family family) {
+  const std::optional<OperandSpec> a = direct_layout(call, kA, family);
+  const std::optional<OperandSpec> b = direct_layout(call, kB, family);
+  // Only the pitch counts, so that a call's bits do not depend on where its tensors lie.
+  const auto alignment = [&](Slot slot, const std::optional<OperandSpec>& direct) {
+    const int64_t pitch = direct ? operand_lines(call, slot, direct->major).line_stride : 0;
+    return static_cast<uint8_t>(std::gcd(pitch * bytes_of(call.tensors[slot].type), kCacheLine));
+  };
+  const auto positive = [](int64_t size) { return std::max<int64_t>(size, 1); };
+  return {.matrices = positive(call.matrices()),
+          .m = positive(call.m),
+          .n = positive(call.n),
+          .k = positive(call.k),
+          .family = family,
+          .a = a.value_or(repacked_layout(call.tensors[kA].type, family)),
+          .b = b.value_or(repacked_layout(call.tensors[kB].type, family)),
+          .a_alignment = alignment(kA, a),
+          .b_alignment = alignment(kB, b),
+          .out_takes_tma = out_takes_tma(call),
+          .block_scales = call.block_scales,
+          .epilogue = call.epilogue,
+          .request = request};
 }
 
 }  // namespace tgemm

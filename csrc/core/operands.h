@@ -1,8 +1,8 @@
-// How a kernel can read a and b.
+// How a kernel can read a and b, and so which Problem a call poses.
 #pragma once
 
 #include "core/call.h"
-#include "core/spec.h"
+#include "core/plan.h"
 
 namespace tgemm {
 
@@ -24,12 +24,17 @@ struct Lines {
   int64_t line_stride;
 };
 
-Lines operand_lines(const Call& call, Slot slot, Major major);
+Lines operand_lines(const GemmCall& call, Slot slot, Major major);
+Lines out_lines(const Call& call);
+
+bool tma_addresses(const Call& call, Slot slot, const Lines& matrix);
+
+Family family_of(const GemmCall& call, const Request& request, int architecture);
 
 // How the family reads the operand as it lies. Nothing if it has to be repacked.
-std::optional<OperandSpec> direct_layout(const Call& call, Slot slot, Family family);
+std::optional<OperandSpec> direct_layout(const GemmCall& call, Slot slot, Family family);
 
-// How the family reads an operand once it is repacked.
-OperandSpec repacked_layout(Type type, Family family);
+// The call must be simplified.
+Problem problem_of(const GemmCall& call, const Request& request, Family family);
 
 }  // namespace tgemm

@@ -5,12 +5,12 @@
 
 #include "core/device_facts.h"
 #include "core/names.h"
-#include "kernels/multistage/spec.h"
 
 namespace tgemm {
 
+struct KernelKind;
+
 constexpr int kMaxSplits = 256;
-constexpr int kCacheLine = 128;
 
 // What the caller asked for. Whatever is empty or 0 is the planner's choice.
 struct Request {
@@ -21,6 +21,7 @@ struct Request {
   int slices = 0;
   std::optional<ClusterShape> cluster;
   int splits = 0;
+  int tail_splits = 0;
   SplitMode split_mode = SplitMode::none;
   bool split_is_hint = true;  // from plan text, which may have been made on another GPU
   bool tf32 = false;
@@ -35,7 +36,7 @@ struct Problem {
   int64_t matrices = 1;
   int64_t m = 1;
   int64_t n = 1;  // of the product, so both halves of a gated weight
-  int64_t k_bytes = 1;
+  int64_t k = 1;
   Family family = Family::simt;
   OperandSpec a, b;
   // The largest power of two, up to a cache line, that each row of a and of b starts on.
@@ -52,9 +53,11 @@ struct Problem {
 };
 
 struct Plan {
+  const KernelKind* kind = nullptr;
   GemmSpec kernel;
   ClusterShape cluster;
-  int splits = 1;
+  int splits = 1;       // of every tile
+  int tail_splits = 1;  // of the tiles that whole waves leave over, if no other is split
 };
 
 // The plans that fit the request best. The planner takes the one that its model times fastest; tuning measures them.
@@ -62,12 +65,12 @@ std::vector<Plan> candidates(const Problem& problem, const DeviceFacts& device);
 
 Plan make_plan(const Problem& problem, const DeviceFacts& device);
 
-constexpr TileCounts count_tiles(const Tile& tile, int64_t matrices, int64_t m, int64_t n, int64_t k_bytes) {
-  return {matrices, ceil_div(m, tile.m), ceil_div(n, tile.n), ceil_div(k_bytes, kKTileBytes)};
+constexpr TileCounts count_tiles(const GemmSpec& spec, int64_t matrices, int64_t m, int64_t n, int64_t k) {
+  return {matrices, ceil_div(m, spec.tile.m), ceil_div(n, spec.tile.n), ceil_div(k, spec.k_tile())};
 }
 
-constexpr TileCounts count_tiles(const Tile& tile, const Problem& problem) {
-  return count_tiles(tile, problem.matrices, problem.m, problem.n, problem.k_bytes);
+constexpr TileCounts count_tiles(const GemmSpec& spec, const Problem& problem) {
+  return count_tiles(spec, problem.matrices, problem.m, problem.n, problem.k);
 }
 
 }  // namespace tgemm

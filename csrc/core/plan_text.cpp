@@ -1,8 +1,10 @@
 #include "core/plan_text.h"
 
 #include <charconv>
-#include <stdexcept>
 #include <utility>
+
+#include "core/kernel_kinds.h"
+#include "core/messages.h"
 
 namespace tgemm {
 namespace {
@@ -10,6 +12,9 @@ namespace {
 constexpr int kMaxTileSide = 1024;
 constexpr int kMaxSlices = 8;
 constexpr size_t kMaxQuoted = 120;
+
+// By the number of consumers, less one.
+constexpr std::array kScheduleNames{"cooperative", "pingpong"};
 
 // What stands before and after the first `separator`.
 std::pair<std::string_view, std::optional<std::string_view>> cut(std::string_view text, char separator) {
@@ -29,13 +34,19 @@ bool read_sides(std::string_view text, int highest, int& m, int& n) {
   return read_number(first, highest, m) && read_number(second.value_or(""), highest, n);
 }
 
-// False for an unknown key, a repeated one or a bad value.
+// False for an unknown key, a repeated one or a bad value. `teams` and `patch` are older names of `schedule` and
+// `cluster`.
 bool read_hint(std::string_view key, std::string_view value, Request& request) {
   if (key == "tile" && request.tile_m == 0) return read_sides(value, kMaxTileSide, request.tile_m, request.tile_n);
+  if (key == "schedule" && request.consumers == 0) {
+    request.consumers = named<int>(value, kScheduleNames).value_or(-1) + 1;
+    return request.consumers != 0;
+  }
   if (key == "teams" && request.consumers == 0) return read_number(value, 2, request.consumers);
   if (key == "slices" && request.slices == 0) return read_number(value, kMaxSlices, request.slices);
   if (key == "split_k" && request.splits == 0) return read_number(value, kMaxSplits, request.splits);
-  if (key == "patch" && !request.cluster) {
+  if (key == "tail_split" && request.tail_splits == 0) return read_number(value, kMaxSplits, request.tail_splits);
+  if ((key == "cluster" || key == "patch") && !request.cluster) {
     int m = 0;
     int n = 0;
     if (!read_sides(value, kMaxCluster, m, n) || m * n > kMaxCluster) return false;
@@ -54,31 +65,29 @@ bool read_hint(std::string_view key, std::string_view value, Request& request) {
   // The cut may fall inside a character, and the message must stay valid text.
   std::replace_if(
       quoted.begin(), quoted.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
-  throw std::runtime_error("tgemm: plan is '" + quoted + "', expected " + expected);
+  fail("plan is '", quoted, "', expected ", expected);
 }
 
 }  // namespace
 
+std::string to_text(const Tile& tile, const KernelKind& kind) {
+  const std::string sides = str("tile=", tile.m, "x", tile.n);
+  if (kind.multicasts) return str(sides, ",schedule=", kScheduleNames.at(tile.consumers - 1));
+  return str(sides, ",slices=", int{tile.slices});
+}
+
 std::string to_text(const Plan& plan) {
-  const Tile& tile = plan.kernel.tile;
-  std::string text = name_of(plan.kernel.family) + ":tile=" + std::to_string(tile.m) + "x" + std::to_string(tile.n);
-  if (plan.kernel.family == Family::sm90) {
-    text += ",teams=" + std::to_string(tile.consumers) + ",patch=" + std::to_string(plan.cluster.m) + "x" +
-            std::to_string(plan.cluster.n);
-  } else {
-    text += ",slices=" + std::to_string(tile.slices);
-  }
-  text += ",split_k=" + std::to_string(plan.splits);
-  if (plan.splits > 1) text += ",split_k_mode=" + name_of(plan.kernel.split_mode);
-  return text;
+  return str(name_of(plan.kernel.family), ":", to_text(plan.kernel.tile, *plan.kind),
+             plan.kind->multicasts ? str(",cluster=", plan.cluster.m, "x", plan.cluster.n) : "",
+             ",split_k=", plan.splits, plan.splits > 1 ? ",split_k_mode=" + name_of(plan.kernel.split_mode) : "",
+             plan.tail_splits > 1 ? str(",tail_split=", plan.tail_splits) : "");
 }
 
 std::string to_text(const Problem& problem) {
   const EpilogueSpec& epilogue = problem.epilogue;
   const auto operand = [](const OperandSpec& spec) { return name_of(spec.type) + "/" + name_of(spec.major); };
-  const int64_t k = problem.k_bytes * 8 / bits_of(problem.a.type);
   std::string text = std::to_string(problem.matrices) + "x" + std::to_string(problem.m) + "x" +
-                     std::to_string(problem.n) + "x" + std::to_string(k) + " " + name_of(problem.family) + " " +
+                     std::to_string(problem.n) + "x" + std::to_string(problem.k) + " " + name_of(problem.family) + " " +
                      operand(problem.a) + " " + operand(problem.b) + " " + name_of(epilogue.out);
   if (problem.promotes()) text += problem.block_scales.any() ? " block_scales" : " promoted";
   if (epilogue.has_c()) text += " c";
@@ -98,9 +107,10 @@ Request parse_plan(std::string_view text) {
     const auto [hint, rest] = cut(*hints, ',');
     const auto [key, value] = cut(hint, '=');
     if (!read_hint(key, value.value_or(""), request)) {
-      refuse(text,
-             "hints, each at most once, out of tile=MxN (1 to 1024), teams=1|2, patch=MxN (up to 8 tiles), "
-             "slices=1..8, split_k=1..256 and split_k_mode=serial|batched|cluster");
+      refuse(
+          text,
+          "hints, each at most once, out of tile=MxN (1 to 1024), schedule=cooperative|pingpong, cluster=MxN (up to 8 "
+          "tiles), slices=1..8, split_k=1..256, split_k_mode=serial|batched|cluster and tail_split=1..256");
     }
     hints = rest;
   }

@@ -1,10 +1,10 @@
+// The search for a plan: each tile of the menu, with a few cluster shapes and splits.
 #include <cmath>
 #include <limits>
 #include <numeric>
-#include <stdexcept>
 
-#include "core/menu.h"
-#include "core/time_model.h"
+#include "core/kernel_kinds.h"
+#include "core/messages.h"
 
 namespace tgemm {
 namespace {
@@ -13,18 +13,26 @@ namespace {
 constexpr ClusterShape kClusterShapes[] = {{1, 1}, {2, 1}, {1, 2}};
 constexpr ClusterShape kSplitClusterShapes[] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}};
 
+// Unasked, a split keeps at least this many k-tiles.
+constexpr int kShortestSplit = 2;
+
 // The splits that the request fixes, or 0.
 int fixed_splits(const Request& request, int64_t k_tiles) {
-  // Every tile accumulators K in the same order, so a row's bits depend on the number of splits alone.
+  // Every tile sums K in the same order, so a row's bits depend on the number of splits alone.
   const int asked = request.splits == 0 && request.batch_invariant ? 1 : request.splits;
   return static_cast<int>(min<int64_t>(asked, k_tiles));
 }
 
-SplitMode available_split(const Request& request, const DeviceFacts& device) {
-  if (request.split_mode != SplitMode::cluster || device.has_clusters()) return request.split_mode;
-  if (request.split_is_hint || request.splits == 1) return SplitMode::none;
-  throw std::runtime_error("tgemm: split_k_mode is 'cluster' on sm_" + std::to_string(device.architecture) +
-                           ", expected 'serial' or 'batched': clusters need sm_90");
+SplitMode available_mode(const Request& request, int splits, const DeviceFacts& device) {
+  if (request.split_mode != SplitMode::cluster || (device.has_clusters() && device.fits_cluster(max(splits, 2))))
+    return request.split_mode;
+  if (request.split_is_hint || splits == 1) return SplitMode::none;
+  if (device.has_clusters()) {
+    fail("split_k_mode is 'cluster', expected 'serial' or 'batched': no cluster of ", max(splits, 2), " fits on the ",
+         device.multiprocessors(), " SMs of this context");
+  }
+  fail("split_k_mode is 'cluster' on sm_", device.architecture,
+       ", expected 'serial' or 'batched': clusters need sm_90");
 }
 
 double distance_from_hint(const Request& request, const Tile& tile) {
@@ -43,99 +51,123 @@ uint8_t scale_segment(const GemmSpec& kernel, const Problem& problem) {
   return static_cast<uint8_t>(segment < kFewestWorthIt ? 1 : segment);
 }
 
-std::optional<GemmSpec> kernel_for(const Problem& problem, const Tile& tile, SplitMode split_mode,
-                                   const DeviceFacts& device) {
-  // Under batched split-K the epilogue belongs to the reduce kernel, so all epilogues share one main kernel.
-  const Type sum = problem.epilogue.accumulator;
-  const EpilogueSpec sums_only{.accumulator = sum, .out = sum, .exact = is_integer(sum)};
-  GemmSpec draft{.tile = tile,
-                 .family = problem.family,
-                 .a = problem.a,
-                 .b = problem.b,
-                 .promote = problem.promotes(),
-                 .split_mode = split_mode,
-                 .block_scales = problem.block_scales,
-                 .epilogue = split_mode == SplitMode::batched ? sums_only : problem.epilogue};
-  if (draft.epilogue.quantize && draft.out_columns() % kScaleBlock != 0) return std::nullopt;
-  if (draft.block_scales.b) draft.block_scales.segment = scale_segment(draft, problem);
-  return problem.family == Family::sm90 ? sm90_kernel(draft, problem) : multistage_kernel(draft, problem, device);
-}
-
 class Search {
  public:
   Search(const Problem& problem, const DeviceFacts& device)
       : problem_(problem),
         request_(problem.request),
         device_(device),
-        k_tiles_(ceil_div(problem.k_bytes, kKTileBytes)),
+        kind_(kind_of(problem.family)),
+        k_tiles_(ceil_div(problem.k, k_tile_of(problem.a.type, problem.b.type))),
         splits_(fixed_splits(request_, k_tiles_)),
-        split_mode_(available_split(request_, device)) {}
+        mode_(available_mode(request_, splits_, device)) {}
 
   std::vector<Plan> run() && {
-    for (const MenuEntry& entry : problem_.family == Family::sm90 ? sm90_menu() : multistage_menu()) {
-      const bool hinted = request_.tile_m != 0;
+    const bool hinted = request_.tile_m != 0;
+    const bool wants_tail = request_.tail_splits > 1 && splits_ == 0;
+    for (const MenuEntry& entry : kind_.menu()) {
       if (entry.niche == Niche::quantizing && !problem_.epilogue.quantize && !hinted) continue;
       if (splits_ <= 1 && (entry.niche != Niche::promoted || problem_.promotes() || hinted))
         try_tile(entry.tile, SplitMode::none);
-      if (splits_ == 1) continue;
-      for (const SplitMode split_mode : {SplitMode::cluster, SplitMode::batched, SplitMode::serial}) {
-        if (may_split(entry, split_mode)) try_tile(entry.tile, split_mode);
+      if (splits_ == 1 || wants_tail) continue;
+      for (const SplitMode mode : {SplitMode::cluster, SplitMode::batched, SplitMode::serial}) {
+        if (may_split(entry, mode)) try_tile(entry.tile, mode);
       }
     }
     return std::move(plans_);
   }
 
  private:
-  bool may_split(const MenuEntry& entry, SplitMode split_mode) const {
-    if (split_mode_ != SplitMode::none) return split_mode == split_mode_;
-    // Serial split-K is batched split-K with one block doing all of a tile's adding, so it runs only on request.
-    if (split_mode == SplitMode::serial || (split_mode == SplitMode::cluster && !device_.has_clusters())) return false;
-    return request_.tile_m != 0 || (split_mode == SplitMode::cluster ? entry.cluster : entry.batched);
+  bool may_split(const MenuEntry& entry, SplitMode mode) const {
+    if (mode_ != SplitMode::none) return mode == mode_;
+    // Serial split-K is batched split-K with one CTA doing all of a tile's adding, so it runs only on request.
+    if (mode == SplitMode::serial || (mode == SplitMode::cluster && !device_.has_clusters())) return false;
+    return request_.tile_m != 0 || (mode == SplitMode::cluster ? entry.cluster : entry.batched);
   }
 
-  void try_tile(const Tile& tile, SplitMode split_mode) {
-    const std::optional<GemmSpec> kernel = kernel_for(problem_, tile, split_mode, device_);
+  std::optional<GemmSpec> kernel_for(const Tile& tile, SplitMode mode) const {
+    // Under batched split-K the epilogue belongs to the reduce kernel, so all epilogues share one main kernel.
+    const EpilogueSpec no_epilogue{.accumulator = problem_.epilogue.accumulator};
+    GemmSpec draft{.tile = tile,
+                   .family = problem_.family,
+                   .a = problem_.a,
+                   .b = problem_.b,
+                   .promote = problem_.promotes(),
+                   .split_mode = mode,
+                   .block_scales = problem_.block_scales,
+                   .epilogue = mode == SplitMode::batched ? no_epilogue : problem_.epilogue};
+    if (draft.epilogue.quantize && draft.out_columns() % kScaleBlock != 0) return std::nullopt;
+    if (draft.block_scales.b) draft.block_scales.segment = scale_segment(draft, problem_);
+    return kind_.configure(draft, problem_, device_);
+  }
+
+  void try_tile(const Tile& tile, SplitMode mode) {
+    if (distance_from_hint(request_, tile) > nearest_) return;
+    const std::optional<GemmSpec> kernel = kernel_for(tile, mode);
     if (!kernel) return;
-    const TileCounts tiles = count_tiles(tile, problem_);
+    const TileCounts tiles = count_tiles(*kernel, problem_);
     const auto try_cluster = [&](ClusterShape cluster) {
-      for (const int splits : split_counts(tiles, split_mode, cluster)) keep_if_nearest({*kernel, cluster, splits});
+      if (mode == SplitMode::none) {
+        for (const int splits : tail_splits(tiles, cluster)) keep({&kind_, *kernel, cluster, 1, splits});
+      } else {
+        for (const int splits : split_counts(tiles, mode, cluster)) keep({&kind_, *kernel, cluster, splits});
+      }
     };
-    // A cluster holds either a cluster or the splits of one tile.
-    if (split_mode == SplitMode::cluster || problem_.family != Family::sm90) return try_cluster({});
-    if (request_.cluster) return try_cluster(*request_.cluster);
+    // A cluster holds either neighbouring tiles or the splits of one.
+    if (mode == SplitMode::cluster || !kind_.multicasts) return try_cluster({});
+    if (request_.cluster && device_.fits_cluster(request_.cluster->ctas())) return try_cluster(*request_.cluster);
     for (const ClusterShape cluster :
-         split_mode == SplitMode::none ? std::span<const ClusterShape>(kClusterShapes) : kSplitClusterShapes) {
-      if (cluster.m <= tiles.rows && cluster.n <= tiles.columns) try_cluster(cluster);
+         mode == SplitMode::none ? std::span<const ClusterShape>(kClusterShapes) : kSplitClusterShapes) {
+      if (cluster.m <= tiles.rows && cluster.n <= tiles.columns && device_.fits_cluster(cluster.ctas()))
+        try_cluster(cluster);
     }
   }
 
-  std::vector<int> split_counts(const TileCounts& tiles, SplitMode split_mode, ClusterShape cluster) const {
-    if (split_mode == SplitMode::none) return {1};
-    const int most = split_mode == SplitMode::cluster ? kMaxCluster : kMaxSplits;
-    if (splits_ != 0) return splits_ <= most ? std::vector{splits_} : std::vector<int>{};
-
-    // Unasked, a split only fills SMs that would be idle, and leaves each split at least two k-tiles.
-    std::vector<int> counts;
-    const auto offer = [&](int64_t splits) {
-      const bool repeated = !counts.empty() && counts.back() == splits;
-      if (splits > 1 && splits <= min<int64_t>(most, k_tiles_ / 2) && !repeated)
-        counts.push_back(static_cast<int>(splits));
-    };
-    const int64_t units = tiles.units(cluster, 1);
-    if (split_mode == SplitMode::cluster) {
-      for (int splits = 2; splits <= kMaxCluster; ++splits) {
-        if (units <= device_.resident_clusters.at(splits)) offer(splits);
-      }
-    } else {
-      const int64_t resident = device_.resident_clusters.at(cluster.ctas());
-      for (const int64_t to_fill : {resident / 2, resident * 3 / 4, resident, resident * 2}) offer(to_fill / units);
+  // Each of `counts` that is a split at all and leaves its parts long enough, once.
+  std::vector<int> worthwhile(std::initializer_list<int64_t> counts) const {
+    std::vector<int> kept;
+    for (const int64_t splits : counts) {
+      const bool repeated = std::find(kept.begin(), kept.end(), splits) != kept.end();
+      if (splits > 1 && splits <= min<int64_t>(kMaxSplits, k_tiles_ / kShortestSplit) && !repeated)
+        kept.push_back(static_cast<int>(splits));
     }
+    return kept;
+  }
+
+  // Unasked, a split only fills SMs that would be idle.
+  std::vector<int> split_counts(const TileCounts& tiles, SplitMode mode, ClusterShape cluster) const {
+    const bool in_cluster = mode == SplitMode::cluster;
+    if (splits_ != 0) return !in_cluster || device_.fits_cluster(splits_) ? std::vector{splits_} : std::vector<int>{};
+    const int64_t units = tiles.units(cluster, 1);
+    if (in_cluster) {
+      std::vector<int> counts = worthwhile({2, 3, 4, 5, 6, 7, 8});
+      std::erase_if(counts, [&](int splits) { return units > device_.resident_clusters.at(splits); });
+      return counts;
+    }
+    const int64_t resident = device_.resident_clusters.at(cluster.ctas());
+    return worthwhile({resident / 2 / units, resident * 3 / 4 / units, resident / units, resident * 2 / units});
+  }
+
+  // Which tiles are left over depends on M, so batch_invariant rules this split out.
+  std::vector<int> tail_splits(const TileCounts& tiles, ClusterShape cluster) const {
+    const int64_t resident = device_.resident_clusters.at(cluster.ctas());
+    const int64_t leftover = tiles.units(cluster, 1) % resident;
+    if (leftover == 0 || request_.batch_invariant) return {1};
+    if (request_.tail_splits != 0) return {static_cast<int>(min<int64_t>(request_.tail_splits, k_tiles_))};
+    // With no whole wave at all, that is the other modes' work.
+    if (splits_ != 0 || mode_ != SplitMode::none || leftover == tiles.units(cluster, 1)) return {1};
+    // A few splits gain most of what many do, with fewer partial sums. More than half a wave takes two rounds.
+    constexpr int64_t kFew = 4;
+    constexpr int64_t kMany = 12;
+    const int64_t filling = min(resident / leftover, k_tiles_ / kShortestSplit);
+    const int64_t in_two_rounds = filling == 1 && 3 * leftover <= 2 * resident ? 3 : 1;
+    std::vector<int> counts = worthwhile({min(filling, kFew), min(filling, kMany), in_two_rounds});
+    counts.insert(counts.begin(), 1);
     return counts;
   }
 
-  void keep_if_nearest(const Plan& plan) {
+  void keep(const Plan& plan) {
     const double distance = distance_from_hint(request_, plan.kernel.tile);
-    if (distance > nearest_) return;
     if (distance < nearest_) plans_.clear();
     nearest_ = distance;
     plans_.push_back(plan);
@@ -144,9 +176,10 @@ class Search {
   const Problem& problem_;
   const Request& request_;
   const DeviceFacts& device_;
+  const KernelKind& kind_;
   int64_t k_tiles_;
   int splits_;
-  SplitMode split_mode_;
+  SplitMode mode_;
   std::vector<Plan> plans_;
   double nearest_ = std::numeric_limits<double>::infinity();
 };
@@ -161,7 +194,7 @@ Plan make_plan(const Problem& problem, const DeviceFacts& device) {
   const std::vector<Plan> plans = candidates(problem, device);
   std::vector<double> times(plans.size());
   std::transform(plans.begin(), plans.end(), times.begin(),
-                 [&](const Plan& plan) { return modelled_time(problem, plan, device); });
+                 [&](const Plan& plan) { return plan.kind->microseconds(problem, plan, device, {}); });
   return plans.at(std::min_element(times.begin(), times.end()) - times.begin());
 }
 

@@ -6,18 +6,29 @@
 
 namespace tgemm {
 
-constexpr int kKTileBytes = 128;  // K is counted, and split, in k-tiles of this size
-constexpr int kMaxCluster = 8;    // blocks: the tiles of a cluster, or the splits of one tile
+constexpr int kMaxCluster = 8;  // CTAs: neighbouring tiles, or the splits of one tile
 
-// A consumer of warps computes one tile: a grid of them for each slice of a stage's K.
+// K is counted, and split, in k-tiles of this many values.
+constexpr int k_tile_of(Type a, Type /*b*/) { return 8 * kCacheLine / bits_of(a); }
+
+// These families multiply in each thread, a word of K at a time.
+constexpr bool is_scalar(Family family) { return family == Family::simt || family == Family::dp4a; }
+constexpr int word_bytes(Type type) { return max(4, bytes_of(type)); }
+
+// The scalar families transpose a K-major operand on its way, a word at a time.
+constexpr int widest_copy(Type type, Family family, Major major) {
+  return is_scalar(family) && major == Major::k ? word_bytes(type) : kVectorBytes;
+}
+
+// A consumer is the warps that compute one tile: a grid of them for each slice of K.
 struct Tile {
-#define TGEMM_TILE_FIELDS(X)                                 \
-  X(int16_t, m, 0)                                           \
-  X(int16_t, n, 0)                                           \
-  X(int16_t, k_bytes, kKTileBytes) /* in a pipeline stage */ \
-  X(uint8_t, warps_m, 1)                                     \
-  X(uint8_t, warps_n, 1)                                     \
-  X(uint8_t, slices, 1)                                      \
+#define TGEMM_TILE_FIELDS(X)                 \
+  X(int16_t, m, 0)                           \
+  X(int16_t, n, 0)                           \
+  X(int16_t, k, 0) /* in a pipeline stage */ \
+  X(uint8_t, warps_m, 1)                     \
+  X(uint8_t, warps_n, 1)                     \
+  X(uint8_t, slices, 1)                      \
   X(uint8_t, consumers, 1) /* 1 is the cooperative schedule, and 2 ping-pong */
   TGEMM_SPEC(Tile, TGEMM_TILE_FIELDS)
 
@@ -36,6 +47,8 @@ struct OperandSpec {
   X(uint8_t, copy_bytes, kVectorBytes) \
   X(bool, interleaved, false)
   TGEMM_SPEC(OperandSpec, TGEMM_OPERAND_FIELDS)
+
+  constexpr int bytes(int values) const { return values * bits_of(type) / 8; }
 };
 
 struct GemmSpec {
@@ -52,8 +65,14 @@ struct GemmSpec {
   X(EpilogueSpec, epilogue, {})
   TGEMM_SPEC(GemmSpec, TGEMM_GEMM_FIELDS)
 
-  constexpr int k_tile_units() const { return kKTileBytes / bytes_of(a.type); }
+  constexpr int k_tile() const { return k_tile_of(a.type, b.type); }
   constexpr int out_columns() const { return tile.n / epilogue.halves(); }
+  constexpr TileShape out_shape() const {
+    return {static_cast<uint32_t>(tile.m), static_cast<uint32_t>(out_columns())};
+  }
+
+  // Of what leaves the kernel. Under batched split-K it has no epilogue.
+  constexpr Type stored_type() const { return split_mode == SplitMode::batched ? epilogue.accumulator : epilogue.out; }
 
   // One block of K has a float for each row of the tile, then one for each segment of its columns.
   constexpr int row_scales() const { return block_scales.a ? tile.m : 0; }
@@ -64,6 +83,7 @@ struct GemmSpec {
 struct GemmParams {
   Schedule schedule;
   EpilogueParams epilogue;
+  uint32_t k;
   Divisor scale_b_columns;  // how many columns share a block scale
   Partials partials;        // the workspace of a split
   uint32_t* counters;       // for serial split-K: how many splits of each tile have arrived

@@ -94,6 +94,7 @@ constexpr int kWarpThreads = 32;
 constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 constexpr int kVectorBytes = 16;
+constexpr int kCacheLine = 128;
 constexpr int kScaleBlock = 128;  // values that share a block scale
 constexpr int kRunUnits = 32;     // the last dimension of an interleaved tensor
 

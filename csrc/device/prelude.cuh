@@ -15,6 +15,7 @@
 namespace tgemm {
 
 constexpr int kArchitecture = __CUDA_ARCH__ / 10;
+constexpr int kNvrtcVersion = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__;
 
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
@@ -46,6 +47,12 @@ struct alignas(min<int>(sizeof(T) * kCount, kVectorBytes)) Vector {
 };
 
 using Bytes16 = Vector<uint32_t, 4>;
+
+template <class T, int kRows, int kColumns>
+TGEMM_DEVICE void clear(T (&values)[kRows][kColumns]) {
+#pragma unroll
+  for (int i = 0; i < kRows * kColumns; ++i) values[i / kColumns][i % kColumns] = 0;
+}
 
 TGEMM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpThreads); }
 

@@ -12,7 +12,7 @@ struct Header {
   const char* text;
 };
 
-// The files of abi/ and kernels/. setup.py generates the definition.
+// Every .cuh file and the headers that it includes. setup.py generates the definition.
 std::span<const Header> embedded_headers();
 
 struct Binary {

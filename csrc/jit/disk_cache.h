@@ -13,13 +13,13 @@ std::filesystem::path cache_directory();
 // The file for one compilation. Many processes may read and write it at once.
 class CacheEntry {
  public:
-  // `inputs` is everything that the cubin depends on.
-  explicit CacheEntry(const std::string& inputs);
+  // `setting` is everything besides the source that the cubin depends on.
+  CacheEntry(const std::string& setting, const std::string& source);
 
-  // Nothing if the entry is missing or damaged.
+  // Nothing if the entry is missing, damaged or not to be trusted.
   std::optional<Binary> read() const;
 
-  // Warns, once a process, if it cannot.
+  // Warns, once a process, if it cannot, and says why.
   void write(const Binary& binary) const;
 
  private:

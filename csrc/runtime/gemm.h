@@ -1,12 +1,13 @@
+// A product's way from a call to its launches.
 #pragma once
 
 #include "core/call.h"
+#include "core/plan.h"
 #include "runtime/stream.h"
 
 namespace tgemm {
 
-// Both take a simplified call.
-Problem problem_of(const Call& call, const Request& request, int architecture);
-void run_gemm(Stream& stream, const Call& whole, const Request& request);
+// The call must be simplified.
+void run_gemm(Stream& stream, const GemmCall& whole, const Request& request);
 
 }  // namespace tgemm

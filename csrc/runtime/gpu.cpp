@@ -1,15 +1,21 @@
 #include "runtime/gpu.h"
 
-#include <c10/util/Exception.h>
-#include <c10/util/ScopeExit.h>
-#include <c10/util/env.h>
-
 #include <array>
+#include <memory>
 
 namespace tgemm {
+namespace {
+
+// Runs `undo` at the end of a scope, also after an error.
+template <class Undo>
+auto at_exit(Undo undo) {
+  return std::shared_ptr<void>(nullptr, [undo](void* /*nothing*/) { undo(); });
+}
+
+}  // namespace
 
 Gpu& Gpu::at(int index) {
-  constexpr size_t kMaxDevices = 128;  // c10::DeviceIndex is a signed byte
+  constexpr size_t kMaxDevices = 128;  // PyTorch's index is a signed byte
   static std::array<std::atomic<Gpu*>, kMaxDevices> gpus{};
   static std::mutex creating;
   std::atomic<Gpu*>& gpu = gpus.at(index);
@@ -21,72 +27,106 @@ Gpu& Gpu::at(int index) {
 }
 
 Gpu::Gpu(int index) {
-  TGEMM_DRIVER(cuInit, 0);
-  TGEMM_DRIVER(cuDeviceGet, &device_, index);
+  driver().cuInit(0);
+  driver().cuDeviceGet(&device_, index);
   const auto attribute = [&](CUdevice_attribute which) {
     int value = 0;
-    TGEMM_DRIVER(cuDeviceGetAttribute, &value, which, device_);
+    driver().cuDeviceGetAttribute(&value, which, device_);
     return value;
   };
-  facts_.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+  whole_.architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  facts_.shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  facts_.resident_clusters[1] = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  whole_.shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  whole_.l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  // Clocks come in kHz, and memory moves data on both edges of its own.
+  whole_.cycles_per_microsecond = attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE) / 1e3;
+  whole_.bytes_per_microsecond = attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 1e3 * 2 *
+                                 attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
+  if (whole_.bytes_per_microsecond == 0)  // a GPU that shares the host's memory may report none
+    whole_.bytes_per_microsecond = typical_device(whole_.architecture).bytes_per_microsecond;
+  whole_.resident_clusters[1] = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   std::array<char, 256> name{};
-  TGEMM_DRIVER(cuDeviceGetName, name.data(), static_cast<int>(name.size()) - 1, device_);
+  driver().cuDeviceGetName(name.data(), static_cast<int>(name.size()) - 1, device_);
   name_ = name.data();
 
-  if (const auto emulated = c10::utils::get_env("TGEMM_EMULATE")) {
-    const int architecture = parse_architecture("TGEMM_EMULATE", *emulated);
-    TORCH_CHECK(architecture < facts_.architecture && architecture != 90, "tgemm: TGEMM_EMULATE is ", *emulated,
-                ", expected an architecture other than sm_90 that is older than the GPU's, sm_", facts_.architecture);
-    facts_.architecture = architecture;
-    facts_.shared_bytes = min(facts_.shared_bytes, typical_device(architecture).shared_bytes);
+  if (const char* const emulated = std::getenv("TGEMM_EMULATE"); emulated != nullptr && *emulated != '\0') {
+    const int architecture = parse_architecture("TGEMM_EMULATE", emulated);
+    if (architecture >= whole_.architecture || architecture == 90) {
+      fail("TGEMM_EMULATE is ", emulated,
+           ", expected an architecture other than sm_90 that is older than the GPU's, sm_", whole_.architecture);
+    }
+    whole_.architecture = architecture;
+    whole_.shared_bytes = min(whole_.shared_bytes, typical_device(architecture).shared_bytes);
     output_ = Output::ptx;
   }
 }
 
 void Gpu::bind_thread() const {
   CUcontext context = nullptr;
-  TGEMM_DRIVER(cuCtxGetCurrent, &context);
+  driver().cuCtxGetCurrent(&context);
   if (context != nullptr) return;
-  TGEMM_DRIVER(cuDevicePrimaryCtxRetain, &context, device_);
-  TGEMM_DRIVER(cuCtxSetCurrent, context);
+  driver().cuDevicePrimaryCtxRetain(&context, device_);
+  driver().cuCtxSetCurrent(context);
 }
 
-const DeviceFacts& Gpu::facts() {
-  std::call_once(facts_known_, [&] {
-    if (!facts_.has_clusters()) return;
-    // The occupancy query needs a kernel. Any will do that takes as much shared memory as a Hopper block.
-    Slot probe;
-    fill(probe, empty_kernel_source(), Sm90Memory::kCapacity);
-    for (unsigned size = 2; size <= kMaxCluster; ++size) {
-      CUlaunchAttribute cluster{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value = {.clusterDim = {size, 1, 1}}};
-      const CUlaunchConfig config{size, 1, 1, kWarpgroupThreads, 1, 1, Sm90Memory::kCapacity, nullptr, &cluster, 1};
-      TGEMM_DRIVER(cuOccupancyMaxActiveClusters, &facts_.resident_clusters.at(size), probe.kernel.function, &config);
-      // On a GPU too small for this size, a plan that insists on it fails at its launch.
-      facts_.resident_clusters.at(size) = std::max(facts_.resident_clusters.at(size), 1);
-    }
-  });
-  return facts_;
+const DeviceFacts& Gpu::facts(CUstream stream) {
+  if (!whole_.has_clusters()) return whole_;
+  ContextName name;
+  driver().cuStreamGetCtx(stream, &name.first);
+  driver().cuCtxGetId(name.first, &name.second);
+  {
+    const std::shared_lock reading(mutex_);
+    if (const auto found = contexts_.find(name); found != contexts_.end()) return found->second;
+  }
+  const DeviceFacts measured = measure(name.first);
+  const std::unique_lock writing(mutex_);
+  return contexts_.try_emplace(name, measured).first->second;
 }
 
-void Gpu::fill(Slot& slot, const Source& source, int shared_bytes) const {
-  const std::lock_guard lock(slot.loading);
-  if (slot.ready) return;
-  const Binary binary = compile(source.text, facts_.architecture, output_);
+DeviceFacts Gpu::measure(CUcontext context) {
+  // The occupancy query needs a kernel. Any will do that takes a whole SM's shared memory.
+  fill(probe_, {"tgemm_empty", "extern \"C\" __global__ void tgemm_empty() {}\n", whole_.shared_bytes});
+  driver().cuCtxPushCurrent(context);
+  const auto restore = at_exit([&] { driver().cuCtxPopCurrent.function(&context); });
+  DeviceFacts facts = whole_;
+  const auto shared_bytes = static_cast<unsigned>(whole_.shared_bytes);
+  for (unsigned size = 1; size <= kMaxCluster; ++size) {
+    CUlaunchAttribute cluster{.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value = {.clusterDim = {size, 1, 1}}};
+    const CUlaunchConfig config{size, 1, 1, kWarpgroupThreads, 1, 1, shared_bytes, nullptr, &cluster, 1};
+    int& resident = facts.resident_clusters.at(size);
+    const CUresult result = driver().cuOccupancyMaxActiveClusters.function(&resident, probe_.kernel.function, &config);
+    if (result == CUDA_ERROR_INVALID_CLUSTER_SIZE) resident = 0;
+    else check_driver(result, "cuOccupancyMaxActiveClusters");
+  }
+  return facts;
+}
+
+Gpu::Entry& Gpu::entry_of(const Key& key) {
+  {
+    const std::shared_lock reading(mutex_);
+    if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
+  }
+  const std::unique_lock writing(mutex_);
+  return kernels_[key];
+}
+
+void Gpu::fill(Entry& entry, const Source& source) const {
+  const std::lock_guard lock(entry.loading);
+  if (entry.ready) return;
+  const Binary binary = compile(source.text, whole_.architecture, output_);
 
   // Loading allocates device memory, which a graph capture on any thread would otherwise forbid.
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  TGEMM_DRIVER(cuThreadExchangeStreamCaptureMode, &mode);
-  const auto restore = c10::make_scope_exit([&] { driver().cuThreadExchangeStreamCaptureMode(&mode); });
+  driver().cuThreadExchangeStreamCaptureMode(&mode);
+  const auto restore = at_exit([&] { driver().cuThreadExchangeStreamCaptureMode.function(&mode); });
 
   CUmodule module = nullptr;
-  TGEMM_DRIVER(cuModuleLoadData, &module, binary.cubin.data());
-  TGEMM_DRIVER(cuModuleGetFunction, &slot.kernel.function, module, source.kernel_name.c_str());
-  TGEMM_DRIVER(cuFuncSetAttribute, slot.kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
-  slot.kernel.shared_bytes = shared_bytes;
-  slot.ready.store(true, std::memory_order_release);
+  driver().cuModuleLoadData(&module, binary.cubin.data());
+  driver().cuModuleGetFunction(&entry.kernel.function, module, source.kernel_name.c_str());
+  driver().cuFuncSetAttribute(entry.kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                              source.shared_bytes);
+  entry.kernel.shared_bytes = source.shared_bytes;
+  entry.ready.store(true, std::memory_order_release);
 }
 
 }  // namespace tgemm

@@ -1,23 +1,24 @@
 #pragma once
 
 #include <atomic>
+#include <cstring>
+#include <map>
 #include <mutex>
 #include <shared_mutex>
-#include <string_view>
-#include <tuple>
 #include <unordered_map>
 
-#include "core/plan.h"
+#include "core/device_facts.h"
 #include "jit/compiler.h"
 #include "jit/source.h"
 #include "runtime/driver.h"
 
 namespace tgemm {
 
-inline int shared_bytes_of(const GemmSpec& spec) {
-  return spec.family == Family::sm90 ? Sm90Memory(spec).total : MultistageMemory(spec).total;
+template <class Plain>
+size_t hash_bytes(const Plain& value) {
+  static_assert(std::has_unique_object_representations_v<Plain>);
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(&value), sizeof(value)});
 }
-int shared_bytes_of(const auto& /*pass*/) { return 0; }
 
 struct Kernel {
   CUfunction function = nullptr;
@@ -30,61 +31,60 @@ class Gpu {
   static Gpu& at(int index);
 
   const std::string& name() const { return name_; }
-
-  // The thread must be bound.
-  const DeviceFacts& facts();
+  int architecture() const { return whole_.architecture; }
 
   // Driver calls fail on a thread that has not used CUDA yet, until it has a context.
   void bind_thread() const;
 
+  // Of the SMs that the stream's context has, which in a green context are only some. The thread must be bound.
+  const DeviceFacts& facts(CUstream stream);
+
   // Compiles or loads on first use. Only threads that want the same kernel wait for that.
   template <class Spec>
-  const Kernel& kernel(const Spec& spec) {
-    Slot& slot = slot_of(spec);
-    if (!slot.ready.load(std::memory_order_acquire)) fill(slot, source_of(spec), shared_bytes_of(spec));
-    return slot.kernel;
+  const Kernel& kernel(const Spec& spec, Source (*source)(const Spec&)) {
+    static_assert(std::has_unique_object_representations_v<Spec> && sizeof(Spec) <= sizeof(Key::spec));
+    Key key{reinterpret_cast<uintptr_t>(source)};
+    std::memcpy(key.spec.data(), &spec, sizeof(spec));
+    Entry& entry = entry_of(key);
+    if (!entry.ready.load(std::memory_order_acquire)) fill(entry, source(spec));
+    return entry.kernel;
   }
 
  private:
-  struct Slot {
+  struct Key {
+    uintptr_t source;
+    std::array<char, 56> spec{};
+
+    bool operator==(const Key&) const = default;
+  };
+
+  struct HashKey {
+    size_t operator()(const Key& key) const { return hash_bytes(key); }
+  };
+
+  struct Entry {
     std::atomic<bool> ready{false};
     std::mutex loading;
     Kernel kernel;
   };
 
-  struct HashBytes {
-    template <class Spec>
-    size_t operator()(const Spec& spec) const {
-      static_assert(std::has_unique_object_representations_v<Spec>);
-      return std::hash<std::string_view>()({reinterpret_cast<const char*>(&spec), sizeof(spec)});
-    }
-  };
-
-  template <class Spec>
-  using Table = std::unordered_map<Spec, Slot, HashBytes>;
+  // A handle may be used again for a later context, and an id may be shared with green ones.
+  using ContextName = std::pair<CUcontext, unsigned long long>;
 
   explicit Gpu(int index);
 
-  template <class Spec>
-  Slot& slot_of(const Spec& spec) {
-    auto& table = std::get<Table<Spec>>(tables_);
-    {
-      const std::shared_lock reading(tables_mutex_);
-      if (const auto found = table.find(spec); found != table.end()) return found->second;
-    }
-    const std::unique_lock writing(tables_mutex_);
-    return table[spec];
-  }
-
-  void fill(Slot& slot, const Source& source, int shared_bytes) const;
+  Entry& entry_of(const Key& key);
+  void fill(Entry& entry, const Source& source) const;
+  DeviceFacts measure(CUcontext context);
 
   CUdevice device_ = 0;
   std::string name_;
   Output output_ = Output::cubin;
-  std::once_flag facts_known_;
-  DeviceFacts facts_;
-  std::shared_mutex tables_mutex_;
-  std::tuple<Table<GemmSpec>, Table<ReduceSpec>, Table<RepackSpec>, Table<QuantizeSpec>> tables_;
+  DeviceFacts whole_;  // but for clusters
+  std::shared_mutex mutex_;
+  std::map<ContextName, DeviceFacts> contexts_;
+  std::unordered_map<Key, Entry, HashKey> kernels_;
+  Entry probe_;
 };
 
 }  // namespace tgemm

@@ -1,9 +1,8 @@
 #include "runtime/launch.h"
 
-#include "core/operands.h"
-#include "core/reuse.h"
-#include "runtime/passes.h"
-#include "runtime/sm90_params.h"
+#include "core/kernel_kinds.h"
+#include "core/waves.h"
+#include "kernels/passes/host.h"
 
 namespace tgemm {
 namespace {
@@ -15,8 +14,8 @@ bool uses_workspace(const Plan& plan) {
   return plan.kernel.split_mode == SplitMode::serial || plan.kernel.split_mode == SplitMode::batched;
 }
 
-TileCounts tiles_of(const Call& call, const Plan& plan) {
-  return count_tiles(plan.kernel.tile, call.matrices(), call.m, call.n, call.k_bytes());
+TileCounts tiles_of(const GemmCall& call, const Plan& plan) {
+  return count_tiles(plan.kernel, call.matrices(), call.m, call.n, call.k);
 }
 
 // The workspace is [splits, matrices, M, halves, half_pitch], padded so that every quad is aligned.
@@ -31,72 +30,62 @@ struct WorkspaceShape {
         row_pitch(half_pitch * plan.kernel.epilogue.halves()),
         split_stride(call.matrices() * call.m * row_pitch),
         bytes(plan.splits * split_stride * bytes_of(call.epilogue.accumulator)) {}
-
-  // The call of a reduce over this workspace.
-  Call as_partials(Call call, const c10::DataPtr& memory, int splits) const {
-    call.tensors[kA] = {reinterpret_cast<uintptr_t>(memory.get()), call.epilogue.accumulator, row_pitch, 1};
-    call.stack(kA, kOut, call.m * row_pitch);
-    call.k = splits;
-    return call;
-  }
 };
 
-// `params` comes with its workspace, if the plan has one.
-void launch_kernel(Stream& stream, const Call& call, const Plan& plan, GemmParams params) {
-  const GemmSpec& spec = plan.kernel;
-  const DeviceFacts& device = stream.gpu().facts();
-  const TileCounts tiles = tiles_of(call, plan);
-  const Reuse reuse = reuse_of(plan, tiles, device);
-  const auto cluster_ctas = static_cast<int>(plan.cluster.ctas());
-  const bool in_cluster = spec.split_mode == SplitMode::cluster;
-  const bool persistent = spec.family == Family::sm90 && !in_cluster;
-  params.schedule = make_schedule(tiles, plan.cluster, plan.splits, in_cluster, reuse.raster_tiles,
-                                  persistent ? device.resident_clusters.at(cluster_ctas) : kMaxIndex);
-  params.epilogue = call.epilogue_params();
+GemmParams params_of(const GemmCall& call, const Plan& plan, const DeviceFacts& device) {
+  GemmParams params{.schedule = schedule_of(plan, tiles_of(call, plan), call.m, device),
+                    .epilogue = call.epilogue_params(),
+                    .k = static_cast<uint32_t>(call.k),
+                    .scale_b_columns = Divisor::of(call.block_scales.segment)};
   // A kernel that leaves the epilogue to `reduce` covers the whole product, gated or not.
-  params.epilogue.n = static_cast<uint32_t>(call.n / spec.epilogue.halves());
-  params.scale_b_columns = Divisor::of(call.block_scales.segment);
-
-  const Kernel& kernel = stream.gpu().kernel(spec);
-  const int64_t blocks = int64_t{params.schedule.clusters} * cluster_ctas;
-  const int cluster_size = in_cluster ? plan.splits : cluster_ctas;
-  if (spec.family == Family::sm90) {
-    Sm90Params sm90 = sm90_params(call, plan, reuse, params);
-    stream.launch(kernel, {blocks, sm90_threads(spec.tile), cluster_size}, &sm90);
-  } else {
-    MultistageParams multistage{rows_of_k(call, kA), rows_of_k(call, kB), static_cast<uint32_t>(call.k_units()),
-                                params};
-    stream.launch(kernel, {blocks, spec.tile.threads(), cluster_size}, &multistage);
-  }
+  params.epilogue.n = static_cast<uint32_t>(call.n / plan.kernel.epilogue.halves());
+  return params;
 }
 
-void launch_with_workspace(Stream& stream, const Call& call, const Plan& plan) {
+void run_split(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params) {
   const WorkspaceShape shape(call, plan);
-  const c10::DataPtr workspace = Stream::workspace(shape.bytes);
-  const Call partials = shape.as_partials(call, workspace, plan.splits);
-  GemmParams params{
-      .partials = {partials.view(kA), shape.split_stride, shape.half_pitch, static_cast<uint32_t>(plan.splits), true}};
+  const Workspace workspace = stream.workspace(shape.bytes);
+  ReduceCall reduce{call, plan.splits, shape.split_stride};
+  reduce.tensors[kPartials] = {reinterpret_cast<uintptr_t>(workspace.get()), call.epilogue.accumulator, shape.row_pitch,
+                               1};
+  reduce.stack(kPartials, kOut, call.m * shape.row_pitch);
+  params.partials = {reduce.view(kPartials), shape.split_stride, shape.half_pitch, params.schedule.splits, true};
   if (plan.kernel.split_mode == SplitMode::batched) {
-    launch_kernel(stream, call, plan, params);
-    return run_reduce(stream, partials, shape.split_stride);
+    plan.kind->launch(stream, call, plan, params);
+    return run_reduce(stream, reduce);
   }
   // The counters are this launch's own and are zeroed for it, so no other launch, whole or cut short, affects them.
-  const int64_t tiles = tiles_of(call, plan).units(plan.cluster, 1) * plan.cluster.ctas();
-  const c10::DataPtr counters = stream.filled_workspace(tiles * int64_t{sizeof(uint32_t)}, 0);
+  const Workspace counters = stream.filled_workspace(params.schedule.split_tiles() * int64_t{sizeof(uint32_t)}, 0);
   params.counters = static_cast<uint32_t*>(counters.get());
-  launch_kernel(stream, call, plan, params);
+  plan.kind->launch(stream, call, plan, params);
+}
+
+// The workspace is [leftover tiles, splits, tile rows, tile columns]. A second kernel adds the splits, as it can spread
+// that over all SMs and needs no counters, whose memset would stop the first from launching early.
+void run_with_tail(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params) {
+  const GemmSpec& spec = plan.kernel;
+  const int64_t splits = params.schedule.splits;
+  const int64_t tile_elements = spec.tile.m * spec.tile.n;
+  const Workspace workspace =
+      stream.workspace(params.schedule.split_tiles() * splits * tile_elements * bytes_of(spec.epilogue.accumulator));
+  const View tiles{workspace.get(), spec.tile.n, 1, {splits * tile_elements}};
+  params.partials = {tiles, tile_elements, spec.out_columns(), params.schedule.splits, true};
+  plan.kind->launch(stream, call, plan, params);
+  run_tail_reduce(stream, spec, params);
 }
 
 }  // namespace
 
-void run_plan(Stream& stream, const Call& whole, const Plan& plan) {
-  const auto too_big = [&](const Call& call) {
+void run_plan(Stream& stream, const GemmCall& whole, const Plan& plan) {
+  const auto too_big = [&](const GemmCall& call) {
     return tiles_of(call, plan).units(plan.cluster, plan.splits) > kMaxIndex / kMaxCluster ||
            (uses_workspace(plan) && WorkspaceShape(call, plan).bytes > kWorkspaceLimit);
   };
-  whole.for_each_slice(too_big, [&](const Call& call) {
-    if (uses_workspace(plan)) return launch_with_workspace(stream, call, plan);
-    launch_kernel(stream, call, plan, {});
+  for_each_slice(whole, too_big, [&](const GemmCall& call) {
+    const GemmParams params = params_of(call, plan, stream.facts());
+    if (uses_workspace(plan)) return run_split(stream, call, plan, params);
+    if (plan.splits == 1 && params.schedule.splits > 1) return run_with_tail(stream, call, plan, params);
+    plan.kind->launch(stream, call, plan, params);
   });
 }
 

@@ -1,11 +1,12 @@
 #pragma once
 
 #include "core/call.h"
+#include "core/plan.h"
 #include "runtime/stream.h"
 
 namespace tgemm {
 
 // Runs a plan on a call whose operands its kernel can read, with the workspace and the second kernel of a split.
-void run_plan(Stream& stream, const Call& whole, const Plan& plan);
+void run_plan(Stream& stream, const GemmCall& whole, const Plan& plan);
 
 }  // namespace tgemm

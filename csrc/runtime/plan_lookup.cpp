@@ -1,9 +1,9 @@
 #include "runtime/plan_lookup.h"
 
-#include <c10/util/Exception.h>
-#include <c10/util/hash.h>
+#include <utility>
 
 #include "core/plan_text.h"
+#include "runtime/gpu.h"
 
 namespace tgemm {
 namespace {
@@ -26,8 +26,8 @@ class Tuning {
     const auto own = gpus.find(gpu);
     if (own == gpus.end()) {
       if (!std::exchange(warned_, true)) {
-        TORCH_WARN("tgemm: the tuning file ", plans_.file, " was made on another GPU (", gpus.begin()->first, ", not ",
-                   gpu, "), so the planner chooses");
+        warn("the tuning file ", plans_.file, " was made on another GPU (", gpus.begin()->first, ", not ", gpu,
+             "), so the planner chooses");
       }
       return std::nullopt;
     }
@@ -48,40 +48,55 @@ Tuning& tuning() {
   return instance;
 }
 
-Plan look_up(Problem problem, Gpu& gpu) {
+thread_local int64_t searches = 0;
+
+Plan look_up(Problem problem, const std::string& gpu, const DeviceFacts& device) {
+  ++searches;
   // Tuning yields to a caller who asks for anything, and to batch_invariant: a tuned plan may split K.
   const Request& request = problem.request;
   if (request == Request{.tf32 = request.tf32, .fast_accum = request.fast_accum}) {
-    if (std::optional<Request> tuned = tuning().find(problem, gpu.name())) {
+    if (std::optional<Request> tuned = tuning().find(problem, gpu)) {
       tuned->fast_accum = request.fast_accum;
       problem.request = *tuned;
     }
   }
-  return make_plan(problem, gpu.facts());
+  return make_plan(problem, device);
 }
+
+struct MemoKey {
+  Problem problem;
+  const DeviceFacts* device;
+  uint64_t generation;
+
+  bool operator==(const MemoKey&) const = default;
+};
+
+struct HashMemoKey {
+  size_t operator()(const MemoKey& key) const {
+    const Problem& problem = key.problem;
+    const Request& request = problem.request;
+    const std::array<int64_t, 8> numbers{problem.matrices, problem.m,      problem.n,      problem.k,
+                                         request.tile_m,   request.tile_n, request.splits, request.tail_splits};
+    return hash_bytes(numbers) ^ hash_bytes(std::array{problem.a, problem.b}) ^ hash_bytes(problem.epilogue);
+  }
+};
 
 }  // namespace
 
 void use_tuned_plans(TunedPlans plans) { tuning().replace(std::move(plans)); }
 
-// Each thread remembers recent plans, in a table of fixed size where a new plan replaces an old one.
-Plan plan_for(const Problem& problem, Gpu& gpu) {
-  struct Memo {
-    Problem problem;
-    const Gpu* gpu = nullptr;
-    uint64_t generation = 0;
-    Plan plan;
-  };
-  constexpr size_t kMemos = 509;
-  thread_local std::vector<Memo> memos(kMemos);
-  const EpilogueSpec& epilogue = problem.epilogue;
-  const size_t hash = c10::get_hash(problem.matrices, problem.m, problem.n, problem.k_bytes, problem.a.type,
-                                    epilogue.out, epilogue.activation, epilogue.bias, epilogue.c, &gpu);
-  const uint64_t generation = tuning().generation();
-  Memo& memo = memos[hash % kMemos];
-  if (memo.problem != problem || memo.gpu != &gpu || memo.generation != generation)
-    memo = {problem, &gpu, generation, look_up(problem, gpu)};
-  return memo.plan;
+// When the recent plans fill their table it becomes the older one, so a plan in use is never forgotten.
+Plan plan_for(const Problem& problem, const std::string& gpu, const DeviceFacts& device) {
+  thread_local std::unordered_map<MemoKey, Plan, HashMemoKey> recent;
+  thread_local std::unordered_map<MemoKey, Plan, HashMemoKey> older;
+  const MemoKey key{problem, &device, tuning().generation()};
+  if (const auto found = recent.find(key); found != recent.end()) return found->second;
+  const auto found = older.find(key);
+  const Plan plan = found != older.end() ? found->second : look_up(problem, gpu, device);
+  if (recent.size() == kRememberedPlans) older = std::exchange(recent, {});
+  return recent.emplace(key, plan).first->second;
 }
+
+int64_t search_count() { return searches; }
 
 }  // namespace tgemm

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "runtime/gpu.h"
+#include "core/plan.h"
 
 namespace tgemm {
 
@@ -16,6 +16,11 @@ struct TunedPlans {
 // Replaces those of before, on every thread.
 void use_tuned_plans(TunedPlans plans);
 
-Plan plan_for(const Problem& problem, Gpu& gpu);
+// `device` must live as long as the process. Each thread remembers at least its last kRememberedPlans.
+constexpr size_t kRememberedPlans = 512;
+Plan plan_for(const Problem& problem, const std::string& gpu, const DeviceFacts& device);
+
+// How often this thread has had to search.
+int64_t search_count();
 
 }  // namespace tgemm

@@ -1,9 +1,11 @@
-// The operators have no gradients. A forward works on tensors that require grad, and its backward raises.
+// The operators have no gradients. A forward works on tensors that require grad, and its backward raises, as
+// does forward-mode differentiation.
 //
 // PyTorch's own fallback raises while torch.compile traces the backward, which fails the forward too. So the backward
 // here calls an operator that traces like any other, and raises only when it runs.
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/functions/utils.h>
 #include <torch/library.h>
 
 #include "torch/operators.h"
@@ -66,12 +68,20 @@ struct NoBackward : torch::autograd::Function<NoBackward> {
 
 void forward_only(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, *stack);
+  // Forward mode needs no grad mode, and a result without a tangent would pass for one whose tangent is zero.
+  for (const c10::IValue& value : arguments) {
+    TORCH_CHECK(!value.isTensor() || !torch::autograd::isFwGradDefined(value.toTensor()), op.schema().name(),
+                " is for inference and has no forward-mode derivative. Pass tensors without tangents");
+  }
   const auto requires_grad = [](const c10::IValue& value) {
     return value.isTensor() && value.toTensor().requires_grad();
   };
   if (!at::GradMode::is_enabled() || std::none_of(arguments.begin(), arguments.end(), requires_grad)) {
     return run_below_autograd(op, keys, stack);
   }
+  // torch.func would refuse the node below in words that name neither the operator nor the cause.
+  TORCH_CHECK(!keys.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode), op.schema().name(),
+              " is for inference and has no backward, which torch.func is asking for");
   variable_list inputs;
   for (const c10::IValue& value : arguments) {
     if (value.isTensor() && value.toTensor().defined()) inputs.push_back(value.toTensor());

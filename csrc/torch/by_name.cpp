@@ -1,5 +1,5 @@
 // Private twins of the operators that take a dtype, with the dtype's name in its place. AOTInductor calls these,
-// because before PyTorch 2.13 it passes a ScalarType wrongly. See torch_gemm/_aot_inductor.py.
+// because before PyTorch 2.13 it passes a ScalarType wrongly. torch_gemm/compile has the other half.
 #include <torch/library.h>
 
 #include "torch/dtypes.h"

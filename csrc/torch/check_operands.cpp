@@ -84,7 +84,8 @@ ProductShape interleaved_shape(const GemmArguments& args, Type operand) {
 Request check_request(const GemmArguments& args, const Checked& checked) {
   Request request = args.plan ? parse_plan(*args.plan) : Request{};
   if (const auto family = request.family) {
-    TGEMM_REQUIRE(takes(*family, checked.a), "plan names the family ", name_of(*family), ", expected one that takes ",
+    TGEMM_REQUIRE(takes(*family, checked.a, checked.b), "plan names the family ", name_of(*family),
+                  ", expected one that takes ",
                   args.a_format ? std::string(*args.a_format) : name_of(args.a.scalar_type()), " operands");
   }
   request.tf32 =
@@ -97,6 +98,7 @@ Request check_request(const GemmArguments& args, const Checked& checked) {
   if (const auto splits = args.split_k) {
     TGEMM_REQUIRE(*splits >= 1 && *splits <= kMaxSplits, "split_k is ", *splits, ", expected 1 to ", kMaxSplits);
     request.splits = static_cast<int>(*splits);
+    request.tail_splits = 0;
   }
   if (const auto mode = args.split_k_mode) {
     request.split_mode = named<SplitMode>(*mode, kSplitModeNames).value_or(SplitMode::none);
@@ -182,9 +184,8 @@ Checked check_reduce(const ReduceArguments& args) {
   TGEMM_REQUIRE(partials.dim() >= 3, "partials has shape ", partials.sym_sizes(), ", expected [parts, ..., M, N]");
   const c10::SymIntArrayRef batch = without_last(partials.sym_sizes(), 2).slice(1);
   Checked checked;
-  checked.product = {{batch.begin(), batch.end()}, partials.sym_size(-2), partials.sym_size(-1), partials.sym_size(0)};
-  checked.a = type;
-  check_limit("the number of partials", checked.product.k);
+  checked.product = {{batch.begin(), batch.end()}, partials.sym_size(-2), partials.sym_size(-1)};
+  check_limit("the number of partials", partials.sym_size(0));
   check_limits(checked.product);
   check_epilogue(args, {type, type, partials.device()}, checked);
   return checked;

@@ -2,14 +2,13 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
-#include <bit>
-
 #include "core/family.h"
+#include "core/kernel_kinds.h"
+#include "core/operands.h"
 #include "core/plan_text.h"
-#include "core/time_model.h"
 #include "jit/disk_cache.h"
-#include "runtime/gemm.h"
 #include "runtime/plan_lookup.h"
+#include "torch/current_stream.h"
 #include "torch/dtypes.h"
 #include "torch/matrices.h"
 #include "torch/operators.h"
@@ -29,16 +28,18 @@ class Planning {
     const Checked checked = check_gemm(args);
     TORCH_CHECK(arch || args.a.is_cuda(), "tgemm: a is on ", args.a.device(),
                 " and arch is None, expected CUDA tensors or an arch such as 'sm_90'");
-    if (!arch) gpu_ = &stream_.emplace(args.a.device()).gpu();
-    device_ = arch ? typical_device(parse_architecture("arch", *arch)) : gpu_->facts();
+    device_ = arch ? typical_device(parse_architecture("arch", *arch)) : stream_.emplace(args.a.device()).facts();
     const at::Tensor out =
         at::empty_symint(checked.out_shape, at::dtype(dtype_of(checked.epilogue.out)).device(at::kMeta));
-    problem_ = problem_of(Matrices(args.a, args.b, out, args, checked).call(), checked.request, device_.architecture);
+    const GemmCall call = Matrices(args, out, checked).gemm_call();
+    problem_ = problem_of(call, checked.request, family_of(call, checked.request, device_.architecture));
   }
 
   const Problem& problem() const { return problem_; }
   const DeviceFacts& device() const { return device_; }
-  Plan plan() const { return gpu_ != nullptr ? plan_for(problem_, *gpu_) : make_plan(problem_, device_); }
+  Plan plan() {
+    return stream_ ? plan_for(problem_, stream_->gpu().name(), stream_->facts()) : make_plan(problem_, device_);
+  }
 
  private:
   static void turn_into_gemm_quant(GemmArguments& args) {
@@ -49,8 +50,7 @@ class Planning {
     args.out_dtype = args.out_dtype.value_or(at::kFloat8_e4m3fn);
   }
 
-  std::optional<Stream> stream_;
-  Gpu* gpu_ = nullptr;
+  std::optional<CurrentStream> stream_;
   DeviceFacts device_;
   Problem problem_;
 };
@@ -59,37 +59,29 @@ void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Plan plan = Planning(arguments_of(op, *stack)).plan();
   const GemmSpec& kernel = plan.kernel;
   return_from(op, *stack, to_text(plan), name_of(kernel.family),
-              std::vector<int64_t>{kernel.tile.m, kernel.tile.n, kernel.tile.k_bytes * 8 / bits_of(kernel.a.type)},
-              plan.splits, plan.splits > 1 ? c10::IValue(name_of(kernel.split_mode)) : c10::IValue());
+              std::vector<int64_t>{kernel.tile.m, kernel.tile.n, kernel.tile.k}, plan.splits,
+              plan.splits > 1 ? c10::IValue(name_of(kernel.split_mode)) : c10::IValue());
 }
 
 void compile_plan(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const Planning planning(arguments_of(op, *stack));
-  const GemmSpec kernel = planning.plan().kernel;
-  const Binary binary = compile(source_of(kernel).text, planning.device().architecture);
+  Planning planning(arguments_of(op, *stack));
+  const Plan plan = planning.plan();
+  const Source source = plan.kind->source(plan.kernel);
+  const Binary binary = compile(source.text, planning.device().architecture);
   const at::Tensor cubin = at::empty({static_cast<int64_t>(binary.cubin.size())}, at::kByte);
   std::copy(binary.cubin.begin(), binary.cubin.end(), cubin.mutable_data_ptr<uint8_t>());
-  return_from(op, *stack, cubin, binary.log, shared_bytes_of(kernel));
-}
-
-Costs costs_from(const c10::IValue& values) {
-  if (values.isNone()) return {};
-  const std::vector<double> given = values.toDoubleVector();
-  std::array<double, sizeof(Costs) / sizeof(double)> costs{};
-  TORCH_CHECK(given.size() == costs.size(), "tgemm: costs has ", given.size(), " values, expected ", costs.size());
-  std::copy(given.begin(), given.end(), costs.begin());
-  return std::bit_cast<Costs>(costs);
+  return_from(op, *stack, cubin, binary.log, source.shared_bytes);
 }
 
 // The problem's text, and each candidate's text and modelled time.
 void list_candidates(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Planning planning(arguments_of(op, *stack));
-  const Costs costs = costs_from(stack->back());
+  const std::vector<double> costs = stack->back().isNone() ? std::vector<double>() : stack->back().toDoubleVector();
   std::vector<std::string> texts;
   std::vector<double> times;
   for (const Plan& plan : candidates(planning.problem(), planning.device())) {
     texts.push_back(to_text(plan));
-    times.push_back(modelled_time(planning.problem(), plan, planning.device(), costs));
+    times.push_back(plan.kind->microseconds(planning.problem(), plan, planning.device(), costs));
   }
   return_from(op, *stack, to_text(planning.problem()), texts, times);
 }
@@ -109,6 +101,16 @@ std::vector<std::string> families_on(int64_t architecture) {
   return names;
 }
 
+// Each tile of a kind of kernel, as hints.
+std::vector<std::string> menu_of(std::string_view name) {
+  const std::span<const KernelKind> kinds = kernel_kinds();
+  const auto kind = std::find_if(kinds.begin(), kinds.end(), [&](const KernelKind& row) { return row.name == name; });
+  TORCH_CHECK(kind != kinds.end(), "tgemm: no kind of kernel is named ", name);
+  std::vector<std::string> hints;
+  for (const MenuEntry& entry : kind->menu()) hints.push_back(to_text(entry.tile, *kind));
+  return hints;
+}
+
 std::tuple<std::string, int64_t, int64_t> cache_info() {
   const CompileCounts counts = compile_counts();
   return {cache_directory().string(), counts.compiled, counts.loaded};
@@ -126,6 +128,8 @@ TORCH_LIBRARY_FRAGMENT(tgemm, library) {
               torch::CppFunction::makeFromBoxedFunction<&list_candidates>());
   library.def("_set_tuned_plans(str file, str[] gpus, str[] problems, str[] plans) -> ()", &set_tuned_plans);
   library.def("_families(int architecture) -> str[]", &families_on);
+  library.def("_menu(str kind) -> str[]", &menu_of);
+  library.def("_search_count() -> int", &search_count);
   library.def("_nvrtc_version() -> int", [] { return int64_t{nvrtc_version()}; });
   library.def("_cache_info() -> (str, int, int)", &cache_info);
 }

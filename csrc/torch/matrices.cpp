@@ -4,24 +4,28 @@
 
 namespace tgemm {
 
-Matrices::Matrices(const at::Tensor& a, const at::Tensor& b, const at::Tensor& out, const EpilogueArguments& args,
-                   const Checked& checked)
-    : checked_(checked),
-      tensors_{&a,
-               &b,
-               &out,
-               &args.c,
-               &args.bias,
-               &args.scale_a,
-               &args.scale_b,
-               &args.zero_a,
-               &args.b_sums,
-               &args.out_scale,
-               &args.out_zero} {
-  for (const at::Tensor*& tensor : tensors_) {
-    if (!tensor->defined()) tensor = nullptr;
-  }
-  if (!checked.epilogue.has_c()) tensors_[kC] = nullptr;
+Matrices::Matrices(const EpilogueArguments& args, const at::Tensor& out, const Checked& checked) : checked_(checked) {
+  set(kOut, out);
+  if (checked.epilogue.has_c()) set(kC, args.c);
+  set(kBias, args.bias);
+  set(kScaleA, args.scale_a);
+  set(kScaleB, args.scale_b);
+  set(kZeroA, args.zero_a);
+  set(kBSums, args.b_sums);
+  set(kOutScale, args.out_scale);
+  set(kOutZero, args.out_zero);
+}
+
+Matrices::Matrices(const GemmArguments& args, const at::Tensor& out, const Checked& checked)
+    : Matrices(static_cast<const EpilogueArguments&>(args), out, checked) {
+  set(kA, args.a);
+  set(kB, args.b);
+}
+
+// The partials' leading dimension lies beyond the batch, so as a matrix they are the first of them.
+Matrices::Matrices(const ReduceArguments& args, const at::Tensor& out, const Checked& checked)
+    : Matrices(static_cast<const EpilogueArguments&>(args), out, checked) {
+  set(kPartials, args.partials);
 }
 
 std::pair<int64_t, int64_t> Matrices::dimension(Slot slot, int64_t from_end) const {
@@ -51,9 +55,7 @@ Call Matrices::call() const {
   const ProductShape& product = checked_.product;
   Call call{.m = product.m.expect_int(),
             .n = product.n.expect_int(),
-            .k = product.k.expect_int(),
             .epilogue = checked_.epilogue,
-            .block_scales = checked_.block_scales,
             .alpha = checked_.alpha,
             .beta = checked_.beta};
   for (auto size = product.batch.rbegin(); size != product.batch.rend(); ++size)
@@ -77,5 +79,7 @@ Call Matrices::call() const {
   call.simplify();
   return call;
 }
+
+GemmCall Matrices::gemm_call() const { return {call(), checked_.product.k.expect_int(), checked_.block_scales}; }
 
 }  // namespace tgemm

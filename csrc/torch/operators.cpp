@@ -3,9 +3,10 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include "kernels/passes/host.h"
 #include "runtime/gemm.h"
-#include "runtime/passes.h"
 #include "torch/cpu.h"
+#include "torch/current_stream.h"
 #include "torch/dtypes.h"
 #include "torch/overlap.h"
 
@@ -23,10 +24,10 @@ at::Tensor new_scale(const at::Tensor& like, Granularity granularity) {
 bool has_work(const at::Tensor& out) { return !out.is_meta() && out.numel() > 0; }
 
 void compute_gemm(const GemmArguments& args, const Checked& checked, const at::Tensor& out) {
-  const Matrices matrices(args.a, args.b, out, args, checked);
+  const Matrices matrices(args, out, checked);
   if (out.is_cpu()) return cpu::gemm(matrices, checked);
-  Stream stream(out.device());
-  run_gemm(stream, matrices.call(), checked.request);
+  CurrentStream stream(out.device());
+  run_gemm(stream, matrices.gemm_call(), checked.request);
 }
 
 template <GemmOp kOp>
@@ -44,12 +45,10 @@ void gemm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void compute_reduce(const ReduceArguments& args, const Checked& checked, const at::Tensor& out) {
   const at::Tensor& partials = args.partials;
-  const at::Tensor no_b;
-  // The partials' leading dimension lies beyond the batch, so as a matrix they are their first part.
-  const Matrices matrices(partials, no_b, out, args, checked);
+  const Matrices matrices(args, out, checked);
   if (out.is_cpu()) return cpu::reduce(partials, matrices, checked);
-  Stream stream(out.device());
-  run_reduce(stream, matrices.call(), partials.size(0) > 1 ? partials.stride(0) : 0);
+  CurrentStream stream(out.device());
+  run_reduce(stream, {matrices.call(), partials.size(0), partials.size(0) > 1 ? partials.stride(0) : 0});
 }
 
 void reduce(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -61,7 +60,7 @@ void reduce(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 void quantize_on_cuda(const at::Tensor& x, at::Tensor& q, at::Tensor& scale, Granularity granularity) {
-  Stream stream(x.device());
+  CurrentStream stream(x.device());
   const at::Tensor rows = x.reshape({-1, granularity == Granularity::tensor ? x.numel() : x.size(-1)});
   const int64_t row_stride = rows.size(0) > 1 ? rows.stride(0) : 0;
   run_quantize(stream,

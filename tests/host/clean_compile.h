@@ -8,7 +8,7 @@
 
 #include "expect.h"
 #include "jit/compiler.h"
-#include "jit/source.h"
+#include "kernels/passes/host.h"
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): each test is one file, and the compiler's own needs this symbol
 std::span<const tgemm::Header> tgemm::embedded_headers() {
@@ -27,11 +27,12 @@ std::span<const tgemm::Header> tgemm::embedded_headers() {
   return headers;
 }
 
-template <class Spec>
-void expect_clean(const Spec& spec, int architecture) {
-  const std::string log = tgemm::compile(source_of(spec).text, architecture).log;
+inline void expect_clean(const tgemm::Source& source, int architecture) {
+  const std::string log = tgemm::compile(source.text, architecture).log;
   expect(log.find(" 0 bytes stack frame, 0 bytes spill stores") != std::string::npos, log);
-  // CUDA 12.9 begins with a notice that such a GPU is deprecated, which no option turns off.
+  // C75xx says that wgmma was serialised or setmaxnreg ignored.
+  expect(log.find("C75") == std::string::npos, log);
+  // CUDA 12.8 begins with a notice that such a GPU is deprecated, which no option turns off.
   const bool notice = log.starts_with("nvrtc: warning: Architectures prior to");
   expect(log.find("warning", notice ? log.find('\n') : 0) == std::string::npos, log);
 }

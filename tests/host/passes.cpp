@@ -1,10 +1,10 @@
-// Compiles the kernels that no plan exposes: reduce, repack and quantize.
+// Compiles the kernels that no plan exposes: reduce, repack, cast and quantize.
 #include "clean_compile.h"
 
 using namespace tgemm;
 
 void compile_passes(int architecture) {
-  const auto clean = [&](const auto& spec) { expect_clean(spec, architecture); };
+  const auto clean = [&](const auto& spec) { expect_clean(source_of(spec), architecture); };
   for (const Type sum : {Type::f32, Type::i32, Type::f64}) {
     clean(ReduceSpec{{.accumulator = sum, .out = sum, .exact = sum == Type::i32}});
     clean(ReduceSpec{{.accumulator = sum,
@@ -20,6 +20,7 @@ void compile_passes(int architecture) {
                       .out_zero = true}});
   }
   clean(ReduceSpec{{.accumulator = Type::f32, .out = Type::e4m3, .gated = true, .quantize = true}});
+  clean(CastSpec{Type::bf16});
   for (const bool flag : {false, true}) {
     clean(RepackSpec{1, flag});
     clean(RepackSpec{8, flag});

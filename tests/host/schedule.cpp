@@ -1,4 +1,4 @@
-// Proves that a schedule gives every k-tile of every tile to exactly one block, and that its divisions are exact.
+// Proves that a schedule gives every k-tile of every tile to exactly one CTA, and that its divisions are exact.
 #include "device/scheduler/schedule.h"
 
 #include <map>
@@ -20,32 +20,40 @@ void check_divisor(uint32_t value) {
   }
 }
 
-void check_schedule(const TileCounts& tiles, ClusterShape cluster, int splits, bool adjoin, int raster_group,
-                    int most_clusters) {
+void check_schedule(const TileCounts& tiles, ClusterShape cluster, const Splitting& splitting, int raster_tiles,
+                    uint32_t most_clusters) {
   using TileName = std::tuple<uint32_t, uint32_t, uint32_t>;
-  const Schedule schedule = make_schedule(tiles, cluster, splits, adjoin, raster_group, most_clusters);
+  constexpr TileShape kShape{1, 1};
+  Schedule schedule = make_schedule(tiles, tiles.rows, cluster, splitting, raster_tiles);
+  schedule.clusters = min(schedule.clusters, most_clusters);
   std::map<TileName, std::vector<int>> visits;
-  std::map<uint32_t, TileName> tile_of_counter;
-  for (uint32_t block = 0; block < schedule.clusters * cluster.ctas(); ++block) {
-    const CtaRank rank = rank_of(schedule, block);
+  std::map<uint32_t, TileName> split_tiles;
+  for (uint32_t cta = 0; cta < schedule.clusters * cluster.ctas(); ++cta) {
+    const CtaRank rank = rank_of(schedule, cta);
     for (uint32_t unit = rank.cluster; unit < schedule.units; unit += schedule.clusters) {
-      const WorkTile work = locate(schedule, unit, rank);
-      const WorkTile corner = locate(schedule, unit, {rank.cluster, 0, 0});
-      expect(work.tile_row == corner.tile_row + rank.row && work.tile_column == corner.tile_column + rank.column &&
+      const WorkTile work = locate(schedule, kShape, unit, rank);
+      const WorkTile corner = locate(schedule, kShape, unit, {rank.cluster, 0, 0});
+      expect(work.row == corner.row + rank.row && work.column == corner.column + rank.column &&
                  work.first_k_tile == corner.first_k_tile && work.k_tiles == corner.k_tiles && work.k_tiles > 0,
-             "the blocks of a patch do not share operands");
-      const TileName name{work.matrix, work.tile_row, work.tile_column};
-      expect(tile_of_counter.try_emplace(work.tile, name).first->second == name, "two tiles share a counter");
-      expect(work.tile < tiles.units(cluster, 1) * cluster.ctas(), "a counter is out of range");
-      expect(!adjoin || work.split == unit % splits, "a part is not its rank in the cluster");
-      if (work.tile_row >= tiles.rows || work.tile_column >= tiles.columns) continue;
+             "the CTAs of a cluster do not share operands");
+      const TileName name{work.matrix, work.row, work.column};
+      if (work.splits > 1) {
+        expect(split_tiles.try_emplace(work.split_tile, name).first->second == name, "two tiles share a workspace");
+        expect(work.split_tile < schedule.split_tiles() && work.split < work.splits, "outside the workspace");
+        const WorkTile found = locate_split_tile(schedule, kShape, work.split_tile);
+        expect(splitting.adjoin ? work.split == unit % work.splits
+                                : TileName{found.matrix, found.row, found.column} == name,
+               "a split is not where its reduction looks");
+      }
+      if (work.row >= work.row_end || work.column >= tiles.columns) continue;
       std::vector<int>& k_tiles = visits.try_emplace(name, tiles.k_tiles).first->second;
       for (uint32_t i = 0; i < work.k_tiles; ++i) ++k_tiles.at(work.first_k_tile + i);
     }
   }
+  expect(splitting.splits == 1 || std::ssize(split_tiles) == schedule.split_tiles(), "split tiles missing");
   expect(std::ssize(visits) == tiles.matrices * tiles.rows * tiles.columns, "tiles missing", tiles.rows, tiles.columns);
   for (const auto& [name, k_tiles] : visits)
-    expect(k_tiles == std::vector(tiles.k_tiles, 1), "a step is not taken once");
+    expect(k_tiles == std::vector(tiles.k_tiles, 1), "a k-tile is not taken once");
 }
 
 }  // namespace
@@ -58,9 +66,11 @@ int main() {
       for (const ClusterShape cluster :
            {ClusterShape{1, 1}, ClusterShape{2, 1}, ClusterShape{1, 2}, ClusterShape{3, 2}, ClusterShape{1, 8}}) {
         for (const int splits : {1, 3, 7}) {
-          check_schedule({2, rows, columns, 7}, cluster, splits, false, 16, 66);
-          check_schedule({1, rows, columns, 20}, cluster, splits, true, 5, 7);
-          check_schedule({3, rows, columns, 9}, cluster, splits, false, 1, 30);
+          const TileCounts tiles{2, rows, columns, 9};
+          const int64_t all = tiles.units(cluster, 1);
+          check_schedule(tiles, cluster, {all, splits}, 16, 66);
+          check_schedule(tiles, cluster, {all, splits, true}, 5, 7);
+          check_schedule(tiles, cluster, {all % 30, splits}, 1, 30);
         }
       }
     }

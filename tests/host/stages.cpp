@@ -3,10 +3,10 @@
 #include <set>
 
 #include "banks.h"
+#include "clean_compile.h"
 #include "core/plan_text.h"
-#include "expect.h"
 #include "kernels/multistage/lane_maps.h"
-#include "multistage_kernels.h"
+#include "menus.h"
 
 namespace {
 
@@ -46,7 +46,7 @@ void check_reads(const GemmSpec& spec, bool is_b, const StageLayout& layout, int
   const int warp_rows = is_b ? spec.tile.warp_columns() : spec.tile.warp_rows();
   const int slice_bytes = layout.k_bytes / spec.tile.slices;
   for (int row = 0; row < layout.rows; row += is_b ? Lanes::kColumns : Lanes::kRows) {
-    for (int k_byte = 0; k_byte < layout.k_bytes; k_byte += fragment_k_bytes(spec.family, spec.a.type)) {
+    for (int k_byte = 0; k_byte < layout.k_bytes; k_byte += spec.a.bytes(fragment_k(spec))) {
       const StageCoord delta{row % warp_rows, k_byte % slice_bytes};
       const auto offset_of_lane = [&](int lane) {
         const StageCoord first =
@@ -59,11 +59,12 @@ void check_reads(const GemmSpec& spec, bool is_b, const StageLayout& layout, int
   }
 }
 
-void check_kernel(const GemmSpec& spec) {
+void check_kernel(const Plan& plan) {
+  const GemmSpec& spec = plan.kernel;
   const MultistageMemory memory(spec);
   for (const bool is_b : {false, true}) {
     const StageLayout& layout = is_b ? memory.b : memory.a;
-    const std::string name = to_text(Plan{spec}) + " " + name_of(spec.a.type) + " " + name_of(spec.a.major) + " " +
+    const std::string name = to_text(plan) + " " + name_of(spec.a.type) + " " + name_of(spec.a.major) + " " +
                              std::to_string(spec.a.copy_bytes) + (is_b ? " b" : " a");
     check_copies(spec, is_b, layout, name);
     if (is_scalar(spec.family)) {
@@ -84,7 +85,7 @@ void check_layouts(Problem problem) {
     if (major == Major::mn && !transposes(problem.family, problem.a.type)) continue;
     const int word = word_bytes(problem.a.type);
     for (int bytes = is_scalar(problem.family) && major == Major::k ? word : kVectorBytes; bytes >= word; bytes /= 2) {
-      problem.a = problem.b = {problem.a.type, major, static_cast<uint8_t>(bytes)};
+      problem.a = problem.b = {.type = problem.a.type, .major = major, .copy_bytes = static_cast<uint8_t>(bytes)};
       for (const int architecture : {75, 80, 89}) for_each_tile(problem, architecture, check_kernel);
     }
   }
@@ -110,7 +111,7 @@ int main() {
   check_owners<VoltaLanes>();
   for (const Family family : {Family::simt, Family::dp4a, Family::wmma, Family::sm70, Family::sm75, Family::sm80}) {
     for (const Type type : {Type::f64, Type::f32, Type::f16, Type::i8}) {
-      if (!takes(family, type)) continue;
+      if (!takes(family, type, type)) continue;
       Problem problem = plain_problem(family, type);
       check_layouts(problem);
       problem.epilogue.gated = true;

@@ -3,6 +3,7 @@
 
 #include "device/epilogue/spec.h"
 #include "device/layout/element.cuh"
+#include "device/scheduler/schedule.h"
 
 namespace tgemm {
 
@@ -24,6 +25,10 @@ TGEMM_DEVICE Broadcast<kSpec> as_broadcast(const Factor& factor) {
   else return factor.f32;
 }
 
+TGEMM_DEVICE OutCoord origin_of(const EpilogueParams& params, const WorkTile& work) {
+  return {{params.batch.index(work.matrix), work.row, work.column}, work.row_end};
+}
+
 template <Type kType, class Value>
 TGEMM_DEVICE Value load_at(const View& view, const Coord& coord) {
   return decode<kType, Value>(*coord.in<const Bits<kType>>(view));
@@ -40,9 +45,9 @@ struct RowBroadcasts {
   int32_t out_zero;
 
   // A row past the edge takes the last row's broadcasts, and is never stored.
-  TGEMM_DEVICE static RowBroadcasts load(const EpilogueParams& params, const BatchIndex& batch, uint32_t row) {
+  TGEMM_DEVICE static RowBroadcasts load(const EpilogueParams& params, const OutCoord& out) {
     using T = Broadcast<kSpec>;
-    const Coord coord{batch, min(row, params.m - 1), 0};
+    const Coord coord{out.batch, min(out.row, out.row_end - 1), 0};
     RowBroadcasts broadcasts{as_broadcast<kSpec>(params.alpha), 1, 0, 0};
     if constexpr (kSpec.scale_a != Type::none) broadcasts.scale *= load_at<kSpec.scale_a, T>(params.scale_a, coord);
     if constexpr (kSpec.has_row_out_scale()) {
@@ -76,7 +81,7 @@ struct ColumnBroadcasts {
                                             int half) {
     using T = Broadcast<kSpec>;
     const Coord in_out{batch, 0, min(column, params.n - 1)};
-    const Coord in_product = in_out.moved(0, half * params.n);
+    const Coord in_product{batch, 0, in_out.column + half * params.n};
     ColumnBroadcasts broadcasts{};
     if constexpr (kSpec.has_column_scale()) broadcasts.scale = load_at<kSpec.scale_b, T>(params.scale_b, in_product);
     if constexpr (kSpec.has_bias()) broadcasts.bias = load_at<kSpec.bias, T>(params.bias, in_product);
@@ -108,11 +113,11 @@ class BroadcastTable {
       : columns_(static_cast<Word*>(memory)), rows_(columns_ + kColumns * Column::kCount) {}
 
   template <int kThreads>
-  TGEMM_DEVICE void fill(const EpilogueParams& params, const Coord& tile, int thread) const {
+  TGEMM_DEVICE void fill(const EpilogueParams& params, const OutCoord& tile, int thread) const {
     put<kThreads, kColumns>(columns_, thread, [&](int i) {
       return Column::load(params, tile.batch, tile.column + i % kOutColumns, i / kOutColumns);
     });
-    put<kThreads, kRows>(rows_, thread, [&](int i) { return Row::load(params, tile.batch, tile.row + i); });
+    put<kThreads, kRows>(rows_, thread, [&](int i) { return Row::load(params, tile.moved(i, 0)); });
   }
 
   TGEMM_DEVICE Row row(int row) const { return get<Row>(rows_, row); }

@@ -40,7 +40,7 @@ TGEMM_DEVICE void store_quad(const EpilogueParams& params, const Coord& coord, c
 
 // A warp's quads are one block of a row.
 template <EpilogueSpec kSpec>
-TGEMM_DEVICE QuadBits<kSpec> quantize_quad(const EpilogueParams& params, const Coord& coord,
+TGEMM_DEVICE QuadBits<kSpec> quantize_quad(const EpilogueParams& params, const OutCoord& coord,
                                            const float (&values)[kQuad]) {
   uint32_t largest = 0;
 #pragma unroll
@@ -53,7 +53,7 @@ TGEMM_DEVICE QuadBits<kSpec> quantize_quad(const EpilogueParams& params, const C
 // `accumulators` has a quad for each half. `column_terms(i, half)` gives the broadcasts of the quad's column i. An
 // epilogue that quantises needs the whole warp, also the lanes that are past the last column.
 template <EpilogueSpec kSpec, class Columns>
-TGEMM_DEVICE void finish_quad(const EpilogueParams& params, const Coord& coord, const Quad<kSpec>* accumulators,
+TGEMM_DEVICE void finish_quad(const EpilogueParams& params, const OutCoord& coord, const Quad<kSpec>* accumulators,
                               const RowBroadcasts<kSpec>& row_broadcasts, Columns column_broadcasts) {
   using Math = Arithmetic<kSpec>;
   QuadBits<kSpec> pairs;

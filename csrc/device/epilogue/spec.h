@@ -35,6 +35,11 @@ struct EpilogueSpec {
   constexpr bool has_row_out_scale() const { return out_scale != Type::none && !out_scale_by_column; }
   constexpr bool has_column_out_scale() const { return out_scale != Type::none && out_scale_by_column; }
 
+  // Steps that take special functions or a pass across lanes.
+  constexpr int heavy_steps() const {
+    return int{activation != Activation::none && activation != Activation::relu} + int{quantize};
+  }
+
   // How many values the epilogue needs for each row and each column of the product.
   constexpr int row_broadcasts() const {
     return int{has_row_scale()} + int{has_row_out_scale()} + int{zero_a} + int{out_zero};
@@ -66,7 +71,6 @@ struct Factor {
 
 struct EpilogueParams {
   BatchShape batch;
-  uint32_t m;
   uint32_t n;         // columns of the output: half of the product's under a gated activation
   bool c_in_vectors;  // rows of c are contiguous and start on 16 bytes
   bool out_in_quads;  // rows of out are contiguous and start on a whole quad

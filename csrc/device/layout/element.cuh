@@ -7,20 +7,29 @@
 
 namespace tgemm {
 
-// A position in the output: of a tile's, a subtile's or a staging buffer's first element.
+// An element of a batch of matrices.
 struct Coord {
   BatchIndex batch;
   uint32_t row;
   uint32_t column;
 
-  TGEMM_DEVICE Coord moved(uint32_t rows, uint32_t columns) const { return {batch, row + rows, column + columns}; }
-
-  TGEMM_DEVICE Coord scale_block() const { return {batch, row, column / kScaleBlock}; }
-
   template <class T>
   TGEMM_DEVICE T* in(const View& view) const {
     return static_cast<T*>(view.data) + view.offset(batch, row, column);
   }
+};
+
+// An element of the output, or past its edge. It carries the end of its work tile's rows.
+struct OutCoord : Coord {
+  uint32_t row_end;
+
+  TGEMM_DEVICE OutCoord moved(uint32_t rows, uint32_t columns) const {
+    return {{batch, row + rows, column + columns}, row_end};
+  }
+
+  TGEMM_DEVICE bool has_row() const { return row < row_end; }
+  TGEMM_DEVICE uint32_t rows_left() const { return row_end - row; }
+  TGEMM_DEVICE Coord scale_block() const { return {batch, row, column / kScaleBlock}; }
 };
 
 template <int kBytes>

@@ -1,4 +1,4 @@
-// Synchronisation within a block, a cluster and a stream.
+// Synchronisation within a CTA, a cluster and a stream.
 #pragma once
 
 #include "device/prelude.cuh"
@@ -63,7 +63,7 @@ TGEMM_DEVICE bool sync_threads_any(bool vote) {
 // Waits for the cluster's threads that have not exited. It orders no memory access.
 TGEMM_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
-// The same wait, after which each block sees what the others wrote to their own shared memory.
+// The same wait, after which each CTA sees what the others wrote to their own shared memory.
 TGEMM_DEVICE void sync_cluster_shared_memory() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   // A full release would wait for a round trip to L2.

@@ -49,7 +49,7 @@ TGEMM_DEVICE void stmatrix(uint32_t row_address, uint32_t m0, uint32_t m1, uint3
                : "memory");
 }
 
-// The same shared-memory offset in the cluster's block `rank`.
+// The same shared-memory offset in the cluster's CTA `rank`.
 TGEMM_DEVICE uint32_t cluster_address(uint32_t address, uint32_t rank) {
   uint32_t mapped = 0;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));

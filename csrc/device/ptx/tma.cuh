@@ -36,7 +36,7 @@ TGEMM_DEVICE void tma_load(uint32_t target, const TensorMap& map, const Box& box
       : "memory");
 }
 
-// Delivers the box, and counts its bytes, at the same offsets in each block of the cluster that has a bit in `ranks`.
+// Delivers the box, and counts its bytes, at the same offsets in each CTA of the cluster that has a bit in `ranks`.
 TGEMM_DEVICE void tma_multicast(uint32_t target, const TensorMap& map, const Box& box, uint32_t barrier, uint16_t ranks,
                                 uint64_t policy) {
   asm volatile(

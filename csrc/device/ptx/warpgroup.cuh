@@ -1,5 +1,5 @@
 // Ordering of wgmma, and the register budget of a warpgroup. The instruction itself names every accumulator
-// register, so jit/source.cpp writes its wrapper for each shape.
+// register, so kernels/sm90/source.cpp writes its wrapper for each shape.
 #pragma once
 
 #include "device/prelude.cuh"

@@ -35,16 +35,16 @@ class ScaleTable {
 };
 
 // Where one of kThreads finds its share of a tile's scales, for one block of K after another. Moving on takes only
-// additions, because on Hopper every instruction here holds up a warp that weighs accumulators.
+// additions, because on Hopper every instruction here holds up a warp that weighs partial sums.
 template <GemmSpec kSpec, int kThreads>
 class ScaleSource {
  public:
   // Columns past the edge repeat the last.
-  TGEMM_DEVICE ScaleSource(const GemmParams& params, const Coord& tile, uint32_t block, int thread)
+  TGEMM_DEVICE ScaleSource(const GemmParams& params, const OutCoord& tile, uint32_t block, int thread)
       : scale_a_(params.epilogue.scale_a),
         scale_b_(params.epilogue.scale_b),
         thread_(thread),
-        rows_left_(static_cast<int>(params.epilogue.m - tile.row) - thread),
+        rows_left_(static_cast<int>(tile.rows_left()) - thread),
         of_first_row_(Coord{tile.batch, tile.row + thread, block}.in<const float>(scale_a_)) {
     constexpr int kOutColumns = kSpec.out_columns();
     const uint32_t n = params.epilogue.n;

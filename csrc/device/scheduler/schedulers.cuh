@@ -1,34 +1,55 @@
-// How CTAs walk through a Schedule.
+// The Schedulers: how CTAs walk through a Schedule.
 #pragma once
 
+#include "core/spec.h"
 #include "device/prelude.cuh"
-#include "device/scheduler/schedule.h"
 
 namespace tgemm {
 
-// The work of one block of a persistent grid, as a range. With several consumers, it is one consumer's share.
+struct EndOfWork {};
+
+// The clusters of a grid that stays on the GPU take the units in turn. Each has at least one.
+template <GemmSpec kSpec>
 class PersistentScheduler {
  public:
-  TGEMM_DEVICE explicit PersistentScheduler(const Schedule& schedule, uint32_t consumer = 0, uint32_t consumers = 1)
-      : schedule_(schedule),
-        rank_(rank_of(schedule, blockIdx.x)),
-        unit_(rank_.cluster + consumer * schedule.clusters),
-        stride_(consumers * schedule.clusters) {}
+  TGEMM_DEVICE explicit PersistentScheduler(const Schedule& schedule)
+      : schedule_(schedule), rank_(rank_of(schedule, blockIdx.x)), unit_(rank_.cluster) {}
 
-  TGEMM_DEVICE bool done() const { return unit_ >= schedule_.units; }
-
-  struct End {};
   TGEMM_DEVICE PersistentScheduler begin() const { return *this; }
-  TGEMM_DEVICE static End end() { return {}; }
-  TGEMM_DEVICE bool operator!=(End /*end*/) const { return !done(); }
-  TGEMM_DEVICE void operator++() { unit_ += stride_; }
-  TGEMM_DEVICE WorkTile operator*() const { return locate(schedule_, unit_, rank_); }
+  TGEMM_DEVICE static EndOfWork end() { return {}; }
+  TGEMM_DEVICE bool operator!=(EndOfWork /*end*/) const { return unit_ < schedule_.units; }
+  TGEMM_DEVICE void operator++() { unit_ += schedule_.clusters; }
+
+  TGEMM_DEVICE WorkTile operator*() const {
+    constexpr TileShape kShape = kSpec.out_shape();
+    return locate(schedule_, kShape, unit_, rank_);
+  }
 
  private:
   const Schedule& schedule_;
   CtaRank rank_;
   uint32_t unit_;
-  uint32_t stride_;
+};
+
+// The grid has a CTA for each unit.
+template <GemmSpec kSpec>
+class SingleTileScheduler {
+ public:
+  TGEMM_DEVICE explicit SingleTileScheduler(const Schedule& schedule) : schedule_(schedule) {}
+
+  TGEMM_DEVICE SingleTileScheduler begin() const { return *this; }
+  TGEMM_DEVICE static EndOfWork end() { return {}; }
+  TGEMM_DEVICE bool operator!=(EndOfWork /*end*/) const { return !done_; }
+  TGEMM_DEVICE void operator++() { done_ = true; }
+
+  TGEMM_DEVICE WorkTile operator*() const {
+    constexpr TileShape kShape = kSpec.out_shape();
+    return locate(schedule_, kShape, blockIdx.x, {});
+  }
+
+ private:
+  const Schedule& schedule_;
+  bool done_ = false;
 };
 
 }  // namespace tgemm

@@ -156,4 +156,17 @@ struct DoubleMmaAtom {
   }
 };
 
+// An atom has
+//   Lanes, which says what each lane reads and which accumulators it holds;
+//   load, which reads a fragment from shared memory;
+//   multiply, which adds one of kPasses parts of the product.
+template <Family kFamily, Type kA, Type kB>
+constexpr auto atom_of() {
+  if constexpr (is_scalar(kFamily)) return ScalarAtom<kA, kB, kFamily == Family::dp4a>();
+  else if constexpr (kFamily == Family::wmma) return WmmaAtom<kA, kB>();
+  else if constexpr (kFamily == Family::sm70) return VoltaAtom();
+  else if constexpr (kA == Type::f64) return DoubleMmaAtom();
+  else return MmaAtom<kA, kB, kFamily == Family::sm75>();
+}
+
 }  // namespace tgemm

@@ -7,7 +7,7 @@
 
 namespace tgemm {
 
-// How the threads of a block cover an operand's tile, or each half of a gated one: each starts on a coordinate of its
+// How the threads of a CTA cover an operand's tile, or each half of a gated one: each starts on a coordinate of its
 // own, and all move on by `k-tile`. Neighbouring threads follow the direction that is contiguous in global memory.
 struct CopyMap {
   OperandSpec operand;
@@ -19,7 +19,7 @@ struct CopyMap {
   constexpr CopyMap(const GemmSpec& spec, bool is_b)
       : operand(is_b ? spec.b : spec.a),
         rows(is_b ? spec.out_columns() : spec.tile.m),
-        k_bytes(spec.tile.k_bytes),
+        k_bytes(operand.bytes(spec.tile.k)),
         line_threads(min(line_bytes(spec.family) / operand.copy_bytes, kWarpThreads)),
         delta(coord_of(line_threads, spec.tile.threads() / line_threads)) {}
 

@@ -15,17 +15,18 @@ namespace tgemm {
 template <GemmSpec kSpec, bool kIsB, bool kAsync>
 class TileCopier {
  public:
-  // The tile's K is `k_units` long, from `first_k`.
-  TGEMM_DEVICE TileCopier(const MultistageParams& params, const Coord& tile, uint32_t first_k, uint32_t k_units)
-      : view_(kIsB ? params.b : params.a), rows_(kIsB ? params.gemm.epilogue.n : params.gemm.epilogue.m) {
+  // The tile's K is `k` long, from `first_k`.
+  TGEMM_DEVICE TileCopier(const MultistageParams& params, const OutCoord& tile, uint32_t first_k, uint32_t k)
+      : view_(kIsB ? params.b : params.a), rows_(kIsB ? params.gemm.epilogue.n : tile.row_end) {
     constexpr CopyMap kMap(kSpec, kIsB);
     constexpr StageLayout kLayout = layout();
     const StageCoord coord = kMap.start(static_cast<int>(threadIdx.x));
     const uint32_t row = (kIsB ? tile.column : tile.row) + coord.row;
-    source_ = Coord{tile.batch, row, 0}.in<const Unit>(view_) + k_distance(first_k + coord.k_byte / kSize);
+    source_ =
+        Coord{tile.batch, row, 0}.in<const Unit>(view_) + k_distance(first_k / kUnitValues + coord.k_byte / kSize);
     target_ = kLayout.offset(coord);
     rows_left_ = static_cast<int32_t>(rows_ - row);
-    k_left_ = static_cast<int32_t>(k_units) - coord.k_byte / kSize;
+    k_left_ = static_cast<int32_t>(k / kUnitValues) - coord.k_byte / kSize;
     busy_ = kMap.keeps_all_busy() || kMap.holds(coord);
   }
 
@@ -62,7 +63,8 @@ class TileCopier {
   using Unit = Bits<kOperand.type>;
   using Chunk = Unsigned<kOperand.copy_bytes>;
   static constexpr int kSize = sizeof(Unit);
-  static constexpr int kStageUnits = kSpec.tile.k_bytes / kSize;
+  static constexpr uint32_t kUnitValues = values_per_unit(kOperand.type);
+  static constexpr int kStageUnits = kSpec.tile.k / kUnitValues;
   static constexpr int kHalfCopies = CopyMap(kSpec, kIsB).copies();
   static constexpr int kCopies = (kIsB ? kSpec.epilogue.halves() : 1) * kHalfCopies;
 
@@ -107,19 +109,19 @@ class TileCopier {
 };
 
 template <GemmSpec kSpec, class Atom>
-class Multistage {
+class MultistageMainloop {
  public:
   using Warp = WarpTile<kSpec, Atom>;
   using Accumulator = typename Warp::template Accums<Number<kSpec.epilogue.accumulator>>;
 
   // Starts to fill all stages but one.
-  TGEMM_DEVICE Multistage(const MultistageParams& params, const WorkTile& work, const Coord& tile)
+  TGEMM_DEVICE MultistageMainloop(const MultistageParams& params, const WorkTile& work, const OutCoord& tile)
       : params_(params.gemm),
         tile_(tile),
-        first_k_tile_(work.first_k_tile),
-        k_units_(min(work.k_tiles * kKTileUnits, params.k_units - work.first_k_tile * kKTileUnits)),
-        a_(params, tile, work.first_k_tile * kKTileUnits, k_units_),
-        b_(params, tile, work.first_k_tile * kKTileUnits, k_units_) {
+        first_k_(work.first_k_tile * kKTile),
+        k_(min(work.k_tiles * kKTile, params.gemm.k - first_k_)),
+        a_(params, tile, first_k_, k_),
+        b_(params, tile, first_k_, k_) {
 #pragma unroll 1
     for (uint32_t stage = 0; stage < kStages - 1; ++stage) {
       start_copies(stage * kStageBytes, stage, 0, 1);
@@ -127,7 +129,7 @@ class Multistage {
     }
   }
 
-  // When it returns, the stages are free for other use.
+  // After the CTA's next barrier, the stages are free for other use.
   TGEMM_DEVICE void multiply(Accumulator& accumulators, const Warp& warp) {
     typename Warp::template Accums<Number<accumulator_type(kSpec.a.type)>> k_tile_accumulators{};
     typename Warp::Fragments fragments[2];
@@ -137,7 +139,7 @@ class Multistage {
     wait_for_stages<kStages - 2>();
     warp.load(fragments[0], reading, 0);
 
-    const uint32_t stages = ceil_div(k_units_, kStageUnits);
+    const uint32_t stages = ceil_div(k_, kStageK);
 #pragma unroll 1
     for (uint32_t stage = 0; stage < stages; ++stage) {
 #pragma unroll
@@ -155,11 +157,11 @@ class Multistage {
         else Warp::multiply(accumulators, fragments[i % 2]);
       }
       if constexpr (kSpec.promote) {
-        if ((stage + 1) * kStageUnits % kKTileUnits == 0 || stage + 1 == stages)
+        if ((stage + 1) * kStageK % kKTile == 0 || stage + 1 == stages)
           warp.promote(accumulators, k_tile_accumulators, scales_of(stage));
       }
     }
-    wait_for_stages<0>();
+    if constexpr (kAsync) ptx::wait_for_copies<0>();
   }
 
  private:
@@ -168,10 +170,10 @@ class Multistage {
   static constexpr int kFragments = Warp::kFragments;
   static constexpr int kStageBytes = MultistageMemory(kSpec).stage_bytes;
   static constexpr int kABytes = MultistageMemory(kSpec).a.bytes();
-  static constexpr uint32_t kKTileUnits = kSpec.k_tile_units();
-  static constexpr uint32_t kStageUnits = kSpec.tile.k_bytes / bytes_of(kSpec.a.type);
+  static constexpr uint32_t kKTile = kSpec.k_tile();
+  static constexpr uint32_t kStageK = kSpec.tile.k;
   static_assert(kFragments % 2 == 0 && (kAsync || kStages == 2));
-  static_assert(!kSpec.block_scales.any() || kStageUnits <= kKTileUnits);
+  static_assert(!kSpec.block_scales.any() || kStageK <= kScaleBlock);
 
   TGEMM_DEVICE static ScaleTable<kSpec> scales_of(uint32_t stage) {
     constexpr int kFirst = MultistageMemory(kSpec).scales;
@@ -183,8 +185,8 @@ class Multistage {
     a_.start(offset, share, shares);
     b_.start(offset + kABytes, share, shares);
     if constexpr (kSpec.block_scales.any()) {
-      if (share > 0 || stage * kStageUnits >= k_units_) return;
-      const uint32_t block = first_k_tile_ + stage * kStageUnits / kKTileUnits;
+      if (share > 0 || stage * kStageK >= k_) return;
+      const uint32_t block = (first_k_ + stage * kStageK) / kScaleBlock;
       const ScaleSource<kSpec, kSpec.tile.threads()> source(params_, tile_, block, threadIdx.x);
       source.template copy_to<kAsync>(scales_of(stage));
     }
@@ -203,9 +205,9 @@ class Multistage {
   }
 
   const GemmParams& params_;
-  Coord tile_;
-  uint32_t first_k_tile_;
-  uint32_t k_units_;
+  OutCoord tile_;
+  uint32_t first_k_;
+  uint32_t k_;
   TileCopier<kSpec, false, kAsync> a_;
   TileCopier<kSpec, true, kAsync> b_;
 };

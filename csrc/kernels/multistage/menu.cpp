@@ -1,6 +1,8 @@
-#include "core/menu.h"
+// The tiles of the multistage kernel, and which of them fit a problem.
+#include "core/operands.h"
+#include "kernels/multistage/host.h"
 
-namespace tgemm {
+namespace tgemm::multistage {
 namespace {
 
 constexpr MenuEntry kMenu[] = {
@@ -25,10 +27,11 @@ constexpr int kSmallestStage = 64;  // bytes of K for each slice: two fragments,
 bool is_emulated(const GemmSpec& kernel, int architecture) {
   const Type operand = kernel.a.type;
   if (is_scalar(kernel.family) || architecture < 90) return false;
-  return bits_of(operand) == 4 || (architecture == 90 ? is_fp8(operand) : kernel.family == Family::sm75);
+  if (is_fp8(operand)) return architecture < 120;
+  return bits_of(operand) == 4 || (architecture > 90 && kernel.family == Family::sm75);
 }
 
-// Sums may take half of a thread's registers, and less where something else is large.
+// Accumulators may take half of a thread's registers, and less where something else is large.
 int most_thread_accumulators(const GemmSpec& kernel) {
   const Type operand = kernel.a.type;
   if (kernel.family == Family::simt && bits_of(operand) < 32) return 64;  // unpacked values
@@ -41,14 +44,39 @@ int most_thread_accumulators(const GemmSpec& kernel) {
 int longest_stage(const GemmSpec& kernel, bool asynchronous) {
   if (kernel.tile.slices > 1) return kernel.tile.slices * kSmallestStage;
   const bool short_stages = is_scalar(kernel.family) && kernel.a.type != Type::f64;
-  return asynchronous && !short_stages ? kKTileBytes : kSmallestStage;
+  return asynchronous && !short_stages ? kCacheLine : kSmallestStage;
+}
+
+// Whether the lines, and each half of a gated weight, are made of whole, aligned chunks of `bytes`.
+bool comes_in_chunks(const GemmCall& call, Slot slot, Major major, int bytes) {
+  const Matrix& matrix = call.tensors[slot];
+  const Lines lines = operand_lines(call, slot, major);
+  const auto aligned = [&](int64_t elements) { return elements * bytes_of(matrix.type) % bytes == 0; };
+  const int halves = slot == kB && major == Major::mn ? call.epilogue.halves() : 1;
+  return (lines.length == 1 || lines.element_stride == 1) && (matrix.padded || aligned(lines.length / halves)) &&
+         matrix.address % bytes == 0 && aligned(lines.line_stride) && aligned(matrix.run_stride.value_or(0)) &&
+         std::all_of(call.batch.begin(), call.batch.end(),
+                     [&](const BatchDim& dim) { return aligned(dim.stride[slot]); });
 }
 
 }  // namespace
 
-std::span<const MenuEntry> multistage_menu() { return kMenu; }
+bool serves(Family family) {
+  constexpr std::array kFamilies{Family::simt, Family::dp4a, Family::wmma, Family::sm70, Family::sm75, Family::sm80};
+  return std::find(kFamilies.begin(), kFamilies.end(), family) != kFamilies.end();
+}
 
-std::optional<GemmSpec> multistage_kernel(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {
+std::span<const MenuEntry> menu() { return kMenu; }
+
+int copy_bytes(const GemmCall& call, Slot slot, Family family, Major major) {
+  const Type type = call.tensors[slot].type;
+  for (int bytes = widest_copy(type, family, major); bytes >= word_bytes(type); bytes /= 2) {
+    if (comes_in_chunks(call, slot, major, bytes)) return bytes;
+  }
+  return 0;
+}
+
+std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {
   Tile& tile = draft.tile;
   // Slices change the order of the sum, and a block scale must weigh a whole k-tile.
   if (tile.slices > 1 && (problem.request.batch_invariant || draft.block_scales.any())) return std::nullopt;
@@ -58,17 +86,17 @@ std::optional<GemmSpec> multistage_kernel(GemmSpec draft, const Problem& problem
   if (tile.thread_accumulators() > best_accumulators && tile.warps() < kMostWarps) tile.warps_n *= 2;
   if (tile.thread_accumulators() > most_accumulators) return std::nullopt;
 
-  // A long chain of float32 accumulators loses more bits than cuBLAS does, which splits a small output's K finely.
+  // A long chain of float32 sums loses more bits than cuBLAS does, which splits a small output's K finely.
   // Small tiles have the registers to sum each k-tile apart. That changes the order of the sum too.
   const bool exact_float = draft.family == Family::simt && draft.a.type == Type::f32;
   if (exact_float && tile.thread_accumulators() <= 64 && !problem.request.batch_invariant) draft.promote = true;
 
-  // Where registers leave room for two blocks on an SM, shared memory should too.
-  const int share = tile.warps() < kMostWarps ? device.shared_bytes / 2 : device.shared_bytes;
+  // Where registers leave room for two CTAs on an SM, shared memory should too.
+  const int share = device.shared_bytes_for(tile.warps() < kMostWarps ? 2 : 1);
   const bool asynchronous = copies_asynchronously(draft.family, device.architecture);
   for (const int capacity : {share, device.shared_bytes}) {
     for (int k_bytes = longest_stage(draft, asynchronous); k_bytes >= tile.slices * kSmallestStage; k_bytes /= 2) {
-      tile.k_bytes = static_cast<int16_t>(k_bytes);
+      tile.k = static_cast<int16_t>(k_bytes * 8 / bits_of(draft.a.type));
       for (draft.stages = asynchronous ? kMostStages : 2; draft.stages >= (asynchronous ? 3 : 2); --draft.stages) {
         if (MultistageMemory(draft).total <= capacity) return draft;
       }
@@ -77,4 +105,4 @@ std::optional<GemmSpec> multistage_kernel(GemmSpec draft, const Problem& problem
   return std::nullopt;
 }
 
-}  // namespace tgemm
+}  // namespace tgemm::multistage

@@ -10,14 +10,11 @@ constexpr bool copies_asynchronously(Family family, int architecture) {
   return architecture >= 80 && family != Family::sm70 && family != Family::sm75;
 }
 
-// These families multiply in each thread, a word of K at a time.
-constexpr bool is_scalar(Family family) { return family == Family::simt || family == Family::dp4a; }
-constexpr int word_bytes(Type type) { return max(4, bytes_of(type)); }
-
-// How much of K one fragment holds.
-constexpr int fragment_k_bytes(Family family, Type type) {
-  if (is_scalar(family)) return word_bytes(type);
-  return family == Family::sm70 || (family == Family::wmma && bits_of(type) == 8) ? 16 : 32;
+// How many values of K one fragment holds.
+constexpr int fragment_k(const GemmSpec& spec) {
+  const Type type = spec.a.type;
+  const bool short_fragment = spec.family == Family::sm70 || (spec.family == Family::wmma && bits_of(type) == 8);
+  return 8 * (is_scalar(spec.family) ? word_bytes(type) : short_fragment ? 16 : 32) / bits_of(type);
 }
 
 // A position in an operand's tile. The rows of b are the columns of the product.
@@ -53,10 +50,10 @@ struct StageLayout {
 };
 
 constexpr StageLayout stage_layout(const GemmSpec& spec, const OperandSpec& operand, int rows) {
-  const int k_bytes = spec.tile.k_bytes;
+  const int k_bytes = operand.bytes(spec.tile.k);
   const int word = word_bytes(operand.type);
   if (is_scalar(spec.family)) return {rows, k_bytes, Major::mn, word, 4 * word};
-  // wmma knows no swizzle, and float64 is read in pieces that are too small for one.
+  // wmma knows no swizzle, and float64 is read in chunks that are too small for one.
   const int padding = spec.family == Family::wmma ? kVectorBytes : operand.type == Type::f64 ? 4 * word : 0;
   return {rows, k_bytes, operand.major, bytes_of(operand.type), padding};
 }
@@ -95,7 +92,6 @@ struct MultistageMemory {
 
 struct MultistageParams {
   View a, b;  // as rows of K
-  uint32_t k_units;
   GemmParams gemm;
 };
 

@@ -6,7 +6,7 @@
 
 namespace tgemm {
 
-// A warp's split of the tile: a grid of atoms, on one slice of each stage's K.
+// A warp's part of the tile: a grid of atoms, on one slice of each stage's K.
 template <GemmSpec kSpec, class Atom>
 class WarpTile {
  public:
@@ -14,8 +14,8 @@ class WarpTile {
   static constexpr int kDown = kSpec.tile.warp_rows() / Lanes::kRows;
   static constexpr int kAcross = kSpec.tile.warp_columns() / Lanes::kColumns;
   static constexpr int kAtomAccumulators = Lanes::kRows * Lanes::kColumns / kWarpThreads;
-  static constexpr int kFragmentBytes = fragment_k_bytes(kSpec.family, kSpec.a.type);
-  static constexpr int kFragments = kSpec.tile.k_bytes / kSpec.tile.slices / kFragmentBytes;  // in a stage
+  static constexpr int kFragmentBytes = kSpec.a.bytes(fragment_k(kSpec));
+  static constexpr int kFragments = kSpec.tile.k / kSpec.tile.slices / fragment_k(kSpec);  // in a stage
 
   template <class Accum>
   struct Accums {

@@ -81,7 +81,7 @@ TGEMM_DEVICE uint32_t max_of_cta(uint32_t value) {
   return max_of_lanes<kWarpThreads>(lane < blockDim.x / kWarpThreads ? of_warp[lane] : 0);
 }
 
-// By row or by tensor: a block of threads takes one segment.
+// By row or by tensor: a CTA takes one segment.
 template <QuantizeSpec kSpec>
 TGEMM_DEVICE void quantize_segments(const QuantizeParams& params) {
   using Line = Segment<kSpec>;
@@ -146,7 +146,7 @@ TGEMM_DEVICE void quantize_blocks(const QuantizeParams& params) {
   });
 }
 
-// By tile: a block of threads takes one.
+// By tile: a CTA takes one.
 template <QuantizeSpec kSpec>
 TGEMM_DEVICE void quantize_tile(const QuantizeParams& params) {
   using Line = Segment<kSpec>;

@@ -8,13 +8,13 @@
 namespace tgemm {
 
 template <RepackSpec kSpec>
-TGEMM_DEVICE void repack(const RepackJob& job, uint32_t block) {
+TGEMM_DEVICE void repack(const RepackJob& job, uint32_t cta) {
   using Element = Unsigned<kSpec.element_bytes>;
   constexpr uint32_t kCount = kSpec.thread_bytes() / kSpec.element_bytes;
   using Chunk = Vector<Element, kCount>;
 
   // Neighbouring lanes go the way in which the source's elements lie closest.
-  const uint64_t index = static_cast<uint64_t>(block) * kRepackThreads + threadIdx.x;
+  const uint64_t index = static_cast<uint64_t>(cta) * kRepackThreads + threadIdx.x;
   const uint32_t fast_size = kSpec.lanes_across_rows ? job.rows : job.chunks;
   const uint32_t slow_size = kSpec.lanes_across_rows ? job.chunks : job.rows;
   const auto fast = static_cast<uint32_t>(index % fast_size);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/epilogue/spec.h"
+#include "device/scheduler/schedule.h"
 
 namespace tgemm {
 
@@ -18,6 +19,9 @@ struct ReduceParams {
   Divisor quads_per_row;
   Divisor rows;
   uint32_t quads;
+  // If `tail` has units, the partials are not matrices of the output but the split tiles of that schedule.
+  TileShape tail_tile;
+  Schedule tail;
 };
 
 constexpr int kRepackThreads = 256;

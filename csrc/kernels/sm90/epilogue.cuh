@@ -5,6 +5,7 @@
 #include "device/epilogue/broadcasts.cuh"
 #include "device/epilogue/convert.cuh"
 #include "device/layout/fragment.h"
+#include "device/reduction/quads.cuh"
 #include "kernels/sm90/spec.h"
 #include "kernels/sm90/staging.cuh"
 
@@ -19,10 +20,10 @@ class SubtileEpilogue {
       : params_(params), out_map_(out_map), out_(staging, stored), c_staging_(staging + kOutBuffers * kStagingBytes) {}
 
   template <class Table>
-  TGEMM_DEVICE void store(const Accum<kSpec> (&accumulators)[kTileColumns / 2], const Coord& tile, int first_row,
+  TGEMM_DEVICE void store(const Accum<kSpec> (&accumulators)[kTileColumns / 2], const OutCoord& tile, int first_row,
                           const Table& broadcasts) {
-    const Coord subtile = tile.moved(first_row, 0);
-    if (subtile.row >= params_.m) return;
+    const OutCoord subtile = tile.moved(first_row, 0);
+    if (!subtile.has_row()) return;
     const int lane = lane_index();
     const typename Math::Row rows[2] = {broadcasts.row(first_row + fragment_row(lane, 0)),
                                         broadcasts.row(first_row + fragment_row(lane, 1))};
@@ -47,9 +48,9 @@ class SubtileEpilogue {
           }
         }
       }
-      const Coord buffer = subtile.moved(0, first_group * kGroupColumns);
-      if constexpr (kSpec.quantize) quantize(pairs, unscaled, buffer);
-      out_.store(pairs, buffer, params_, out_map_);
+      const OutCoord corner = subtile.moved(0, first_group * kGroupColumns);
+      if constexpr (kSpec.quantize) quantize(pairs, unscaled, corner);
+      out_.store(pairs, corner, params_, out_map_);
     }
   }
 
@@ -64,7 +65,7 @@ class SubtileEpilogue {
   using Unscaled = float[2][2 * Out::Layout::kGroups];
 
   // A row of the staging buffer is one block, and lies in four lanes.
-  TGEMM_DEVICE void quantize(typename Out::Pairs& pairs, const Unscaled& unscaled, const Coord& buffer) const {
+  TGEMM_DEVICE void quantize(typename Out::Pairs& pairs, const Unscaled& unscaled, const OutCoord& corner) const {
     static_assert(Out::Layout::kColumns == kScaleBlock);
     constexpr int kRowLanes = kGroupColumns / 2;
 #pragma unroll
@@ -73,8 +74,8 @@ class SubtileEpilogue {
 #pragma unroll
       for (const float value : unscaled[lower]) largest = max(largest, magnitude_bits(value));
       const DynamicScale<kSpec.out> scale(max_of_lanes<kRowLanes>(largest));
-      const Coord block = buffer.moved(fragment_row(lane_index(), lower), 0);
-      if (lane_index() % kRowLanes == 0 && block.row < params_.m && block.column < params_.n) {
+      const OutCoord block = corner.moved(fragment_row(lane_index(), lower), 0);
+      if (lane_index() % kRowLanes == 0 && block.has_row() && block.column < params_.n) {
         *block.scale_block().in<float>(params_.out_scale) = scale.value();
       }
 #pragma unroll
@@ -83,7 +84,7 @@ class SubtileEpilogue {
     }
   }
 
-  TGEMM_DEVICE void fetch_c(const Coord& subtile, int group) const {
+  TGEMM_DEVICE void fetch_c(const OutCoord& subtile, int group) const {
     if constexpr (kSpec.has_c()) {
       if (group % C::Layout::kGroups != 0) return;
 #pragma unroll
@@ -118,38 +119,110 @@ class SubtileEpilogue {
   uint8_t* c_staging_;
 };
 
-// The row of its tile at which a warp's subtile of `block` starts.
+// The row of its tile at which a warp's subtile starts, for the warpgroup's instruction `mma_row`.
 template <Tile kTile>
-TGEMM_DEVICE int subtile_row(int consumer_warp, int block) {
+TGEMM_DEVICE int subtile_row(int consumer_warp, int mma_row) {
   constexpr int kMmaRows = mma_rows(kTile);
-  return (consumer_warp / kWarpgroupWarps * kMmaRows + block) * kWgmmaRows +
+  return (consumer_warp / kWarpgroupWarps * kMmaRows + mma_row) * kWgmmaRows +
          consumer_warp % kWarpgroupWarps * kSubtileRows;
 }
 
-// Writes those of a Hopper warp's partial sums whose quad starts inside the output, as they are read in whole quads.
-// Element (row, column) of a half goes to target[row * row_stride + half * half_stride + column].
-template <GemmSpec kSpec, class Accumulator, class Stride>
-TGEMM_DEVICE void write_subtiles(const Accumulator& accumulators, const EpilogueParams& params, const Coord& tile,
-                                 int consumer_warp, Accum<kSpec.epilogue>* target, Stride row_stride,
-                                 Stride half_stride) {
-  using Pair = Vector<Accum<kSpec.epilogue>, 2>;
-  constexpr int kHalves = kSpec.epilogue.halves();
-  constexpr int kGroups = kSpec.out_columns() / kGroupColumns;
-  constexpr int kMmaRows = mma_rows(kSpec.tile);
+// The Epilogue of one warp, straight from its fragments. It waits for no other warp, except to stage.
+template <GemmSpec kSpec>
+class FragmentEpilogue {
+ public:
+  static constexpr int kStagedRows = kSpec.tile.m;
+  static constexpr int kStagedPitch = kSpec.tile.n + kGroupColumns;  // against bank conflicts
+  static constexpr int kMmaRows = mma_rows(kSpec.tile);
+  using Value = Accum<kSpec.epilogue>;
+  using Accumulator = Value[kMmaRows][kSpec.tile.n / 2];
+
+  // `stored` counts the warp's staging buffers across tiles.
+  TGEMM_DEVICE FragmentEpilogue(const Accumulator& accumulator, const Sm90Params& params, int consumer, int warp,
+                                uint32_t& stored)
+      : accumulator_(accumulator),
+        params_(params),
+        warp_(warp),
+        staging_(shared_memory + kStaging + (consumer * kWarps + warp) * kWarpStagingBytes),
+        stored_(stored) {}
+
+  TGEMM_DEVICE void finish(const OutTile<kSpec>& tile) const {
+    SubtileEpilogue<kSpec.epilogue, kSpec.tile.n, kOutBuffers, kSpec.tma_store> subtiles(
+        params_.gemm.epilogue, params_.out_map, staging_, stored_);
 #pragma unroll
-  for (int i = 0; i < 2 * kMmaRows; ++i) {
-    const int row = subtile_row<kSpec.tile>(consumer_warp, i / 2) + fragment_row(lane_index(), i % 2);
-    if (tile.row + row >= params.m) continue;
+    for (int i = 0; i < kMmaRows; ++i)
+      subtiles.store(accumulator_[i], tile.origin, subtile_row<kSpec.tile>(warp_, i), tile.broadcasts);
+  }
+
+  // Partial sums are read in whole quads, so all of a quad that starts inside the output is written.
+  template <class Stride>
+  TGEMM_DEVICE void write_partials(const OutTile<kSpec>& tile, const PartialTile<Value, Stride>& target) const {
+    constexpr int kGroups = kSpec.out_columns() / kGroupColumns;
+    constexpr int kHalves = kSpec.epilogue.halves();
 #pragma unroll
-    for (int group = 0; group < kHalves * kGroups; ++group) {
-      const int column = fragment_column(lane_index(), group % kGroups);
-      const Pair pair{{accumulators[i / 2][fragment_register(group, i % 2, 0)],
-                       accumulators[i / 2][fragment_register(group, i % 2, 1)]}};
-      if (tile.column + column / kQuad * kQuad < params.n) {
-        *reinterpret_cast<Pair*>(target + row * row_stride + group / kGroups * half_stride + column) = pair;
+    for (int i = 0; i < 2 * kMmaRows; ++i) {
+      const int row = subtile_row<kSpec.tile>(warp_, i / 2) + fragment_row(lane_index(), i % 2);
+      if (!tile.origin.moved(row, 0).has_row()) continue;
+      Value* const first = target.data + row * target.row_stride + fragment_column(lane_index(), 0);
+      const int columns_left = static_cast<int>(params_.gemm.epilogue.n - tile.origin.column) -
+                               fragment_column(lane_index(), 0) / kQuad * kQuad;
+#pragma unroll
+      for (int group = 0; group < kHalves * kGroups; ++group) {
+        const int column = group % kGroups * kGroupColumns;
+        if (column < columns_left)
+          *reinterpret_cast<Pair*>(first + group / kGroups * target.half_stride + column) = pair(i / 2, group, i % 2);
       }
     }
   }
-}
+
+  // By TMA, to which the workspace is a batch with a matrix for each split.
+  TGEMM_DEVICE void write_for_reduce(const OutTile<kSpec>& tile) const {
+    using Out = OutStaging<kSpec.epilogue.accumulator, kSpec.tile.n, kOutBuffers * kStagingBytes, true>;
+    constexpr int kGroups = Out::Layout::kGroups;
+    Out out(staging_, stored_);
+    OutCoord origin = tile.origin;
+    origin.batch = {{tile.work.matrix + tile.work.split * params_.matrices, 0, 0}};
+#pragma unroll
+    for (int i = 0; i < kMmaRows; ++i) {
+      const OutCoord subtile = origin.moved(subtile_row<kSpec.tile>(warp_, i), 0);
+      if (!subtile.has_row()) continue;
+#pragma unroll
+      for (int first = 0; first < kSpec.tile.n / kGroupColumns; first += kGroups) {
+        typename Out::Pairs pairs;
+#pragma unroll
+        for (int j = 0; j < 2 * kGroups; ++j) pairs[j / 2][j % 2] = bit_cast<uint64_t>(pair(i, first + j / 2, j % 2));
+        out.store(pairs, subtile.moved(0, first * kGroupColumns), params_.gemm.epilogue, params_.out_map);
+      }
+    }
+  }
+
+  // A CTA of a cluster split has one unit of work, so the pipeline's stages are free to hold all of its rows.
+  template <class Visit>
+  TGEMM_DEVICE void stage(const OutTile<kSpec>& tile, Visit visit) const {
+    static_assert(kStagedRows * kStagedPitch * sizeof(Value) <= kStaging);
+    auto* const rows = reinterpret_cast<Value*>(shared_memory);
+    sync_consumer<kSpec>();  // the other warps may still be reading the stages
+    write_partials(tile, PartialTile<Value, int>{rows, kStagedPitch, kSpec.out_columns()});
+    visit(0, rows);
+  }
+
+ private:
+  using Pair = Vector<Value, 2>;
+  static constexpr int kWarps = kSpec.tile.warps();
+  static constexpr int kStaging = Sm90Memory(kSpec).staging;
+  static constexpr int kOutBuffers = Sm90Memory(kSpec).out_buffers;
+  static constexpr int kWarpStagingBytes = Sm90Memory(kSpec).warp_buffers * kStagingBytes;
+
+  TGEMM_DEVICE Pair pair(int mma_row, int group, int lower) const {
+    const auto& fragment = accumulator_[mma_row];
+    return {{fragment[fragment_register(group, lower, 0)], fragment[fragment_register(group, lower, 1)]}};
+  }
+
+  const Accumulator& accumulator_;
+  const Sm90Params& params_;
+  int warp_;
+  uint8_t* staging_;
+  uint32_t& stored_;
+};
 
 }  // namespace tgemm

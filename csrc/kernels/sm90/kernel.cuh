@@ -1,7 +1,7 @@
-// The Hopper kernel. A block stays on its SM and works through tiles, with its warps in three roles:
+// The Hopper kernel. README.md maps its folder. A CTA stays on its SM and works through tiles, in three roles:
 //   the producers, one thread for each operand, keep the pipeline of operand tiles full;
-//   the loaders, the other warps of their warpgroup, fetch the scales and bias of each tile, or of each k-tile;
-//   the consumers, one or two consumers of warpgroups, multiply and run the epilogue.
+//   the loaders, the other warps of their warpgroup, fetch the scales and bias of each tile, or of each stage;
+//   the consumers, of one or more warpgroups each, multiply and run the epilogue.
 #pragma once
 
 #include "device/epilogue/broadcasts.cuh"
@@ -51,15 +51,18 @@ class Sm90Gemm {
   static constexpr int kFirstBroadcastLoader = kConsumerWarps + kProducerWarps + scale_loader_warps(kSpec);
   static constexpr bool kHasBroadcasts = kMemory.table_bytes > 0 || kEpilogue.has_c();
 
-  // A lone consumer gets enough registers at launch.
+  // A lone warpgroup gets enough registers at launch.
   static constexpr bool kMovesRegisters = consumer_warpgroups(kTile) > 1;
   static constexpr int kConsumerRegisters = consumer_registers(kTile);
   static constexpr int kProducerRegisters = consumer_warpgroups(kTile) == 2 ? 40 : 56;
 
   using Barrier = Barriers<kSpec>;
   using Mainloop = Sm90Mainloop<kSpec, WgmmaAtom<kSpec, Instruction>>;
-  using Table = BroadcastTable<kEpilogue, kTile.m, kTile.n>;
-  using Epilogue = SubtileEpilogue<kEpilogue, kTile.n, kMemory.out_buffers, kSpec.tma_store>;
+  using Table = typename OutTile<kSpec>::Table;
+
+  TGEMM_DEVICE static Scheduler auto scheduler(const Sm90Params& params) {
+    return PersistentScheduler<kSpec>(params.gemm.schedule);
+  }
 
   TGEMM_DEVICE static Table table_of(uint32_t consumer) {
     constexpr int kFirst = kMemory.tables;
@@ -80,9 +83,9 @@ class Sm90Gemm {
       const int thread = static_cast<int>(threadIdx.x) - kFirstBroadcastLoader * kWarpThreads;
       ptx::wait_for_previous_kernel();
       uint32_t count = 0;
-      for (const WorkTile work : PersistentScheduler(params.gemm.schedule)) {
+      for (const WorkTile work : scheduler(params)) {
         const uint32_t consumer = count % kConsumers;
-        const Coord tile = tile_origin<kSpec>(params.gemm, work);
+        const OutCoord tile = origin_of(params.gemm.epilogue, work);
         ptx::mbarrier_wait(Barrier::broadcasts_empty(consumer), (count / kConsumers + 1) % 2);
         table_of(consumer).template fill<kThreads>(params.gemm.epilogue, tile, thread);
         ptx::mbarrier_arrive(Barrier::broadcasts_full(consumer));
@@ -97,62 +100,32 @@ class Sm90Gemm {
     }
   }
 
-  // A block of a cluster split has one unit of work, so the pipeline's stages are free to hold its accumulators.
-  TGEMM_DEVICE static void share_with_cluster(const typename Mainloop::Accumulator& accumulators,
-                                              const GemmParams& params, const WorkTile& work, int consumer_warp,
-                                              const Table& broadcasts) {
-    constexpr int kPitch = kTile.n + Sm90Memory::kClusterPadding;
-    constexpr int kOutColumns = kSpec.out_columns();
-    static_assert(kTile.m * kPitch * 4 <= kMemory.staging);
-    auto* const own = reinterpret_cast<Accum<kEpilogue>*>(shared_memory);
-    const Coord tile = tile_origin<kSpec>(params, work);
-    ptx::sync_threads<kConsumerBarrier, kTile.threads()>();  // the other warps may still be reading the stages
-    write_subtiles<kSpec>(accumulators, params.epilogue, tile, consumer_warp, own, kPitch, kOutColumns);
-    reduce_in_cluster<kSpec, kTile.m, kPitch>(params, work, tile, 0, broadcasts, own);
-  }
-
   TGEMM_DEVICE static void consume(const Sm90Params& params, int consumer, int consumer_warp) {
-    constexpr int kBuffers = kMemory.staging;
-    constexpr int kWarpStagingBytes = kMemory.warp_buffers * kStagingBytes;
     const uint32_t cluster_ctas = params.gemm.schedule.cluster_ctas.value;
     Mainloop mainloop(cluster_ctas, consumer, consumer_warp);
-    uint8_t* const staging = shared_memory + kBuffers + (consumer * kTileWarps + consumer_warp) * kWarpStagingBytes;
-    const Table broadcasts = table_of(consumer);
-    uint32_t tiles_done = 0;
+    uint32_t tiles_seen = 0;
     uint32_t buffers_stored = 0;
     ptx::wait_for_previous_kernel();
 
-    for (const WorkTile work : PersistentScheduler(params.gemm.schedule, consumer, kConsumers)) {
-      typename Mainloop::Accumulator accumulators;
-      mainloop.multiply(accumulators, work.k_tiles);
-
-      Coord tile = tile_origin<kSpec>(params.gemm, work);
-      if constexpr (kHasBroadcasts) ptx::mbarrier_wait(Barrier::broadcasts_full(consumer), tiles_done++ % 2);
-      if constexpr (kSpec.split_mode == SplitMode::serial) {
-        const Partials& partials = params.gemm.partials;
-        write_subtiles<kSpec>(accumulators, params.gemm.epilogue, tile, consumer_warp,
-                              tile.in<Accum<kEpilogue>>(partials.view) + work.split * partials.split_stride,
-                              partials.view.row_stride, partials.half_stride);
-        finish_if_last<kSpec>(params.gemm, work, tile, broadcasts);
-      } else if constexpr (kSpec.split_mode == SplitMode::cluster) {
-        share_with_cluster(accumulators, params.gemm, work, consumer_warp, broadcasts);
-      } else {
-        // Under batched split-K the output is the workspace, with a matrix for each split.
-        if constexpr (kSpec.split_mode == SplitMode::batched) {
-          tile.batch = {{work.matrix + work.split * params.matrices, 0, 0}};
-        }
-        Epilogue epilogue(params.gemm.epilogue, params.out_map, staging, buffers_stored);
-#pragma unroll
-        for (int block = 0; block < Mainloop::kMmaRows; ++block) {
-          epilogue.store(accumulators[block], tile, subtile_row<kTile>(consumer_warp, block), broadcasts);
-        }
+    for (const WorkTile work : scheduler(params)) {
+      const uint32_t count = tiles_seen++;
+      if (kConsumers > 1 && count % kConsumers != consumer) {
+        mainloop.skip(work);
+        continue;
       }
+      typename Mainloop::Accumulator accumulator;
+      mainloop.multiply(accumulator, work);
+
+      if constexpr (kHasBroadcasts) ptx::mbarrier_wait(Barrier::broadcasts_full(consumer), count / kConsumers % 2);
+      FragmentEpilogue<kSpec> epilogue(accumulator, params, consumer, consumer_warp, buffers_stored);
+      static_assert(Reduction<ReductionOf<kSpec>, decltype(epilogue), kSpec>);
+      ReductionOf<kSpec>::complete(epilogue, OutTile<kSpec>(params.gemm, work, table_of(consumer)));
       if constexpr (kHasBroadcasts) ptx::mbarrier_arrive(Barrier::broadcasts_empty(consumer));
     }
 
-    // A block's shared memory must outlive the stores that read it, and the other blocks' use of it.
+    // A CTA's shared memory must outlive the stores that read it, and the other CTAs' arrivals at its barriers.
     if (kSpec.tma_store && lane_index() == 0) ptx::tma_store_wait<0>();
-    if (kSpec.split_mode == SplitMode::cluster || cluster_ctas > 1) ptx::sync_cluster();
+    if (cluster_ctas > 1) ptx::sync_cluster();
   }
 };
 

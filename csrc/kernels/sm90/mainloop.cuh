@@ -1,15 +1,8 @@
 // The consumers' side of the pipeline: warpgroups multiply its stages into accumulators.
 #pragma once
 
-#include "device/layout/fragment.h"
-#include "device/ptx/warpgroup.cuh"
-#include "device/reduction/quads.cuh"
-#include "device/scales/block_scales.cuh"
-#include "device/scheduler/schedulers.cuh"
 #include "kernels/sm90/epilogue.cuh"
 #include "kernels/sm90/pipeline.cuh"
-#include "kernels/sm90/producer.cuh"
-#include "kernels/sm90/spec.h"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace tgemm {
@@ -38,7 +31,7 @@ struct MmaWeights {
   }
 };
 
-// The weights' factors. They are multiplied a piece after they are read, so nothing waits for shared memory.
+// The weights' factors. They are multiplied an instruction after they are read, so nothing waits for shared memory.
 template <GemmSpec kSpec>
 class MmaScales {
  public:
@@ -65,7 +58,7 @@ class MmaScales {
   float of_segments_[Weights::kSegments]{};
 };
 
-// One warpgroup's side of the ring.
+// One warpgroup's side of the pipeline.
 template <GemmSpec kSpec, class Atom>
 class Sm90Mainloop {
  public:
@@ -80,20 +73,20 @@ class Sm90Mainloop {
         first_row_(subtile_row<kSpec.tile>(consumer_warp, 0) + fragment_row(lane_index(), 0)),
         turn_(consumer ^ 1) {}
 
-  TGEMM_DEVICE void multiply(Accumulator& accumulators, uint32_t k_tiles) {
-    // The other consumer's tile lies before this one in the ring. Consumers never split K, so it has as many k-tiles.
-    if (kTakesTurns && consumer_ == 1) pipeline_.skip(k_tiles);
+  TGEMM_DEVICE void multiply(Accumulator& accumulators, const WorkTile& work) {
     take_turn();
     if constexpr (kSpec.promote) {
-      multiply_and_promote(accumulators, k_tiles);
+      multiply_and_promote(accumulators, work.k_tiles);
     } else {
-      multiply_in_place(accumulators, k_tiles);
+      multiply_in_place(accumulators, work.k_tiles);
     }
-    if (kTakesTurns && consumer_ == 0) pipeline_.skip(k_tiles);
   }
 
+  // Passes over the stages of the other consumer's tile.
+  TGEMM_DEVICE void skip(const WorkTile& work) { pipeline_.skip(work.k_tiles); }
+
  private:
-  static constexpr uint32_t kMmaRowBytes = kWgmmaRows * kKTileBytes;
+  static constexpr uint32_t kMmaRowBytes = kWgmmaRows * kSwizzleBytes;
   static constexpr uint32_t kABytes = Sm90Memory(kSpec).a_bytes;
   static constexpr uint32_t kStageBytes = Sm90Memory(kSpec).stage_bytes;
   static constexpr int kMmaColumns = kSpec.tile.n / Atom::kColumns;
@@ -112,20 +105,22 @@ class Sm90Mainloop {
     if (kTakesTurns && lane_index() == 0) ptx::mbarrier_arrive(Barriers<kSpec>::turn(consumer_ ^ 1));
   }
 
-  TGEMM_DEVICE void start(typename Atom::Fragment& accumulators, int block, int first_column, bool accumulate) const {
-    Atom::start_k_tile(accumulators, first_a_.after(pipeline_.stage(), kStageBytes).after(block, kMmaRowBytes),
-                       first_b_.after(pipeline_.stage(), kStageBytes).after(first_column, kKTileBytes), accumulate);
+  TGEMM_DEVICE void start(typename Atom::Fragment& accumulators, int mma_row, int first_column, bool accumulate) const {
+    Atom::start_k_tile(accumulators, first_a_.after(pipeline_.stage(), kStageBytes).after(mma_row, kMmaRowBytes),
+                       first_b_.after(pipeline_.stage(), kStageBytes).after(first_column, kSwizzleBytes), accumulate);
   }
 
   // One k-tile stays in flight while the next is issued, so the tensor cores never drain.
   TGEMM_DEVICE void multiply_in_place(Accumulator& accumulators, uint32_t k_tiles) {
+    // Before 12.9, ptxas serialises a wgmma whose accumulators start undefined, though the first ignores them.
+    if constexpr (kNvrtcVersion < 1209) clear(accumulators);
     uint32_t in_flight = 0;
 #pragma unroll 1
     for (uint32_t k_tile = 0; k_tile < k_tiles; ++k_tile) {
       pipeline_.wait_until_full();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int block = 0; block < kMmaRows; ++block) start(accumulators[block], block, 0, k_tile > 0);
+      for (int i = 0; i < kMmaRows; ++i) start(accumulators[i], i, 0, k_tile > 0);
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
       if (k_tile > 0) pipeline_.release(in_flight, cluster_ctas_);
@@ -140,17 +135,13 @@ class Sm90Mainloop {
 
   // Each k-tile starts from zero and is added in fp32: fp8 instructions keep few accumulator bits, and block scales
   // weigh each k-tile. While this warpgroup adds, another of its consumer has the tensor cores. That leaves no time for
-  // anything else, so what the next piece needs is fetched while this one's instructions run.
+  // anything else, so what the next wgmma needs is fetched while this one runs.
   TGEMM_DEVICE void multiply_and_promote(Accumulator& accumulators, uint32_t k_tiles) {
-#pragma unroll
-    for (auto& block : accumulators) {
-#pragma unroll
-      for (auto& sum : block) sum = 0;
-    }
+    clear(accumulators);
     Scales next = wait_for_scales();
 #pragma unroll 1
     for (; k_tiles > 0; --k_tiles) {
-      const Pipeline<kSpec> k_tile = pipeline_;
+      const Pipeline<kSpec> current = pipeline_;
 #pragma unroll
       for (int mma = 0; mma < kMmaRows * kMmaColumns; ++mma) {
         const bool last = mma == kMmaRows * kMmaColumns - 1;
@@ -166,9 +157,9 @@ class Sm90Mainloop {
 
         ptx::wgmma_wait<0>();
         ptx::fence_operand(partial);
-        if (last && !Weights::kByColumn) release(k_tile);
-        weights.add(accumulators[mma / kMmaColumns], partial, first_column(mma), k_tile.scales());
-        if (last && Weights::kByColumn) release(k_tile);
+        if (last && !Weights::kByColumn) release(current);
+        weights.add(accumulators[mma / kMmaColumns], partial, first_column(mma), current.scales());
+        if (last && Weights::kByColumn) release(current);
       }
     }
     pass_turn();
@@ -185,9 +176,9 @@ class Sm90Mainloop {
     return scales_of(0);
   }
 
-  TGEMM_DEVICE void release(const Pipeline<kSpec>& k_tile) const {
+  TGEMM_DEVICE void release(const Pipeline<kSpec>& at) const {
     if constexpr (kSpec.block_scales.any()) __syncwarp();  // every lane has read its scales
-    k_tile.release(k_tile.stage(), cluster_ctas_);
+    at.release(at.stage(), cluster_ctas_);
   }
 
   Pipeline<kSpec> pipeline_;

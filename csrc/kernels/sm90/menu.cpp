@@ -1,8 +1,8 @@
-#include "core/menu.h"
+// The tiles of the Hopper kernel, and which of them fit a problem.
+#include "core/operands.h"
+#include "kernels/sm90/host.h"
 
-#include "kernels/sm90/spec.h"
-
-namespace tgemm {
+namespace tgemm::sm90 {
 namespace {
 
 constexpr Tile tile(int16_t m, int16_t n, int warpgroups, uint8_t consumers = 1) {
@@ -17,7 +17,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(64, 96, 1)},
     {.tile = tile(64, 128, 1), .batched = true},
     {.tile = tile(64, 256, 1), .niche = Niche::quantizing, .cluster = true},
-    // One consumer: sizes that fit a problem into whole waves.
+    // Cooperative: sizes that fit a problem into whole waves.
     {.tile = tile(128, 64, 2)},
     {.tile = tile(128, 96, 2)},
     {.tile = tile(128, 128, 2), .batched = true},
@@ -27,7 +27,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(192, 128, 3)},
     {.tile = tile(192, 192, 3)},
     {.tile = tile(256, 128, 2), .niche = Niche::promoted},
-    // Two consumers: the epilogue hides behind the next tile.
+    // Ping-pong: the epilogue hides behind the next tile.
     {.tile = tile(128, 128, 1, 2)},
     {.tile = tile(128, 160, 1, 2)},
     {.tile = tile(128, 192, 1, 2)},
@@ -45,27 +45,40 @@ bool is_lean(const EpilogueSpec& epilogue) {
 bool fits_in_registers(const GemmSpec& kernel) {
   const int accumulators = kernel.tile.thread_accumulators();
   const int k_tile_accumulators = kernel.promote ? wgmma_columns(kernel) / 2 : 0;
-  const int weights = kernel.block_scales.b ? 3 * held_segments(kernel) : 0;  // of two rows, and the next piece's scale
+  const int weights = kernel.block_scales.b ? 3 * held_segments(kernel) : 0;  // of two rows, and the next wgmma's scale
   constexpr int kForTheLoop = 12;
   constexpr int kMostBesideAnyEpilogue = 160;
   return accumulators + k_tile_accumulators + weights + kForTheLoop <= consumer_registers(kernel.tile) &&
-         (accumulators <= kMostBesideAnyEpilogue || is_lean(kernel.epilogue));
+         (accumulators <= kMostBesideAnyEpilogue || kernel.split_mode == SplitMode::batched ||
+          is_lean(kernel.epilogue));
 }
 
 }  // namespace
 
-std::span<const MenuEntry> sm90_menu() { return kMenu; }
+bool serves(Family family) { return family == Family::sm90; }
 
-std::optional<GemmSpec> sm90_kernel(GemmSpec draft, const Problem& problem) {
+std::span<const MenuEntry> menu() { return kMenu; }
+
+int copy_bytes(const GemmCall& call, Slot slot, Family /*family*/, Major major) {
+  const Matrix& matrix = call.tensors[slot];
+  // The boxes of a gated weight's up half must start on 16 bytes too.
+  const bool up_aligned = slot == kA || major == Major::k || !call.epilogue.gated ||
+                          call.out_columns() * bytes_of(matrix.type) % kVectorBytes == 0;
+  const bool by_tma = up_aligned && !matrix.run_stride && tma_addresses(call, slot, operand_lines(call, slot, major));
+  return by_tma ? kVectorBytes : 0;
+}
+
+std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const DeviceFacts& /*device*/) {
+  draft.tile.k = static_cast<int16_t>(draft.k_tile());
   draft.tma_store =
       draft.split_mode == SplitMode::none ? problem.out_takes_tma : draft.split_mode == SplitMode::batched;
   draft.stages = static_cast<uint8_t>(Sm90Memory::most_stages(draft));
   const int columns = draft.out_columns();
   const bool whole_boxes = draft.b.major == Major::k || columns % kMnMajorBox == 0;
-  const bool whole_buffers = columns % 16 == 0 && columns * bits_of(draft.epilogue.out) % (8 * kVectorBytes) == 0;
+  const bool whole_buffers = columns % 16 == 0 && columns * bits_of(draft.stored_type()) % (8 * kVectorBytes) == 0;
   const bool splittable = draft.split_mode == SplitMode::none || draft.tile.consumers == 1;
   if (whole_boxes && whole_buffers && splittable && fits_in_registers(draft) && draft.stages >= 3) return draft;
   return std::nullopt;
 }
 
-}  // namespace tgemm
+}  // namespace tgemm::sm90

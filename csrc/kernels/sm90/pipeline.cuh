@@ -37,7 +37,7 @@ struct Barriers {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       ptx::mbarrier_init(stage_full(stage), kStageLoaders);
-      // A producer writes into other blocks of its cluster, so it waits for the consumers of all.
+      // A producer writes into other CTAs of its cluster, so it waits for the consumers of all.
       ptx::mbarrier_init(stage_empty(stage), kTileWarps * cluster_ctas);
     }
 #pragma unroll
@@ -81,7 +81,7 @@ class Pipeline {
 
   TGEMM_DEVICE void wait_until_full() const { ptx::mbarrier_wait(Barrier::stage_full(stage_), phase_); }
 
-  // By a whole warp: lane i tells block i of the cluster.
+  // By a whole warp: lane i tells CTA i of the cluster.
   TGEMM_DEVICE static void release(uint32_t stage, uint32_t cluster_ctas) {
     const uint32_t barrier = Barrier::stage_empty(stage);
     const uint32_t lane = lane_index();
@@ -114,7 +114,7 @@ class Pipeline {
   static constexpr uint32_t kScaleBytes = kSpec.scale_bytes();
 
   uint32_t stage_ = 0;
-  uint32_t phase_ = 0;  // its parity
+  uint32_t phase_ = 0;  // flips each time round
 };
 
 }  // namespace tgemm

@@ -1,10 +1,10 @@
 // The producers' side of the pipeline: operand tiles by TMA, and their scales by cp.async.
 #pragma once
 
+#include "device/epilogue/broadcasts.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/warpgroup.cuh"
-#include "device/reduction/quads.cuh"
 #include "device/scheduler/schedulers.cuh"
 #include "kernels/sm90/pipeline.cuh"
 #include "kernels/sm90/spec.h"
@@ -12,7 +12,7 @@
 namespace tgemm {
 
 // Keeps device memory busy while barriers are set up and tensor maps are fetched. L2 is coherent, so this need not
-// wait for the kernel before, and is shared, so a block need not ask for its own tiles.
+// wait for the kernel before, and is shared, so a CTA need not ask for its own tiles.
 TGEMM_DEVICE void prefetch_operands(const Sm90Params& params) {
   // Warps 2 and 3, and 6 and 7, have no other work yet.
   constexpr uint32_t kThreads = kWarpgroupThreads / 2;
@@ -21,51 +21,51 @@ TGEMM_DEVICE void prefetch_operands(const Sm90Params& params) {
   if (warpgroup >= 2 || thread >= kThreads) return;
   const L2Prefetch& prefetch = params.prefetches[warpgroup];
 #pragma unroll 1
-  for (uint32_t i = blockIdx.x * kThreads + thread; i < prefetch.chunks; i += gridDim.x * kThreads) {
-    const auto [lines, line_in_row] = prefetch.row_lines.divide(i);
-    const auto [group, line] = prefetch.group_lines.divide(lines);
-    ptx::prefetch_to_l2(prefetch.data + group * prefetch.group_stride + line * prefetch.line_stride +
-                        line_in_row * kKTileBytes);
+  for (uint32_t i = blockIdx.x * kThreads + thread; i < prefetch.lines; i += gridDim.x * kThreads) {
+    const auto [runs, line] = prefetch.run_lines.divide(i);
+    const auto [plane, run] = prefetch.plane_runs.divide(runs);
+    ptx::prefetch_to_l2(prefetch.data + plane * prefetch.plane_stride + run * prefetch.run_stride + line * kCacheLine);
   }
 }
 
-// The blocks of a cluster that need the same tile of an operand. They take turns, a k-tile each, to load it for all.
+// The CTAs of a cluster that need the same tile of an operand. They take turns, a stage each, to load it for all.
 struct Multicast {
   uint32_t count;
   uint32_t own_turn;
   uint32_t ranks;  // a bit for each
 };
 
-// Brings the tiles of one operand, kRows of M or N by one k-tile of K, into pipeline stages. A tile of a gated weight
+// Brings the tiles of one operand, kRows of M or N by kTileK, into pipeline stages. A tile of a gated weight
 // has two halves, from the gate and the up columns, so that one thread ends up with both accumulators of an output.
 //
 // TMA fills rows past the edge with zeros, but the whole GPU manages only about six such rows a nanosecond. So they
 // are not loaded: wgmma multiplies whatever the stage holds there, and the epilogue drops those results.
-template <int kRows, int kTileK, Major kMajor, int kHalves>
+template <OperandSpec kOperand, int kRows, int kTileK, int kHalves>
 class OperandLoader {
  public:
   TGEMM_DEVICE OperandLoader(const OperandMaps& maps, const OperandParams& params, const Multicast& multicast)
       : maps_(maps), params_(params), multicast_(multicast), policy_(ptx::l2_policy(params.streamed)) {}
 
-  // Returns how many bytes each k-tile of this tile brings.
-  TGEMM_DEVICE uint32_t aim(const BatchIndex& batch, uint32_t tile) {
+  // Returns how many bytes each stage of this tile brings.
+  TGEMM_DEVICE uint32_t aim(const BatchIndex& batch, uint32_t first_row) {
 #pragma unroll
     for (int i = 0; i < kBatchDims; ++i) batch_.at[i] = batch.at[i] & params_.batch_mask.at[i];
-    first_row_ = tile * kHalfRows;
+    first_row_ = first_row;
     rows_ = min(kHalfRows, params_.rows - min(first_row_, params_.rows));
     map_ = kMajor == Major::k && rows_ < kHalfRows ? &maps_.edge : &maps_.whole;
-    return kHalves * (kMajor == Major::k ? rows_ : round_up(rows_, kBoxRows)) * kKTileBytes;
+    return kHalves * (kMajor == Major::k ? rows_ : round_up(rows_, kBoxRows)) * kRowBytes;
   }
 
-  TGEMM_DEVICE void load(uint32_t target, uint32_t k_tile, uint32_t barrier) {
+  // `index` counts stages along K.
+  TGEMM_DEVICE void load(uint32_t target, uint32_t index, uint32_t barrier) {
     if (multicast_.count == 1) {
-      for_each_box(k_tile, [&](uint32_t offset, const ptx::Box& box) {
+      for_each_box(index, [&](uint32_t offset, const ptx::Box& box) {
         ptx::tma_load(target + offset, *map_, box, barrier, policy_);
       });
       return;
     }
     if (turn_ == multicast_.own_turn) {
-      for_each_box(k_tile, [&](uint32_t offset, const ptx::Box& box) {
+      for_each_box(index, [&](uint32_t offset, const ptx::Box& box) {
         ptx::tma_multicast(target + offset, *map_, box, barrier, multicast_.ranks, policy_);
       });
     }
@@ -73,18 +73,26 @@ class OperandLoader {
   }
 
  private:
+  static constexpr Major kMajor = kOperand.major;
+  static constexpr uint32_t kRowBytes = kOperand.bytes(kTileK);
+  static constexpr uint32_t kBoxBytes = min<uint32_t>(kRowBytes, kSwizzleBytes);
+  static constexpr uint32_t kUnitBytes = bytes_of(kOperand.type);
   static constexpr uint32_t kHalfRows = kRows / kHalves;
   static constexpr uint32_t kBoxRows = kMajor == Major::k ? kHalfRows : kMnMajorBox;
 
   template <class Visit>
-  TGEMM_DEVICE void for_each_box(uint32_t k_tile, Visit visit) const {
-    const uint32_t k = k_tile * kTileK;
+  TGEMM_DEVICE void for_each_box(uint32_t index, Visit visit) const {
 #pragma unroll
-    for (uint32_t in_tile = 0; in_tile < kRows; in_tile += kBoxRows) {
-      const uint32_t in_half = in_tile % kHalfRows;
-      const uint32_t row = first_row_ + in_half + in_tile / kHalfRows * params_.rows;
-      if (in_half >= rows_) continue;
-      visit(in_tile * kKTileBytes, kMajor == Major::k ? ptx::Box{k, row, batch_} : ptx::Box{row, k, batch_});
+    for (uint32_t byte = 0; byte < kRowBytes; byte += kBoxBytes) {
+      const uint32_t k = index * (kRowBytes / kUnitBytes) + byte / kUnitBytes;
+#pragma unroll
+      for (uint32_t in_tile = 0; in_tile < kRows; in_tile += kBoxRows) {
+        const uint32_t in_half = in_tile % kHalfRows;
+        const uint32_t row = first_row_ + in_half + in_tile / kHalfRows * params_.rows;
+        if (in_half >= rows_) continue;
+        visit(byte * kRows + in_tile * kBoxBytes,
+              kMajor == Major::k ? ptx::Box{k, row, batch_} : ptx::Box{row, k, batch_});
+      }
     }
   }
 
@@ -106,20 +114,20 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
   const CtaRank rank = rank_of(params.gemm.schedule, blockIdx.x);
   const Multicast in_row{cluster.n, rank.column, params.cluster_row_mask << rank.row};
   const Multicast in_column{cluster.m, rank.row, ((1U << cluster.m) - 1) << rank.column * cluster.m};
-  using ALoader = OperandLoader<kSpec.tile.m, kSpec.k_tile_units(), kSpec.a.major, 1>;
-  using BLoader = OperandLoader<kSpec.tile.n, kSpec.k_tile_units(), kSpec.b.major, kSpec.epilogue.halves()>;
+  using ALoader = OperandLoader<kSpec.a, kSpec.tile.m, kSpec.tile.k, 1>;
+  using BLoader = OperandLoader<kSpec.b, kSpec.tile.n, kSpec.tile.k, kSpec.epilogue.halves()>;
   Select<kIsB, BLoader, ALoader> loader(kIsB ? params.b_maps : params.a_maps, kIsB ? params.b : params.a,
                                         kIsB ? in_column : in_row);
 
   Pipeline<kSpec> pipeline;
-  PersistentScheduler works(params.gemm.schedule);
+  PersistentScheduler<kSpec> scheduler(params.gemm.schedule);
   WorkTile work{};
   uint32_t bytes = 0;
   const auto aim = [&] {
-    work = *works;
-    bytes = loader.aim(params.gemm.epilogue.batch.index(work.matrix), kIsB ? work.tile_column : work.tile_row);
+    work = *scheduler;
+    bytes = loader.aim(params.gemm.epilogue.batch.index(work.matrix), kIsB ? work.column : work.row);
   };
-  // Every block has work. Finding it takes as long as the block's set-up, so the two overlap.
+  // Every CTA has work. Finding it takes as long as the CTA's set-up, so the two overlap.
   aim();
   join_cta(params);
   if (!ptx::elect_lane()) return;
@@ -132,8 +140,8 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
       loader.load(kIsB ? pipeline.b_tile() : pipeline.a_tile(), k_tile, barrier);
       pipeline.advance();
     }
-    ++works;
-    if (works.done()) return;
+    ++scheduler;
+    if (!(scheduler != scheduler.end())) return;
     aim();
   }
 }
@@ -142,8 +150,8 @@ template <GemmSpec kSpec>
 TGEMM_DEVICE void load_block_scales(const GemmParams& params) {
   Pipeline<kSpec> pipeline;
   ptx::wait_for_previous_kernel();
-  for (const WorkTile work : PersistentScheduler(params.schedule)) {
-    ScaleSource<kSpec, kWarpThreads> source(params, tile_origin<kSpec>(params, work), work.first_k_tile, lane_index());
+  for (const WorkTile work : PersistentScheduler<kSpec>(params.schedule)) {
+    ScaleSource<kSpec, kWarpThreads> source(params, origin_of(params.epilogue, work), work.first_k_tile, lane_index());
 #pragma unroll 1
     for (uint32_t k_tile = 0; k_tile < work.k_tiles; ++k_tile) {
       const uint32_t barrier = pipeline.acquire();

@@ -6,7 +6,8 @@
 namespace tgemm {
 
 constexpr int kWgmmaRows = 64;
-constexpr int kMnMajorBox = 64;  // an M- or N-major operand arrives in boxes of 64 x 64 16-bit elements
+constexpr int kSwizzleBytes = 128;  // the longest row of a TMA box
+constexpr int kMnMajorBox = 64;     // an M- or N-major operand arrives in boxes of 64 x 64 16-bit elements
 
 constexpr int consumer_warpgroups(const Tile& tile) { return tile.consumers * tile.warps() / kWarpgroupWarps; }
 constexpr int sm90_threads(const Tile& tile) { return (consumer_warpgroups(tile) + 1) * kWarpgroupThreads; }
@@ -14,10 +15,10 @@ constexpr int sm90_threads(const Tile& tile) { return (consumer_warpgroups(tile)
 // An SM has 512 registers for each thread of a warpgroup. The producers' warpgroup keeps what the consumers leave.
 constexpr int consumer_registers(const Tile& tile) { return consumer_warpgroups(tile) == 3 ? 152 : 232; }
 
-// The 64-row blocks that each warpgroup accumulates.
+// How many instructions, of 64 rows each, a warpgroup's rows take.
 constexpr int mma_rows(const Tile& tile) { return tile.warp_rows() / kSubtileRows; }
 
-// A promoted sum needs registers of its own, so the widest tile takes its columns in pieces.
+// A promoted sum needs registers of its own, so the widest tile takes several instructions across.
 constexpr int wgmma_columns(const GemmSpec& spec) {
   if (!spec.promote || spec.tile.n < 256) return spec.tile.n;
   return spec.block_scales.segment == 1 ? 64 : 128;
@@ -35,7 +36,6 @@ struct Sm90Memory {
   static constexpr int kCapacity = 227 * 1024;
   static constexpr int kMaxStages = 24;
   static constexpr int kBarrierBytes = 512;
-  static constexpr int kClusterPadding = 8;  // floats after each row of a partial tile, against bank conflicts
 
   int a_bytes, stage_bytes;
   int out_buffers, warp_buffers;
@@ -43,8 +43,8 @@ struct Sm90Memory {
   int staging, scales, tables, barriers, total;
 
   constexpr explicit Sm90Memory(const GemmSpec& spec)
-      : a_bytes(spec.tile.m * kKTileBytes),
-        stage_bytes(a_bytes + spec.tile.n * kKTileBytes),
+      : a_bytes(spec.tile.m * spec.a.bytes(spec.tile.k)),
+        stage_bytes(a_bytes + spec.tile.n * spec.b.bytes(spec.tile.k)),
         out_buffers(spec.epilogue.has_c() || spec.block_scales.any() ? 1 : 2),
         warp_buffers(out_buffers + (spec.epilogue.has_c() ? spec.epilogue.halves() : 0)),
         table_bytes(spec.epilogue.broadcast_bytes(spec.tile.m, spec.tile.n)),
@@ -75,14 +75,14 @@ struct OperandMaps {
   TensorMap whole, edge;
 };
 
-// The first k-tiles that the first wave of blocks will read of an operand: groups of lines, in pieces of kKTileBytes.
+// What the first wave will read first of an operand: planes of runs, each a few cache lines long.
 struct L2Prefetch {
   const uint8_t* data;
-  int64_t line_stride;
-  int64_t group_stride;
-  Divisor row_lines;
-  Divisor group_lines;
-  uint32_t chunks;
+  int64_t run_stride;
+  int64_t plane_stride;
+  Divisor run_lines;
+  Divisor plane_runs;
+  uint32_t lines;
 };
 
 struct OperandParams {
@@ -96,7 +96,7 @@ struct Sm90Params {
   TensorMap out_map;
   L2Prefetch prefetches[2];  // of b and a
   OperandParams a, b;
-  uint32_t cluster_row_mask;  // a bit for each block in the first row of a cluster
+  uint32_t cluster_row_mask;  // a bit for each CTA in the first row of a cluster
   uint32_t matrices;
   GemmParams gemm;
 };

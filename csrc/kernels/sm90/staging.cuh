@@ -21,14 +21,15 @@ class OutStaging {
   // `stored` counts the warp's staging buffers across tiles: the oldest buffer is the one to wait for.
   TGEMM_DEVICE OutStaging(uint8_t* memory, uint32_t& stored) : memory_(memory), stored_(stored) {}
 
-  TGEMM_DEVICE void store(const Pairs& pairs, const Coord& coord, const EpilogueParams& params, const TensorMap& map) {
+  TGEMM_DEVICE void store(const Pairs& pairs, const OutCoord& coord, const EpilogueParams& params,
+                          const TensorMap& map) {
     uint8_t* const buffer = memory_ + stored_++ % kBuffers * kBufferBytes;
     if (kTma && lane_index() == 0) ptx::tma_store_wait<kBuffers - 1>();
     __syncwarp();
     write(buffer, pairs);
     if constexpr (kTma) ptx::fence_for_tma();
     __syncwarp();
-    const Coord in_units{coord.batch, coord.row, coord.column / kColumnsPerUnit};
+    const OutCoord in_units{{coord.batch, coord.row, coord.column / kColumnsPerUnit}, coord.row_end};
     if constexpr (kTma) {
       if (lane_index() == 0) ptx::tma_store(map, {in_units.column, coord.row, coord.batch}, shared_address(buffer));
     } else {
@@ -65,12 +66,12 @@ class OutStaging {
   }
 
   // For an output that TMA cannot address. Neighbouring lanes take neighbouring columns.
-  TGEMM_DEVICE static void copy_out(const uint8_t* buffer, const Coord& coord, const EpilogueParams& params) {
+  TGEMM_DEVICE static void copy_out(const uint8_t* buffer, const OutCoord& coord, const EpilogueParams& params) {
     constexpr uint32_t kRowUnits = kRowBytes / sizeof(Unit);
     constexpr uint32_t kRowLanes = min<uint32_t>(kRowUnits, kWarpThreads);
     constexpr uint32_t kRowsAtOnce = kWarpThreads / kRowLanes;
     const uint32_t first_row = lane_index() / kRowLanes;
-    const uint32_t rows = params.m - coord.row;
+    const uint32_t rows = coord.rows_left();
 #pragma unroll 1
     for (uint32_t unit = lane_index() % kRowLanes; unit < kRowUnits; unit += kRowLanes) {
       if (coord.column + unit >= ceil_div(params.n, kColumnsPerUnit)) return;
@@ -99,14 +100,14 @@ class CStaging {
 
   TGEMM_DEVICE explicit CStaging(uint8_t* memory) : memory_(memory) {}
 
-  // `place` is in the output, and `half` is 1 for the up columns of a gated one.
-  TGEMM_DEVICE void fetch(const EpilogueParams& params, const Coord& coord, int half) const {
+  // `coord` is in the output, and `half` is 1 for the up columns of a gated one.
+  TGEMM_DEVICE void fetch(const EpilogueParams& params, const OutCoord& coord, int half) const {
     const Element* const c = coord.moved(0, half * params.n).in<const Element>(params.c);
     __syncwarp();
     if (params.c_in_vectors && coord.column + Layout::kColumns <= params.n) {
-      copy_vectors(c, params.c.row_stride, params.m - coord.row);
+      copy_vectors(c, params.c.row_stride, coord.rows_left());
     } else if (coord.column < params.n) {
-      copy_elements(c, params.c, params.m - coord.row, params.n - coord.column);
+      copy_elements(c, params.c, coord.rows_left(), params.n - coord.column);
     }
     __syncwarp();
   }
@@ -120,13 +121,13 @@ class CStaging {
 
   // Brings a tile of c as far as L2, while the tile's math runs.
   template <int kTileRows, int kThreads>
-  TGEMM_DEVICE static void prefetch(const EpilogueParams& params, const Coord& tile, int half, int thread) {
+  TGEMM_DEVICE static void prefetch(const EpilogueParams& params, const OutCoord& tile, int half, int thread) {
     constexpr int kLineColumns = 128 / sizeof(Element);
     constexpr int kLines = ceil_div(kTileColumns, kLineColumns);
 #pragma unroll 1
     for (int i = thread; i < kTileRows * kLines; i += kThreads) {
-      const Coord line = tile.moved(i / kLines, i % kLines * kLineColumns);
-      if (line.row < params.m && line.column < params.n) {
+      const OutCoord line = tile.moved(i / kLines, i % kLines * kLineColumns);
+      if (line.has_row() && line.column < params.n) {
         ptx::prefetch_to_l2(line.moved(0, half * params.n).in<const Element>(params.c));
       }
     }

@@ -1,4 +1,4 @@
-// One warpgroup's product of a 64-row block of a with a tile of b, both in shared memory.
+// One warpgroup's product of 64 rows of a with a tile of b, both in shared memory.
 #pragma once
 
 #include "device/layout/element.cuh"
@@ -7,11 +7,11 @@
 
 namespace tgemm {
 
-// A place in the block's shared memory, as descriptors count it.
+// An address in the CTA's shared memory, as descriptors count it.
 struct TileAddress {
   uint32_t vectors;
 
-  // In a cluster, the upper bits of an address name the block. The compiler cannot see through the shuffle, so it
+  // In a cluster, the upper bits of an address name the CTA. The compiler cannot see through the shuffle, so it
   // keeps the result instead of working it out again between one k-tile's instructions and the next's.
   TGEMM_DEVICE static TileAddress at(uint32_t offset) {
     return {__shfl_sync(~0U, ((shared_address(shared_memory) & 0x3FFFF) + offset) / kVectorBytes, 0)};
@@ -25,13 +25,13 @@ struct TileAddress {
 // Describes a tile as TMA's 128-byte swizzle leaves it. Addresses and distances count 16 bytes.
 template <Major kMajor>
 struct Descriptor {
-  static constexpr int kInstructions = kKTileBytes / 32;  // each takes 32 bytes of K
+  static constexpr int kInstructions = kSwizzleBytes / 32;  // each takes 32 bytes of K
 
-  // K-major: rows of 128 bytes of K. MN-major: boxes of 64 k-tiles of K, each a row of 64 elements of M or N.
-  static constexpr uint64_t kToNextBox = kMajor == Major::k ? 1 : kMnMajorBox * kKTileBytes / 16;
-  static constexpr uint64_t kToNextEightRows = 8 * kKTileBytes / 16;
+  // K-major: rows of 128 bytes of K. MN-major: boxes of 64 values of K, each a row of 64 elements of M or N.
+  static constexpr uint64_t kToNextBox = kMajor == Major::k ? 1 : kMnMajorBox * kSwizzleBytes / 16;
+  static constexpr uint64_t kToNextEightRows = 8 * kSwizzleBytes / 16;
   static constexpr uint64_t kSwizzle128 = 1;
-  static constexpr uint32_t kToNextInstruction = kMajor == Major::k ? 32 / 16 : 16 * kKTileBytes / 16;
+  static constexpr uint32_t kToNextInstruction = kMajor == Major::k ? 32 / 16 : 16 * kSwizzleBytes / 16;
 
   TGEMM_DEVICE static uint64_t of(TileAddress tile, int instruction) {
     const uint32_t low = tile.vectors + (kToNextBox << 16) + instruction * kToNextInstruction;
@@ -47,7 +47,7 @@ struct WgmmaAtom {
   static constexpr int kRegisters = kColumns / 2;
   using Fragment = Accum[kRegisters];
 
-  // Starts `accumulators (+)= a @ b` over one k-tile of K.
+  // Starts `accumulators (+)= a @ b` over one k-tile.
   TGEMM_DEVICE static void start_k_tile(Fragment& accumulators, TileAddress a, TileAddress b, bool accumulate) {
     using A = Descriptor<kSpec.a.major>;
     using B = Descriptor<kSpec.b.major>;

@@ -1,0 +1,28 @@
+#include "core/kernel_kinds.h"
+
+#include "core/messages.h"
+#include "kernels/multistage/host.h"
+#include "kernels/sm90/host.h"
+
+namespace tgemm {
+namespace {
+
+constexpr KernelKind kKinds[] = {
+    {"sm90", sm90::serves, sm90::menu, true, sm90::copy_bytes, sm90::configure, sm90::microseconds, sm90::source,
+     sm90::launch},
+    {"multistage", multistage::serves, multistage::menu, false, multistage::copy_bytes, multistage::configure,
+     multistage::microseconds, multistage::source, multistage::launch},
+};
+
+}  // namespace
+
+std::span<const KernelKind> kernel_kinds() { return kKinds; }
+
+const KernelKind& kind_of(Family family) {
+  for (const KernelKind& kind : kKinds) {
+    if (kind.serves(family)) return kind;
+  }
+  fail("no kernel serves the family ", name_of(family));
+}
+
+}  // namespace tgemm

@@ -1,0 +1,61 @@
+// The table of kernel kinds. A kind is a folder of kernels/, and its row is all that the rest of the library knows of
+// it.
+#pragma once
+
+#include <span>
+
+#include "core/call.h"
+#include "core/plan.h"
+#include "jit/source.h"
+
+namespace tgemm {
+
+class Stream;
+
+// Some tiles can be the best only for one kind of problem.
+enum class Niche : uint8_t { any, promoted, quantizing };
+
+// A tile, and the split modes that the planner tries on it unasked. Each is a kernel to compile.
+struct MenuEntry {
+  Tile tile;
+  Niche niche = Niche::any;
+  bool cluster = false;
+  bool batched = false;
+};
+
+constexpr bool is_short(std::span<const MenuEntry> menu) {
+  int kernels = 1;  // reduce
+  for (const MenuEntry& entry : menu) {
+    if (entry.niche != Niche::quantizing)
+      kernels += int{entry.niche == Niche::any} + int{entry.cluster} + int{entry.batched};
+  }
+  // A niche's own tiles do not count: many of the others cannot run its problems.
+  return kernels <= 20;
+}
+
+struct KernelKind {
+  const char* name;
+  bool (*serves)(Family family);
+  std::span<const MenuEntry> (*menu)();
+  bool multicasts;  // the CTAs of a cluster can share their operands
+
+  // The widest copy in which the kernel reads an operand as it lies, or 0.
+  int (*copy_bytes)(const GemmCall& call, Slot slot, Family family, Major major);
+
+  // Completes a draft. Nothing if the tile cannot take the operands, or would not fit in registers or shared memory.
+  std::optional<GemmSpec> (*configure)(GemmSpec draft, const Problem& problem, const DeviceFacts& device);
+
+  // Only the order of these times among the plans of one problem matters. `costs`, unless empty, replace the constants.
+  double (*microseconds)(const Problem& problem, const Plan& plan, const DeviceFacts& device,
+                         std::span<const double> costs);
+
+  Source (*source)(const GemmSpec& spec);
+
+  // `params` has all but its schedule's grid, which is the kernel's to choose.
+  void (*launch)(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params);
+};
+
+std::span<const KernelKind> kernel_kinds();
+const KernelKind& kind_of(Family family);
+
+}  // namespace tgemm

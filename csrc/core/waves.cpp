@@ -1,0 +1,44 @@
+#include "core/waves.h"
+
+namespace tgemm {
+namespace {
+
+// Rows of the output in one raster group: what the CTAs of a wave cover is then about square.
+constexpr int kRasterRows = 2048;
+
+// More readers than this, or readers in later waves, drift too far apart to find a streamed byte still in L2.
+constexpr int kFewReaders = 6;
+
+}  // namespace
+
+Waves waves_of(const Plan& plan, const TileCounts& tiles, const DeviceFacts& device) {
+  const bool in_cluster = plan.kernel.split_mode == SplitMode::cluster;
+  const int64_t units = tiles.units(plan.cluster, in_cluster ? 1 : plan.splits);
+  const int64_t resident = device.resident_clusters.at(in_cluster ? plan.splits : plan.cluster.ctas());
+  const int64_t count = ceil_div(units, resident);
+  const int64_t tail_units = plan.tail_splits > 1 ? units % resident : 0;
+  const auto read_by = [&](int64_t readers) {
+    return OperandReuse{readers, readers <= (count == 1 ? kFewReaders : 1)};
+  };
+  const OperandReuse a = read_by(tiles.unit_columns(plan.cluster));
+  const OperandReuse b = read_by(tiles.unit_rows(plan.cluster));
+
+  // Neighbours in a raster group read the same tile of b, and memory serves neighbours best. Where a is the larger
+  // operand and a row of tiles is short, groups of one row make the readers of a the neighbours instead.
+  const Tile& tile = plan.kernel.tile;
+  const int64_t width = tiles.columns * tile.n;
+  const bool short_rows = a.readers <= kFewReaders || (plan.cluster.ctas() == 1 && width <= kRasterRows);
+  const bool tall = short_rows && tiles.rows * tile.m > width;
+  return {count, tail_units, ceil_div(tail_units * plan.tail_splits, resident), a, b, tall ? 1 : kRasterRows / tile.m};
+}
+
+Schedule schedule_of(const Plan& plan, const TileCounts& tiles, int64_t rows, const DeviceFacts& device) {
+  const Waves waves = waves_of(plan, tiles, device);
+  const Splitting splitting =
+      plan.splits > 1
+          ? Splitting{tiles.units(plan.cluster, 1), plan.splits, plan.kernel.split_mode == SplitMode::cluster}
+          : Splitting{waves.tail_units, waves.tail_units > 0 ? plan.tail_splits : 1};
+  return make_schedule(tiles, rows, plan.cluster, splitting, waves.raster_tiles);
+}
+
+}  // namespace tgemm

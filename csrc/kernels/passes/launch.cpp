@@ -1,0 +1,191 @@
+#include "core/operands.h"
+#include "kernels/passes/host.h"
+
+namespace tgemm {
+namespace {
+
+template <class Spec>
+void launch(Stream& stream, const Spec& spec, const Grid& grid, void* params) {
+  stream.launch(stream.gpu().kernel<Spec>(spec, source_of), grid, params);
+}
+
+// To quantise, a warp takes one block of a row.
+int64_t quads_per_row(const Call& call) {
+  return round_up(ceil_div(call.out_columns(), kQuad), call.epilogue.quantize ? kWarpThreads : 1);
+}
+
+int64_t quads_of(const Call& call) { return call.matrices() * call.m * quads_per_row(call); }
+
+struct Copy {
+  Workspace memory;
+  RepackSpec spec{};
+  RepackJob job{};
+  int64_t ctas = 0;
+};
+
+Copy replace_by_copy(Stream& stream, GemmCall& call, Slot slot) {
+  const Operand operand = operand_of(call, slot);
+  const Call own = call.along(slot);
+  Matrix& matrix = call.tensors[slot];
+  const int size = bytes_of(matrix.type);
+  const RepackSpec spec{static_cast<uint8_t>(size), operand.rows > 1 && operand.row_stride < operand.k_stride};
+
+  // Long rows start on a cache line, which TMA loads fastest.
+  const int64_t row_bytes =
+      round_up(call.k_bytes(slot), call.k_bytes(slot) > 4L * kCacheLine ? kCacheLine : spec.thread_bytes());
+  const int64_t bytes = own.matrices() * operand.rows * row_bytes;
+  Workspace memory = stream.workspace(bytes);
+  const RepackJob job{.source = rows_of_k(own, slot),
+                      .target = memory.get(),
+                      .batch = own.batch_shape(),
+                      .run_stride = matrix.run_stride.value_or(kRunUnits * operand.k_stride),
+                      .rows = static_cast<uint32_t>(operand.rows),
+                      .columns = static_cast<uint32_t>(call.k_units(slot)),
+                      .chunks = static_cast<uint32_t>(row_bytes / spec.thread_bytes()),
+                      .threads = static_cast<uint64_t>(bytes / spec.thread_bytes())};
+
+  const int64_t pitch = row_bytes / size;
+  matrix = {reinterpret_cast<uintptr_t>(memory.get()), matrix.type, slot == kA ? pitch : 1, slot == kA ? 1 : pitch};
+  matrix.padded = true;
+  call.stack(slot, slot, operand.rows * pitch);
+  return {std::move(memory), spec, job, ceil_div(bytes / spec.thread_bytes(), kRepackThreads)};
+}
+
+void launch_copies(Stream& stream, const Copy& first, const Copy& second) {
+  if (first.ctas == 0) return;
+  RepackParams params{{first.job, second.job}, static_cast<uint32_t>(first.ctas)};
+  launch(stream, first.spec, {first.ctas + second.ctas, kRepackThreads}, &params);
+}
+
+class Quantizer {
+ public:
+  Quantizer(Stream& stream, const QuantizeCall& call)
+      : stream_(stream),
+        call_(call),
+        params_{.x = reinterpret_cast<const void*>(call.x.address),
+                .q = reinterpret_cast<uint8_t*>(call.q.address),
+                .scale = call.scale,
+                .segment_stride = call.x.row_stride,
+                .element_stride = call.x.column_stride,
+                .segment_length = call.length,
+                .elements = call.rows * call.length} {}
+
+  void by_row() {
+    const int64_t threads = round_up(ceil_div(call_.length, kPerThread), kWarpThreads);
+    run(QuantizePass::row, {call_.rows, static_cast<int>(min<int64_t>(threads, kQuantizeMaxThreads))});
+  }
+
+  void by_tensor() {
+    const Workspace tensor_max = stream_.filled_workspace(sizeof(uint32_t), 0);
+    params_.tensor_max = static_cast<uint32_t*>(tensor_max.get());
+    params_.segment_length = kThreads * kPerThread;
+    params_.segment_stride = params_.segment_length * params_.element_stride;
+    const Grid grid{ceil_div(call_.length, params_.segment_length), kThreads};
+    run(QuantizePass::tensor_max, grid);
+    run(QuantizePass::tensor_apply, grid);
+  }
+
+  void by_block() {
+    const int64_t blocks = ceil_div(call_.length, kScaleBlock);
+    params_.blocks_per_row = Divisor::of(blocks);
+    params_.rows = static_cast<uint32_t>(call_.rows);
+    run(QuantizePass::block, {ceil_div(call_.rows * blocks * kScaleBlock, kThreads * kPerThread), kThreads});
+  }
+
+  void by_tile() {
+    const int64_t across = ceil_div(call_.length, kScaleBlock);
+    const int64_t down = ceil_div(call_.matrix_rows, kScaleBlock);
+    params_.blocks_per_row = Divisor::of(across);
+    params_.tiles_down = Divisor::of(down);
+    params_.rows = static_cast<uint32_t>(call_.matrix_rows);
+    run(QuantizePass::tile, {call_.rows / call_.matrix_rows * down * across, kQuantizeTileThreads});
+  }
+
+ private:
+  static constexpr int kThreads = 256;
+  static constexpr int64_t kPerThread = int64_t{kQuantizeHeld} * kQuantizeRun;
+
+  void run(QuantizePass pass, const Grid& grid) {
+    const Matrix& x = call_.x;
+    const bool in_vectors = x.column_stride == 1 && call_.length % kQuantizeRun == 0 && x.address % kVectorBytes == 0 &&
+                            x.row_stride * bytes_of(x.type) % kVectorBytes == 0;
+    launch(stream_, QuantizeSpec{x.type, call_.q.type, pass, in_vectors}, grid, &params_);
+  }
+
+  Stream& stream_;
+  const QuantizeCall& call_;
+  QuantizeParams params_;
+};
+
+}  // namespace
+
+void run_reduce(Stream& stream, const ReduceCall& whole) {
+  const auto too_big = [](const Call& call) { return call.batch.size() > kBatchDims || quads_of(call) > kMaxIndex; };
+  for_each_slice(whole, too_big, [&](const ReduceCall& call) {
+    const Matrix& partials = call.tensors[kPartials];
+    const int64_t size = bytes_of(call.epilogue.accumulator);
+    const int64_t half_stride = call.epilogue.gated ? call.out_columns() * partials.column_stride : 0;
+    const bool in_quads = partials.column_stride == 1 && call.rows_aligned(kPartials, kVectorBytes) &&
+                          call.split_stride * size % kVectorBytes == 0 && half_stride * size % kVectorBytes == 0;
+    ReduceParams params{.partials = {call.view(kPartials), call.split_stride, half_stride,
+                                     static_cast<uint32_t>(call.splits), in_quads},
+                        .epilogue = call.epilogue_params(),
+                        .quads_per_row = Divisor::of(quads_per_row(call)),
+                        .rows = Divisor::of(call.m),
+                        .quads = static_cast<uint32_t>(quads_of(call))};
+    launch(stream, ReduceSpec{call.epilogue}, {ceil_div(quads_of(call), kReduceThreads), kReduceThreads}, &params);
+  });
+}
+
+void run_tail_reduce(Stream& stream, const GemmSpec& spec, const GemmParams& gemm) {
+  const int64_t rows = min<int64_t>(spec.tile.m, gemm.schedule.rows);
+  const int64_t quads = gemm.schedule.split_tiles() * rows * spec.out_columns() / kQuad;
+  ReduceParams params{.partials = gemm.partials,
+                      .epilogue = gemm.epilogue,
+                      .quads_per_row = Divisor::of(spec.out_columns() / kQuad),
+                      .rows = Divisor::of(rows),
+                      .quads = static_cast<uint32_t>(quads),
+                      .tail_tile = spec.out_shape(),
+                      .tail = gemm.schedule};
+  launch(stream, ReduceSpec{spec.epilogue}, {ceil_div(quads, kReduceThreads), kReduceThreads}, &params);
+}
+
+std::array<Workspace, 2> repack_operands(Stream& stream, GemmCall& call, Family family) {
+  Copy a = direct_layout(call, kA, family) ? Copy() : replace_by_copy(stream, call, kA);
+  Copy b = direct_layout(call, kB, family) ? Copy() : replace_by_copy(stream, call, kB);
+  if (a.spec == b.spec) {
+    launch_copies(stream, a, b);
+  } else {
+    launch_copies(stream, a, {});
+    launch_copies(stream, b, {});
+  }
+  return {std::move(a.memory), std::move(b.memory)};
+}
+
+Workspace run_cast(Stream& stream, Call& call, const CastCall& cast) {
+  const Call own = call.along(cast.slot);
+  const int64_t elements = own.matrices() * cast.rows * cast.columns;
+  Workspace copy = stream.workspace(elements * int64_t{sizeof(float)});
+  CastParams params{.source = own.view(cast.slot),
+                    .target = static_cast<float*>(copy.get()),
+                    .batch = own.batch_shape(),
+                    .rows = static_cast<uint32_t>(cast.rows),
+                    .columns = static_cast<uint32_t>(cast.columns),
+                    .elements = static_cast<uint64_t>(elements)};
+  launch(stream, CastSpec{call.tensors[cast.slot].type}, {ceil_div(elements, kCastThreads), kCastThreads}, &params);
+  call.tensors[cast.slot] = {reinterpret_cast<uintptr_t>(copy.get()), Type::f32, cast.columns, 1};
+  call.stack(cast.slot, cast.slot, cast.rows * cast.columns);
+  return copy;
+}
+
+void run_quantize(Stream& stream, const QuantizeCall& call) {
+  Quantizer quantizer(stream, call);
+  switch (call.granularity) {
+    case Granularity::tensor: return quantizer.by_tensor();
+    case Granularity::row: return quantizer.by_row();
+    case Granularity::block: return quantizer.by_block();
+    case Granularity::tile: return quantizer.by_tile();
+  }
+}
+
+}  // namespace tgemm

@@ -1,0 +1,50 @@
+#include "kernels/passes/host.h"
+
+namespace tgemm {
+
+std::string name_of(QuantizePass pass) {
+  return std::array{"row", "tensor_max", "tensor_apply", "block", "tile"}.at(static_cast<size_t>(pass));
+}
+
+Source source_of(const ReduceSpec& spec) {
+  return Entry{.name = str("tgemm_reduce_", name_of(spec.epilogue.accumulator), label_of(spec.epilogue)),
+               .header = "kernels/passes/reduce.cuh",
+               .params = "ReduceParams",
+               .spec = "ReduceSpec" + code_of(spec),
+               .launch_bounds = "kReduceThreads, 1",
+               .body = "reduce<kKernel>"}
+      .source();
+}
+
+Source source_of(const RepackSpec& spec) {
+  return Entry{
+      .name = str("tgemm_repack_", 8 * spec.element_bytes, "bit", spec.lanes_across_rows ? "_transposing" : ""),
+      .header = "kernels/passes/repack.cuh",
+      .params = "RepackParams",
+      .spec = "RepackSpec" + code_of(spec),
+      .launch_bounds = "kRepackThreads",
+      .body = "repack<kKernel>"}
+      .source();
+}
+
+Source source_of(const CastSpec& spec) {
+  return Entry{.name = str("tgemm_cast_", name_of(spec.source)),
+               .header = "kernels/passes/cast.cuh",
+               .params = "CastParams",
+               .spec = "CastSpec" + code_of(spec),
+               .launch_bounds = "kCastThreads",
+               .body = "cast<kKernel>"}
+      .source();
+}
+
+Source source_of(const QuantizeSpec& spec) {
+  return Entry{.name = str("tgemm_quantize_", name_of(spec.pass), "_", name_of(spec.x), "_to_", name_of(spec.q)),
+               .header = "kernels/passes/quantize.cuh",
+               .params = "QuantizeParams",
+               .spec = "QuantizeSpec" + code_of(spec),
+               .launch_bounds = "kQuantizeMaxThreads",
+               .body = "quantize<kKernel>"}
+      .source();
+}
+
+}  // namespace tgemm

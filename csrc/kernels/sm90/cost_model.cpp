@@ -1,0 +1,100 @@
+// How long the Hopper kernel takes.
+#include "core/cost_model.h"
+
+#include "kernels/sm90/costs.h"
+#include "kernels/sm90/host.h"
+
+namespace tgemm::sm90 {
+namespace {
+
+class Model : CostModel<Sm90Costs> {
+ public:
+  using CostModel::CostModel;
+
+  double microseconds() const {
+    const double k_tile = k_tile_cycles();
+    const double memory = device_memory(costs_.scattered_out_cost * (store_cost() - 1));
+    const double whole_gpu =
+        soft_max(3, {memory, l2() * (plain_stores() ? costs_.plain_stores_l2_factor : 1), power()});
+    const double tail_round = tail_k_tiles_ * k_tile + costs_.epilogue + costs_.per_tail_element * rows() * tile_.n;
+    const double running = in_waves(wave_cycles(k_tiles_ * k_tile), tail_round, whole_gpu);
+    const double syncing = costs_.cluster_sync * saturating(running, costs_.cluster_sync_time);
+    return overheads() + running + (multicasts() ? syncing - costs_.cluster_saving * running : 0);
+  }
+
+ private:
+  bool plain_stores() const { return kernel_.split_mode == SplitMode::none && !kernel_.tma_store; }
+
+  double math_cycles() const {
+    return tile_.m * tile_.n / 32.0 * (bits_of(kernel_.a.type) == 8 ? costs_.byte_math : 1);
+  }
+
+  // Idle SMs lend their power to the others.
+  double power() const {
+    const double useful = products() / (ctas_ / plan_.splits * tile_.m * tile_.n);
+    const double per_math = costs_.power_per_math * useful + costs_.power_per_padding * (1 - useful);
+    const double k_tile = per_math * math_cycles() + costs_.power_per_l2_row * l2_rows();
+    return microseconds_of(k_tile * k_tiles_ * ctas_ / device_.multiprocessors());
+  }
+
+  double k_tile_cycles() const {
+    // Each wgmma reads its 64 rows of a and all of its b, a row a cycle.
+    const int width = wgmma_columns(kernel_);
+    const double across = 1.0 * tile_.n / width;
+    const double shared_reads = 1.0 * tile_.m / kWgmmaRows * across * (kWgmmaRows + width);
+    const double promoted = std::max(2 * width, kWgmmaRows + width) + costs_.promotion +
+                            costs_.promotion_per_column * width +
+                            (kernel_.block_scales.any() ? costs_.block_scaling_per_row * tile_.m : 0);
+    const double warpgroup =
+        kernel_.promote ? mma_rows(tile_) * across * promoted : costs_.issue + costs_.issue_per_column * tile_.n;
+    const double latency = (costs_.load_latency + (multicasts() ? costs_.multicast_latency : 0)) / (kernel_.stages - 1);
+    const auto misaligned = [&](double rows, int alignment, uint32_t receivers) {
+      return receivers > 1 ? 0 : rows * (row_cost(alignment) - 1) * costs_.per_misaligned_load;
+    };
+    const double loads = costs_.load_per_row * loaded_rows() + (multicasts() ? costs_.per_multicast : 0) +
+                         misaligned(rows(), problem_.a_alignment, plan_.cluster.n) +
+                         misaligned(columns(), problem_.b_alignment, plan_.cluster.m);
+    return soft_max(3, {std::max(math_cycles(), shared_reads), warpgroup, latency, loads}) * sharing_factor();
+  }
+
+  double sharing_factor() const {
+    const double of_a = costs_.misaligned_sharing_a_cost * (problem_.a_alignment < kCacheLine);
+    const double of_b = costs_.misaligned_sharing_b_cost * (problem_.b_alignment < kCacheLine);
+    return 1 + (plan_.cluster.n > 1 ? of_a : 0) + (plan_.cluster.m > 1 ? of_b : 0);
+  }
+
+  // Rows that leave through narrow staging buffers touch more lines and sectors for the same bytes.
+  double store_cost() const {
+    if (in_cluster()) return 1;
+    const double per_line = 1.0 * kCacheLine / staging_row_bytes(kernel_.stored_type(), kernel_.out_columns());
+    return 1 + costs_.narrow_staging_cost * (per_line - 1);
+  }
+
+  double epilogue_cycles_per_element() const {
+    if (in_cluster()) return 0;
+    const EpilogueSpec& epilogue = kernel_.epilogue;
+    const double out_bytes = bits_of(kernel_.stored_type()) / 8.0 / epilogue.halves();
+    const double stores = plain_stores() ? costs_.per_plain_store * store_cost() : 0;
+    const double instructions = (epilogue.heavy_steps() * costs_.per_activation + stores) / epilogue.halves();
+    return costs_.per_out_byte * (out_bytes * store_cost() + bytes_of(epilogue.c)) +
+           instructions * (tile_.warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
+  }
+
+  // On average. Under ping-pong, every epilogue but the last hides behind a mainloop.
+  double wave_cycles(double mainloop) const {
+    const double whole =
+        mainloop + costs_.epilogue + std::max<double>(rows(), kWgmmaRows) * tile_.n * epilogue_cycles_per_element();
+    const double each_further =
+        tile_.consumers == 2 ? soft_max(3, {mainloop, whole / 2}) + costs_.change_of_consumers : whole;
+    return (whole + real(waves_.count - 1) * each_further) / real(waves_.count);
+  }
+};
+
+}  // namespace
+
+double microseconds(const Problem& problem, const Plan& plan, const DeviceFacts& device,
+                    std::span<const double> costs) {
+  return Model(problem, plan, device, costs).microseconds();
+}
+
+}  // namespace tgemm::sm90

@@ -1,0 +1,177 @@
+// The Hopper kernel's arguments: its tensor maps, which are encoded for each launch so that none can go stale, and what
+// it prefetches.
+#include <bit>
+
+#include "core/operands.h"
+#include "core/waves.h"
+#include "kernels/sm90/host.h"
+#include "runtime/stream.h"
+
+namespace tgemm::sm90 {
+namespace {
+
+TensorMap encode(const Call& call, Slot slot, const Lines& matrix, int box_bytes, int box_lines) {
+  constexpr std::array kTypeBySize{CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                   CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
+  constexpr std::array kSwizzleByVectors{CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_32B,
+                                         CU_TENSOR_MAP_SWIZZLE_64B, CU_TENSOR_MAP_SWIZZLE_128B};
+  constexpr int kRank = 2 + kBatchDims;
+  const auto size = static_cast<unsigned>(bytes_of(call.tensors[slot].type));
+  const auto line_bytes = static_cast<cuuint64_t>(matrix.lines == 1 ? round_up(matrix.length * size, kVectorBytes)
+                                                                    : matrix.line_stride * size);
+  std::array<cuuint64_t, kRank> sizes{static_cast<cuuint64_t>(matrix.length), static_cast<cuuint64_t>(matrix.lines), 1,
+                                      1, 1};
+  std::array<cuuint64_t, kRank - 1> strides{line_bytes, line_bytes, line_bytes, line_bytes};
+  for (size_t i = 0; i < call.batch.size(); ++i) {
+    // A broadcast dimension keeps size 1, and the kernel masks its coordinate.
+    if (call.batch[i].stride[slot] == 0) continue;
+    sizes[2 + i] = call.batch[i].size;
+    strides[1 + i] = call.batch[i].stride[slot] * size;
+  }
+  const std::array<cuuint32_t, kRank> box{box_bytes / size, static_cast<cuuint32_t>(box_lines), 1, 1, 1};
+  const std::array<cuuint32_t, kRank> every_element{1, 1, 1, 1, 1};
+
+  // wgmma would cut a float32's last bits off. This type makes TMA round them.
+  const bool tf32 = slot != kOut && call.tensors[slot].type == Type::f32;
+  CUtensorMap map;
+  driver().cuTensorMapEncodeTiled(
+      &map, tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypeBySize.at(std::countr_zero(size)), kRank,
+      reinterpret_cast<void*>(call.tensors[slot].address), sizes.data(), strides.data(), box.data(),
+      every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      kSwizzleByVectors.at(std::countr_zero(static_cast<unsigned>(box_bytes / kVectorBytes))),
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return std::bit_cast<TensorMap>(map);
+}
+
+// A call whose output is the workspace, with one batch dimension for the splits of all matrices.
+Call into_workspace(const Call& product, const Partials& partials) {
+  const int64_t row_pitch = partials.view.row_stride;
+  Call call{.m = product.m, .n = row_pitch};
+  call.tensors[kOut] = {reinterpret_cast<uintptr_t>(partials.view.data), product.epilogue.accumulator, row_pitch, 1};
+  call.batch.emplace_back(BatchDim{partials.splits * product.matrices()}).stride[kOut] = call.m * row_pitch;
+  return call;
+}
+
+TensorMap out_map(const Call& call, const GemmSpec& spec) {
+  return encode(call, kOut, out_lines(call), staging_row_bytes(spec.stored_type(), spec.out_columns()), kSubtileRows);
+}
+
+// One operand of one launch. Rows of b are counted in each half of a gated weight.
+class OperandSetup {
+ public:
+  OperandSetup(const GemmCall& call, Slot slot, const Plan& plan)
+      : call_(call),
+        slot_(slot),
+        plan_(plan),
+        spec_(slot == kA ? plan.kernel.a : plan.kernel.b),
+        operand_(operand_of(call, slot)),
+        halves_(slot == kB ? plan.kernel.epilogue.halves() : 1),
+        rows_(operand_.rows / halves_),
+        tile_rows_(slot == kA ? plan.kernel.tile.m : plan.kernel.out_columns()) {}
+
+  OperandMaps maps() const {
+    const bool k_major = spec_.major == Major::k;
+    const auto map = [&](int box_rows) {
+      const int box_bytes = min(spec_.bytes(plan_.kernel.tile.k), kSwizzleBytes);
+      return encode(call_, slot_, operand_lines(call_, slot_, spec_.major), box_bytes, box_rows);
+    };
+    const int edge_rows = k_major ? static_cast<int>(rows_ % tile_rows_) : 0;
+    const TensorMap whole = map(edge_rows == rows_ ? edge_rows : k_major ? tile_rows_ : kMnMajorBox);
+    return {whole, edge_rows == 0 || edge_rows == rows_ ? whole : map(edge_rows)};
+  }
+
+  OperandParams params(const OperandReuse& reuse) const {
+    OperandParams params{.rows = static_cast<uint32_t>(rows_), .streamed = reuse.streamed};
+    for (size_t i = 0; i < call_.batch.size(); ++i) {
+      const bool broadcast = call_.batch[i].stride[slot_] == 0;
+      params.batch_mask.at[i] = broadcast ? 0 : ~0U;
+      if (broadcast) params.streamed = false;
+    }
+    return params;
+  }
+
+  // The start of what the first wave reads. All of it lies inside the operand.
+  L2Prefetch prefetch(const Schedule& schedule) const {
+    const GemmSpec& kernel = plan_.kernel;
+    const bool split = schedule.whole_units == 0;
+    const int64_t splits = split ? schedule.splits : 1;
+    const int64_t split_k = int64_t{split ? schedule.k_tiles_per_split : schedule.k_tiles} * kernel.k_tile();
+    const int64_t clusters = ceil_div(int64_t{schedule.clusters}, splits);
+    const int64_t across = min<int64_t>(ceil_div(clusters, int64_t{schedule.raster_rows.value}), schedule.columns);
+    const int64_t tiles = slot_ == kA ? ceil_div(clusters, across) * plan_.cluster.m : across * plan_.cluster.n;
+    const int64_t matrices = ceil_div(clusters, int64_t{schedule.per_matrix.value});
+    const int per_unit = values_per_unit(spec_.type);
+    int64_t rows = min(rows_, tiles * tile_rows_);
+
+    // The planes are splits, halves or matrices. What that leaves out is merely loaded later.
+    int64_t planes = 1;
+    int64_t plane_stride = 0;
+    if (splits > 1) {
+      planes = splits;
+      plane_stride = split_k / per_unit * operand_.k_stride;
+      rows *= halves_;
+    } else if (halves_ > 1) {
+      planes = halves_;
+      plane_stride = rows_ * operand_.row_stride;
+    } else if (matrices > 1 && call_.batch[0].stride[slot_] != 0) {
+      planes = min(matrices, call_.batch[0].size);
+      plane_stride = call_.batch[0].stride[slot_];
+    }
+
+    // More than half of the pipeline, or of a short K, would hold up the first stage.
+    const int64_t stages = min<int64_t>(kernel.stages / 2, ceil_div(split_k / kernel.tile.k, 2));
+    const int64_t units = min(stages * kernel.tile.k, call_.k - (splits - 1) * split_k) / per_unit;
+    const int64_t size = bytes_of(spec_.type);
+    const bool k_major = spec_.major == Major::k;
+    const int64_t runs = k_major ? rows : units;
+    const int64_t run_lines = ceil_div((k_major ? units : rows) * size, kCacheLine);
+    return {.data = reinterpret_cast<const uint8_t*>(call_.tensors[slot_].address),
+            .run_stride = (k_major ? operand_.row_stride : operand_.k_stride) * size,
+            .plane_stride = plane_stride * size,
+            .run_lines = Divisor::of(run_lines),
+            .plane_runs = Divisor::of(runs),
+            .lines = static_cast<uint32_t>(planes * runs * run_lines)};
+  }
+
+ private:
+  const GemmCall& call_;
+  Slot slot_;
+  const Plan& plan_;
+  const OperandSpec& spec_;
+  Operand operand_;
+  int64_t halves_;
+  int64_t rows_;
+  int tile_rows_;
+};
+
+}  // namespace
+
+void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params) {
+  const GemmSpec& spec = plan.kernel;
+  const DeviceFacts& device = stream.facts();
+  const auto cluster_ctas = static_cast<int>(plan.cluster.ctas());
+  const bool in_cluster = spec.split_mode == SplitMode::cluster;
+  Schedule& schedule = params.schedule;
+  if (!in_cluster) schedule.clusters = min<uint32_t>(schedule.units, device.resident_clusters.at(cluster_ctas));
+
+  const Waves waves = waves_of(plan, count_tiles(spec, call.matrices(), call.m, call.n, call.k), device);
+  const OperandSetup a(call, kA, plan);
+  const OperandSetup b(call, kB, plan);
+  Sm90Params sm90{.a_maps = a.maps(),
+                  .b_maps = b.maps(),
+                  .prefetches = {b.prefetch(schedule), a.prefetch(schedule)},
+                  .a = a.params(waves.a),
+                  .b = b.params(waves.b),
+                  .matrices = static_cast<uint32_t>(call.matrices()),
+                  .gemm = params};
+  if (spec.tma_store) {
+    sm90.out_map = spec.split_mode == SplitMode::batched ? out_map(into_workspace(call, params.partials), spec)
+                                                         : out_map(call, spec);
+  }
+  for (uint32_t column = 0; column < plan.cluster.n; ++column) sm90.cluster_row_mask |= 1U << column * plan.cluster.m;
+  const Grid grid{int64_t{schedule.clusters} * cluster_ctas, sm90_threads(spec.tile),
+                  in_cluster ? plan.splits : cluster_ctas};
+  stream.launch(stream.gpu().kernel(spec, source), grid, &sm90);
+}
+
+}  // namespace tgemm::sm90

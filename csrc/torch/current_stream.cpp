@@ -1,0 +1,31 @@
+#include "torch/current_stream.h"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+
+namespace tgemm {
+namespace {
+
+CUstream current_stream(c10::Device device) {
+  void* stream = nullptr;
+  TORCH_CHECK(aoti_torch_get_current_cuda_stream(device.index(), &stream) == AOTI_TORCH_SUCCESS,
+              "tgemm: PyTorch has no current stream on ", device);
+  return static_cast<CUstream>(stream);
+}
+
+// Not c10::GetAllocator, which goes on naming the first allocator after the user has changed it.
+Workspace allocate(int64_t bytes) {
+  const auto memory =
+      std::make_shared<c10::DataPtr>(at::detail::getCUDAHooks().getCUDADeviceAllocator()->allocate(bytes));
+  return {memory, memory->get()};
+}
+
+[[maybe_unused]] const bool kWarnsThroughPyTorch =
+    (warning_handler = [](const std::string& text) { TORCH_WARN(text); }) != nullptr;
+
+}  // namespace
+
+CurrentStream::CurrentStream(c10::Device device)
+    : c10::DeviceGuard(device), Stream(device.index(), current_stream(device), allocate) {}
+
+}  // namespace tgemm
