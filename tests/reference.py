@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FP4_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 ACTIVATIONS = {
     "relu": torch.relu,
@@ -76,23 +77,56 @@ def unpacked(tensor, format):
     if format is None:
         return tensor
     nibbles = torch.stack([tensor.long() % 16, tensor.long() // 16], -1).flatten(-2)
+    if format == "fp4":
+        return torch.tensor(FP4_MAGNITUDES, device=tensor.device)[nibbles % 8] * (1 - 2 * (nibbles // 8))
     return (nibbles - 16 * (nibbles > 7) if format == "int4" else nibbles).to(torch.int8)
 
 
-def spread(scale, dim, size):
-    """One scale for each of `size` values, from one for each block of 128."""
-    return scale.double().index_select(dim, torch.arange(size, device=scale.device) // 128)
+def spread(scale, dim, size, block=128):
+    """One scale for each of `size` values, from one for each block."""
+    return scale.double().index_select(dim, torch.arange(size, device=scale.device) // block)
+
+
+def dequantized(b, *, b_format=None, scale_b=None, zero_b=None, scale_b2=None, scale_block=0):
+    """The values of a low-bit weight, `[..., K, N]`."""
+    b = unpacked(b.mT, b_format).mT.double()
+    k, n = b.shape[-2:]
+
+    def for_each_value(term, default):
+        if term is None:
+            return default
+        if term.dtype == torch.float8_e8m0fnu:
+            exponent = term.view(torch.uint8).double()
+            term = torch.where(exponent == 255, torch.nan, torch.exp2(exponent - 127))
+        term = torch.atleast_2d(term.double())
+        term = term if term.shape[-1] in (1, n) else spread(term, -1, n)
+        return term if term.shape[-2] == 1 else spread(term, -2, k, scale_block)
+
+    return (b - for_each_value(zero_b, 0)) * for_each_value(scale_b, 1) * for_each_value(scale_b2, 1)
 
 
 def gemm(a, b, *, interleave=0, **arguments):
     for without_effect in ("b_sums", "split_k", "split_k_mode", "fast_accum", "batch_invariant", "plan"):
         arguments.pop(without_effect, None)
+    if not arguments.get("a_format") and (arguments.get("b_format") or b.itemsize < a.itemsize):
+        return low_bit_gemm(a, b, **arguments)
     if not interleave:
         return plain_gemm(a, b, **arguments)
     if "c" in arguments:
         arguments["c"] = torch.hstack(arguments["c"].double().expand(b.shape[1] // 32, a.shape[1], 32).unbind())
     a, b = (operand.permute(1, 0, 2).flatten(1) for operand in (a, b))
     return torch.stack(plain_gemm(a, b.t(), **arguments).split(32, 1))
+
+
+def low_bit_gemm(a, b, *, a_format=None, **arguments):
+    if b.dim() == 1:
+        return low_bit_gemm(a, b[:, None], **arguments).squeeze(-1)
+    names = {"b_format", "scale_b", "zero_b", "scale_b2", "scale_block"} & arguments.keys()
+    weight = dequantized(b, **{name: arguments.pop(name) for name in names})
+    default_dtype, a, scale_a = torch.bfloat16 if a.dtype in FP8 else a.dtype, a.double(), arguments.get("scale_a")
+    if scale_a is not None and scale_a.dim() > 1 and scale_a.shape[-1] != 1:
+        a = a * spread(arguments.pop("scale_a"), -1, a.shape[-1])
+    return epilogue(a @ weight, default_dtype, **arguments)
 
 
 def plain_gemm(a, b, *, zero_a=None, a_format=None, b_format=None, scale_block=0, **arguments):

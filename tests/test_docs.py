@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from support import each, finish, start_python
 
 from benchmarks import scoreboard
@@ -14,12 +15,22 @@ PAGES = {
 }
 
 
-@each("page", [page for page, text in PAGES.items() if "```python" in text])
-def test_the_examples_run(page, tmp_path):
+def run_examples(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
     code = f"for example in {examples!r}: exec(example, {{}})"
     output, _ = finish(start_python(code, TGEMM_TUNING_FILE=str(tmp_path / "tuning.json")))
     assert all(shown in output for shown in re.findall(r"print\(plan\)  # (.*)", PAGES[page]))
+
+
+def test_the_readme_s_examples_run(tmp_path):
+    assert "```python" in PAGES["README.md"]
+    run_examples("README.md", tmp_path)
+
+
+@pytest.mark.exhaustive
+@each("page", [page for page, text in PAGES.items() if "```python" in text and page != "README.md"])
+def test_the_docs_examples_run(page, tmp_path):
+    run_examples(page, tmp_path)
 
 
 @each("page", PAGES)
