@@ -1,5 +1,7 @@
 """The planner against the stored times of its candidates, and the tools that store them. No GPU is needed."""
 
+import math
+import random
 from itertools import pairwise
 
 import pytest
@@ -8,6 +10,7 @@ from support import each, tf32
 
 from benchmarks.cases import Shape
 from benchmarks.planner.draw import draw
+from benchmarks.planner.fit import CONSTANT, fit
 from benchmarks.planner.sampler import MOST_CANDIDATES, worth_timing
 from benchmarks.planner.samples import COSTS, Regret, Sample, SampleFile, choices
 from benchmarks.planner.stopwatch import Layout, Pool
@@ -48,6 +51,28 @@ def test_regret_is_among_the_timed_plans_that_are_still_candidates():
     sample.times = {second: 15.0, third: 12.0, "sm90:tile=1x1": 1.0}
     gone = Sample("bf16", sample.shape, None, {"sm90:tile=1x1": 1.0})
     assert [(choice.plan, choice.regret) for choice in choices([sample, gone])] == [(second, 0.25)]
+
+
+def constants_in(header):
+    return [float(value) for _, value in CONSTANT.findall(header.read_text())]
+
+
+@each("kind", [kind for kind, header in COSTS.items() if header.exists()])
+def test_a_header_lists_the_constants_of_its_kind_s_model(kind):
+    sample = draw(kind, 1, 1)[0]
+    assert sample.modelled(constants_in(COSTS[kind])) == sample.modelled()
+
+
+@pytest.mark.exhaustive
+def test_the_fit_finds_the_constants_behind_the_samples(tmp_path):
+    header = tmp_path / "costs.h"
+    header.write_text(COSTS["sm90"].read_text())
+    generator, samples = random.Random(0), draw("sm90", 1, 40)
+    hidden = [cost * math.exp(generator.gauss(0, 0.4)) for cost in constants_in(header)]
+    for sample in samples:
+        sample.times = sample.modelled(hidden)
+    fit("sm90", samples, header, rounds=2)
+    assert Regret.of(choices(samples, constants_in(header))).mean < Regret.of(choices(samples)).mean / 3
 
 
 def test_samples_are_read_as_they_were_appended(tmp_path):

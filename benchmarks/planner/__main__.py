@@ -70,7 +70,7 @@ def main() -> None:
             command.add_argument("--seconds", type=float, default=600, help="stop after this long")
             command.add_argument("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) - 1))
     commands[sample].add_argument("--append", action="store_true", help="keep the stored samples; give a new seed")
-    commands[fit].add_argument("--rounds", type=int, default=6, help="each measures the model's slopes anew")
+    commands[fit].add_argument("--rounds", type=int, default=4, help="each measures the model's slopes anew")
     args = parser.parse_args()
     if args.run in (sample, check) and not torch.cuda.is_available():
         parser.error("timing needs a CUDA GPU, and PyTorch finds none")
