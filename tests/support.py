@@ -47,7 +47,7 @@ FAMILY_OPERANDS = {
     "dp4a": BYTES,
     "wmma": [F16, *BYTES],
     "sm70": [F16],
-    "sm75": [F16, *BYTES],
+    "sm75": [F16, *FP8_PAIRS[:2], *BYTES],
     "sm80": [F64, F32, F16, BF16, *FP8_PAIRS, *BYTES],
     "sm90": [F32, *OPERAND_PAIRS],
 }

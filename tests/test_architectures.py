@@ -170,8 +170,8 @@ CHOICES = {
     61: "simt simt simt simt simt dp4a simt",
     70: "simt simt sm70 simt simt dp4a simt",
     72: "simt simt sm70 simt simt wmma simt",
-    75: "simt simt sm75 simt simt sm75 sm75",
-    80: "sm80 simt sm80 sm80 simt sm80 sm80",
+    75: "simt simt sm75 simt sm75 sm75 sm75",
+    80: "sm80 simt sm80 sm80 sm80 sm80 sm80",
     89: "sm80 simt sm80 sm80 sm80 sm80 sm80",
     90: "sm80 simt sm90 sm90 sm90 sm90 sm80",
     120: "sm80 simt sm80 sm80 sm80 sm80 sm80",
@@ -220,7 +220,7 @@ def test_a_cluster_is_refused_as_an_argument_and_mapped_as_a_hint():
 
 
 @each(
-    "case", [(75, "f16", "sm80", "from sm_80 on"), (86, "fp8", "sm80", "from sm_89 on"), (70, "int8", "wmma", "sm_72")]
+    "case", [(75, "f16", "sm80", "from sm_80 on"), (70, "fp8", "sm75", "from sm_75 on"), (70, "int8", "wmma", "sm_72")]
 )
 def test_a_family_that_the_gpu_lacks_is_an_error(case):
     architecture, operands, family, words = case

@@ -199,7 +199,7 @@ def check_an_older_gpu():
 
 
 @needs_gpu
-@each("case", [("sm_75", "simt simt sm75 simt simt sm75"), ("sm_86", "sm80 simt sm80 sm80 simt sm80")])
+@each("case", [("sm_75", "simt simt sm75 simt sm75 sm75"), ("sm_86", "sm80 simt sm80 sm80 sm80 sm80")])
 def test_code_for_an_older_gpu_runs_here(case):
     code = "import torch, test_families; torch.set_default_device('cuda'); print(test_families.check_an_older_gpu())"
     assert finish(start_python(code, TGEMM_EMULATE=case[0]))[0].strip() == case[1]

@@ -12,7 +12,9 @@ bool continues(const BatchDim& inner, const BatchDim& outer) {
 }
 
 // These tensors have one value for all rows of the product. The rows of b, and of its block scales, go along K.
-bool belongs_to_columns(int slot) { return slot == kB || slot == kBias || slot == kScaleB || slot == kBSums; }
+bool belongs_to_columns(int slot) {
+  return slot == kB || slot == kBias || slot == kScaleB || slot == kScaleB2 || slot == kZeroB || slot == kBSums;
+}
 
 Factor factor_of(double value, bool exact) {
   return {value, static_cast<float>(value), exact ? static_cast<int32_t>(value) : 0};
@@ -108,6 +110,7 @@ EpilogueParams Call::epilogue_params() const {
           .bias = view(kBias),
           .scale_a = view(kScaleA),
           .scale_b = view(kScaleB),
+          .scale_b2 = view(kScaleB2),
           .zero_a = view(kZeroA),
           .b_sums = view(kBSums),
           .out_scale = view(kOutScale),

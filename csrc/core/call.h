@@ -19,7 +19,9 @@ enum Slot : uint8_t {
   kBias,
   kScaleA,
   kScaleB,
+  kScaleB2,
   kZeroA,
+  kZeroB,
   kBSums,
   kOutScale,
   kOutZero,
@@ -88,9 +90,10 @@ struct Call {
 struct GemmCall : Call {
   int64_t k = 0;
   BlockScaleSpec block_scales;
+  int64_t group = 0;  // the values of K that share a low-bit weight's scale and zero point, if not all do
 
   // The length of an operand's rows of K, as its strides count it.
-  int64_t k_units(Slot operand) const { return k / values_per_unit(tensors[operand].type); }
+  int64_t k_units(Slot operand) const { return ceil_div(k, values_per_unit(tensors[operand].type)); }
   int64_t k_bytes(Slot operand) const { return k_units(operand) * bytes_of(tensors[operand].type); }
 };
 

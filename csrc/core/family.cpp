@@ -8,7 +8,19 @@ namespace tgemm {
 namespace {
 
 // The operands that one instruction serves, whatever their signs or their kind of fp8.
-enum Operands : uint8_t { kF64, kF32, kF16, kBf16, kFp8, kInt8, kInt4, kOperandClasses };
+enum Operands : uint8_t {
+  kF64,
+  kF32,
+  kF16,
+  kBf16,
+  kFp8,
+  kInt8,
+  kInt4,
+  kF16LowBit,
+  kBf16LowBit,
+  kFp8LowBit,
+  kOperandClasses
+};
 
 constexpr int kNever = 1000;
 
@@ -21,14 +33,15 @@ struct FamilyFacts {
 // The fastest first.
 // clang-format off
 constexpr FamilyFacts kFamilies[] = {
-    //              f64     f32     f16     bf16    fp8     int8    int4
-    {Family::sm90, {kNever, 90,     90,     90,     90,     90,     kNever}, 90},
-    {Family::sm80, {80,     80,     80,     80,     89,     80,     80}},
-    {Family::sm75, {kNever, kNever, 75,     kNever, kNever, 75,     75}},
-    {Family::sm70, {kNever, kNever, 70,     kNever, kNever, kNever, kNever}},
-    {Family::wmma, {kNever, kNever, 70,     kNever, kNever, 72,     kNever}},
-    {Family::dp4a, {kNever, kNever, kNever, kNever, kNever, 61,     kNever}},
-    {Family::simt, {0,      0,      0,      0,      0,      0,      0}},
+    //                                                                      a low-bit weight against
+    //              f64     f32     f16     bf16    fp8     int8    int4    f16     bf16    fp8
+    {Family::sm90, {kNever, 90,     90,     90,     90,     90,     kNever, 90,     90,     90}, 90},
+    {Family::sm80, {80,     80,     80,     80,     80,     80,     80,     80,     80,     80}},
+    {Family::sm75, {kNever, kNever, 75,     kNever, 75,     75,     75,     75,     kNever, 75}},
+    {Family::sm70, {kNever, kNever, 70,     kNever, kNever, kNever, kNever, kNever, kNever, kNever}},
+    {Family::wmma, {kNever, kNever, 70,     kNever, kNever, 72,     kNever, kNever, kNever, kNever}},
+    {Family::dp4a, {kNever, kNever, kNever, kNever, kNever, 61,     kNever, kNever, kNever, kNever}},
+    {Family::simt, {0,      0,      0,      0,      0,      0,      0,      0,      0,      0}},
 };
 // clang-format on
 
@@ -37,7 +50,8 @@ const FamilyFacts& facts_of(Family family) {
                        [&](const FamilyFacts& facts) { return facts.family == family; });
 }
 
-Operands class_of(Type a, Type /*b*/) {
+Operands class_of(Type a, Type b) {
+  if (is_low_bit(a, b)) return is_fp8(a) ? kFp8LowBit : a == Type::f16 ? kF16LowBit : kBf16LowBit;
   if (is_integer(a)) return bits_of(a) == 4 ? kInt4 : kInt8;
   if (is_fp8(a)) return kFp8;
   return a == Type::f64 ? kF64 : a == Type::f32 ? kF32 : a == Type::f16 ? kF16 : kBf16;
@@ -64,10 +78,13 @@ void warn_of_simt(const Needs& needs, int architecture) {
   const Operands operands = class_of(needs.a, needs.b);
   if (bits_of(needs.a) >= 32 || warned.at(operands).exchange(true)) return;
   const bool halves = has_instructions(facts_of(Family::sm70), kF16, architecture);
-  const char* const remedy = bits_of(needs.a) <= 8 && architecture >= 61 ? "int8" : halves ? "float16" : "float32";
+  const char* const remedy = architecture >= 75                            ? "float16 in place of bfloat16"
+                             : bits_of(needs.b) <= 8 && architecture >= 61 ? "int8 operands"
+                             : halves                                      ? "float16 operands"
+                                                                           : "float32 operands";
   warn("sm_", architecture, " has no tensor cores for ", public_name_of(needs.a), " @ ", public_name_of(needs.b),
        ", so it runs on the simt family, which can be tens of times slower. Use ", remedy,
-       " operands, or pass plan='simt' to accept that");
+       ", or pass plan='simt' to accept that");
 }
 
 }  // namespace

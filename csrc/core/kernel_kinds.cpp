@@ -8,9 +8,11 @@ namespace tgemm {
 namespace {
 
 constexpr KernelKind kKinds[] = {
-    {"sm90", sm90::serves, sm90::menu, true, sm90::copy_bytes, sm90::configure, sm90::microseconds, sm90::source,
+    {"sm90", sm90::serves, sm90::menu, false, true, sm90::copy_bytes, sm90::configure, sm90::microseconds, sm90::source,
      sm90::launch},
-    {"multistage", multistage::serves, multistage::menu, false, multistage::copy_bytes, multistage::configure,
+    {"sm90_swapped", sm90::serves, sm90::swapped_menu, true, true, sm90::copy_bytes, sm90::configure_swapped,
+     sm90::swapped_microseconds, sm90::source, sm90::launch},
+    {"multistage", multistage::serves, multistage::menu, false, false, multistage::copy_bytes, multistage::configure,
      multistage::microseconds, multistage::source, multistage::launch},
 };
 
@@ -18,10 +20,11 @@ constexpr KernelKind kKinds[] = {
 
 std::span<const KernelKind> kernel_kinds() { return kKinds; }
 
-const KernelKind& kind_of(Family family) {
+const KernelKind& kind_of(Family family, bool swapped) {
   for (const KernelKind& kind : kKinds) {
-    if (kind.serves(family)) return kind;
+    if (kind.serves(family) && kind.swapped == swapped) return kind;
   }
+  if (swapped) return kind_of(family);
   fail("no kernel serves the family ", name_of(family));
 }
 

@@ -37,6 +37,7 @@ struct KernelKind {
   const char* name;
   bool (*serves)(Family family);
   std::span<const MenuEntry> (*menu)();
+  bool swapped;     // its operands
   bool multicasts;  // the CTAs of a cluster can share their operands
 
   // The widest copy in which the kernel reads an operand as it lies, or 0.
@@ -56,6 +57,8 @@ struct KernelKind {
 };
 
 std::span<const KernelKind> kernel_kinds();
-const KernelKind& kind_of(Family family);
+
+// One with swapped operands only if that is asked for, and the family has one.
+const KernelKind& kind_of(Family family, bool swapped = false);
 
 }  // namespace tgemm

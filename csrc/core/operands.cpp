@@ -19,6 +19,14 @@ OperandSpec repacked_layout(Type type, Family family) {
   return {.type = type, .copy_bytes = static_cast<uint8_t>(widest_copy(type, family, Major::k))};
 }
 
+OperandSpec with_groups(OperandSpec b, const GemmCall& call) {
+  b.zero = call.tensors[kZeroB].type;
+  if (call.group == 0) return b;
+  b.scale = call.tensors[kScaleB].type;
+  b.group = static_cast<uint8_t>(min<int64_t>(call.group, kScaleBlock));
+  return b;
+}
+
 }  // namespace
 
 Operand operand_of(const Call& call, Slot slot) {
@@ -62,8 +70,9 @@ Family family_of(const GemmCall& call, const Request& request, int architecture)
 
 std::optional<OperandSpec> direct_layout(const GemmCall& call, Slot slot, Family family) {
   const Matrix& matrix = call.tensors[slot];
+  const bool low_bit = is_low_bit(call.tensors[kA].type, call.tensors[kB].type);
   for (const Major major : {Major::k, Major::mn}) {
-    if (major == Major::mn && !transposes(family, matrix.type)) break;
+    if (major == Major::mn && (!transposes(family, matrix.type) || (low_bit && family == Family::sm90))) break;
     if (const int bytes = kind_of(family).copy_bytes(call, slot, family, major)) {
       return OperandSpec{.type = matrix.type,
                          .major = major,
@@ -89,11 +98,11 @@ Problem problem_of(const GemmCall& call, const Request& request, Family family) 
           .k = positive(call.k),
           .family = family,
           .a = a.value_or(repacked_layout(call.tensors[kA].type, family)),
-          .b = b.value_or(repacked_layout(call.tensors[kB].type, family)),
+          .b = with_groups(b.value_or(repacked_layout(call.tensors[kB].type, family)), call),
           .a_alignment = alignment(kA, a),
           .b_alignment = alignment(kB, b),
           .out_takes_tma = out_takes_tma(call),
-          .block_scales = call.block_scales,
+          .block_scales = call.block_scales.b ? call.block_scales : BlockScaleSpec{.a = call.block_scales.a},
           .epilogue = call.epilogue,
           .request = request};
 }

@@ -19,6 +19,7 @@ struct Request {
   int tile_n = 0;
   int consumers = 0;
   int slices = 0;
+  std::optional<bool> swapped;
   std::optional<ClusterShape> cluster;
   int splits = 0;
   int tail_splits = 0;
@@ -49,7 +50,18 @@ struct Problem {
   Request request;
 
   bool operator==(const Problem&) const = default;
-  bool promotes() const { return block_scales.any() || (is_fp8(a.type) && !request.fast_accum && !is_scalar(family)); }
+
+  // Against a low-bit weight, fp8 has no way to scale but by promoting, so fast_accum gains it nothing.
+  bool promotes() const {
+    const bool fast = request.fast_accum && !is_low_bit(a.type, b.type);
+    return block_scales.any() || (is_fp8(a.type) && !fast && !is_scalar(family));
+  }
+
+  // Only the swapped mainloop dequantises, and it transposes neither operand.
+  bool swaps() const {
+    return is_low_bit(a.type, b.type) ||
+           (request.swapped.value_or(false) && a.major == Major::k && b.major == Major::k);
+  }
 };
 
 struct Plan {

@@ -45,6 +45,10 @@ bool read_hint(std::string_view key, std::string_view value, Request& request) {
   if (key == "teams" && request.consumers == 0) return read_number(value, 2, request.consumers);
   if (key == "slices" && request.slices == 0) return read_number(value, kMaxSlices, request.slices);
   if (key == "split_k" && request.splits == 0) return read_number(value, kMaxSplits, request.splits);
+  if (key == "swap" && !request.swapped) {
+    request.swapped = value == "1";
+    return value == "0" || value == "1";
+  }
   if (key == "tail_split" && request.tail_splits == 0) return read_number(value, kMaxSplits, request.tail_splits);
   if ((key == "cluster" || key == "patch") && !request.cluster) {
     int m = 0;
@@ -72,6 +76,7 @@ bool read_hint(std::string_view key, std::string_view value, Request& request) {
 
 std::string to_text(const Tile& tile, const KernelKind& kind) {
   const std::string sides = str("tile=", tile.m, "x", tile.n);
+  if (kind.swapped) return str(sides, ",slices=", int{tile.slices}, ",swap=1");
   if (kind.multicasts) return str(sides, ",schedule=", kScheduleNames.at(tile.consumers - 1));
   return str(sides, ",slices=", int{tile.slices});
 }
@@ -90,6 +95,8 @@ std::string to_text(const Problem& problem) {
                      std::to_string(problem.n) + "x" + std::to_string(problem.k) + " " + name_of(problem.family) + " " +
                      operand(problem.a) + " " + operand(problem.b) + " " + name_of(epilogue.out);
   if (problem.promotes()) text += problem.block_scales.any() ? " block_scales" : " promoted";
+  if (problem.b.scale != Type::none) text += str(" groups=", int{problem.b.group}, "/", name_of(problem.b.scale));
+  if (problem.b.zero != Type::none) text += " zero_b";
   if (epilogue.has_c()) text += " c";
   if (epilogue.gated) text += " gated";
   if (epilogue.activation != Activation::none) text += " " + name_of(epilogue.activation);
@@ -110,7 +117,7 @@ Request parse_plan(std::string_view text) {
       refuse(
           text,
           "hints, each at most once, out of tile=MxN (1 to 1024), schedule=cooperative|pingpong, cluster=MxN (up to 8 "
-          "tiles), slices=1..8, split_k=1..256, split_k_mode=serial|batched|cluster and tail_split=1..256");
+          "tiles), swap=0|1, slices=1..8, split_k=1..256, split_k_mode=serial|batched|cluster and tail_split=1..256");
     }
     hints = rest;
   }

@@ -57,7 +57,7 @@ class Search {
       : problem_(problem),
         request_(problem.request),
         device_(device),
-        kind_(kind_of(problem.family)),
+        kind_(kind_of(problem.family, problem.swaps())),
         k_tiles_(ceil_div(problem.k, k_tile_of(problem.a.type, problem.b.type))),
         splits_(fixed_splits(request_, k_tiles_)),
         mode_(available_mode(request_, splits_, device)) {}

@@ -9,7 +9,7 @@ namespace tgemm {
 constexpr int kMaxCluster = 8;  // CTAs: neighbouring tiles, or the splits of one tile
 
 // K is counted, and split, in k-tiles of this many values.
-constexpr int k_tile_of(Type a, Type /*b*/) { return 8 * kCacheLine / bits_of(a); }
+constexpr int k_tile_of(Type a, Type b) { return 8 * kCacheLine / (is_low_bit(a, b) ? 4 : bits_of(a)); }
 
 // These families multiply in each thread, a word of K at a time.
 constexpr bool is_scalar(Family family) { return family == Family::simt || family == Family::dp4a; }
@@ -39,29 +39,36 @@ struct Tile {
   constexpr int thread_accumulators() const { return warp_rows() * warp_columns() / kWarpThreads; }
 };
 
-// An operand as it lies in global memory.
+// An operand as it lies in global memory, and as the instructions take it.
 struct OperandSpec {
-#define TGEMM_OPERAND_FIELDS(X)        \
-  X(Type, type, Type::none)            \
-  X(Major, major, Major::k)            \
-  X(uint8_t, copy_bytes, kVectorBytes) \
-  X(bool, interleaved, false)
+#define TGEMM_OPERAND_FIELDS(X)                                      \
+  X(Type, type, Type::none)                                          \
+  X(Type, mma_type, type)                                            \
+  X(Major, major, Major::k)                                          \
+  X(uint8_t, copy_bytes, kVectorBytes)                               \
+  X(bool, interleaved, false)                                        \
+  X(Type, scale, Type::none) /* of each group of a low-bit weight */ \
+  X(Type, zero, Type::none)                                          \
+  X(uint8_t, group, kScaleBlock) /* its values of K. A longer group counts as several. */
   TGEMM_SPEC(OperandSpec, TGEMM_OPERAND_FIELDS)
 
   constexpr int bytes(int values) const { return values * bits_of(type) / 8; }
+  constexpr bool is_widened() const { return mma_type != type; }
+  constexpr bool has_groups() const { return scale != Type::none || zero != Type::none; }
 };
 
 struct GemmSpec {
-#define TGEMM_GEMM_FIELDS(X)                                                        \
-  X(Tile, tile, {})                                                                 \
-  X(Family, family, Family::simt)                                                   \
-  X(uint8_t, stages, 0)                                                             \
-  X(OperandSpec, a, {})                                                             \
-  X(OperandSpec, b, {})                                                             \
-  X(bool, promote, false) /* each k-tile is summed from zero, then added in fp32 */ \
-  X(bool, tma_store, false)                                                         \
-  X(SplitMode, split_mode, SplitMode::none)                                         \
-  X(BlockScaleSpec, block_scales, {})                                               \
+#define TGEMM_GEMM_FIELDS(X)                                                       \
+  X(Tile, tile, {})                                                                \
+  X(Family, family, Family::simt)                                                  \
+  X(uint8_t, stages, 0)                                                            \
+  X(OperandSpec, a, {})                                                            \
+  X(OperandSpec, b, {})                                                            \
+  X(bool, promote, false) /* runs of K are summed from zero, then added in fp32 */ \
+  X(bool, swapped, false) /* b is the instruction's first operand */               \
+  X(bool, tma_store, false)                                                        \
+  X(SplitMode, split_mode, SplitMode::none)                                        \
+  X(BlockScaleSpec, block_scales, {})                                              \
   X(EpilogueSpec, epilogue, {})
   TGEMM_SPEC(GemmSpec, TGEMM_GEMM_FIELDS)
 
@@ -77,7 +84,23 @@ struct GemmSpec {
   // One block of K has a float for each row of the tile, then one for each segment of its columns.
   constexpr int row_scales() const { return block_scales.a ? tile.m : 0; }
   constexpr int column_scales() const { return block_scales.b ? tile.n / block_scales.segment : 0; }
-  constexpr int scale_bytes() const { return round_up(4 * (row_scales() + column_scales()), kVectorBytes); }
+  constexpr int block_scale_bytes() const { return round_up(4 * (row_scales() + column_scales()), kVectorBytes); }
+
+  // What a stage holds of a weight's scales, or of its zero points, for each column.
+  constexpr int window_bytes(Type type) const {
+    return type == Type::none ? 0 : max(4, ceil_div(tile.k, b.group) * bytes_of(type));
+  }
+
+  constexpr bool has_scales() const { return block_scales.any() || b.has_groups(); }
+  constexpr int scale_bytes() const {
+    return block_scale_bytes() + tile.n * (window_bytes(b.scale) + window_bytes(b.zero));
+  }
+};
+
+// A weight's scales or zero points: [groups, N].
+struct GroupSource {
+  View view;
+  bool in_windows;  // a column's groups are contiguous, and each window of them is aligned
 };
 
 struct GemmParams {
@@ -85,8 +108,10 @@ struct GemmParams {
   EpilogueParams epilogue;
   uint32_t k;
   Divisor scale_b_columns;  // how many columns share a block scale
-  Partials partials;        // the workspace of a split
-  uint32_t* counters;       // for serial split-K: how many splits of each tile have arrived
+  Divisor group_repeats;    // a weight's group is this many of its spec's
+  GroupSource group_scales, group_zeros;
+  Partials partials;   // the workspace of a split
+  uint32_t* counters;  // for serial split-K: how many splits of each tile have arrived
 };
 
 }  // namespace tgemm

@@ -16,7 +16,7 @@ using uint64_t = unsigned long;
 
 namespace tgemm {
 
-enum class Encoding : uint8_t { none, floating, signed_integer, unsigned_integer };
+enum class Encoding : uint8_t { none, floating, power_of_two, signed_integer, unsigned_integer };
 
 // Name, bits, encoding, PyTorch's name for the dtype (or `gemm`'s for the packed format), and PTX's name.
 #define TGEMM_TYPES(X)                          \
@@ -31,7 +31,9 @@ enum class Encoding : uint8_t { none, floating, signed_integer, unsigned_integer
   X(i8, 8, signed_integer, "int8", "s8")        \
   X(u8, 8, unsigned_integer, "uint8", "u8")     \
   X(i4, 4, signed_integer, "int4", "s4")        \
-  X(u4, 4, unsigned_integer, "uint4", "u4")
+  X(u4, 4, unsigned_integer, "uint4", "u4")     \
+  X(e2m1, 4, floating, "fp4", "e2m1")           \
+  X(e8m0, 8, power_of_two, "float8_e8m0fnu", "ue8m0")
 
 // Name, and the name of its gated form if it has one.
 #define TGEMM_ACTIVATIONS(X) \
@@ -70,6 +72,9 @@ constexpr bool is_integer(Type type) {
   return is_signed_integer(type) || facts_of(type).encoding == Encoding::unsigned_integer;
 }
 constexpr bool is_fp8(Type type) { return bits_of(type) == 8 && facts_of(type).encoding == Encoding::floating; }
+
+// Whether b is a weight with fewer bits than a, which is dequantised inside the kernel.
+constexpr bool is_low_bit(Type a, Type b) { return bits_of(b) < bits_of(a); }
 
 // What an instruction adds products of this type up in.
 constexpr Type accumulator_type(Type operand) {
@@ -122,8 +127,8 @@ constexpr T max(T a, T b) {
 // A spec is what a kernel is compiled with. Its fields are one list of (type, name, default), from which come both the
 // struct and the text that the JIT prints for it, so that no field can be left out of either.
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names that are being declared
-#define TGEMM_DECLARE_FIELD(type, name, initial) type name = initial;
-#define TGEMM_VISIT_FIELD(type, name, initial) visit(#type, #name, name);
+#define TGEMM_DECLARE_FIELD(Field, name, initial) Field name = initial;
+#define TGEMM_VISIT_FIELD(Field, name, initial) visit(#Field, #name, name);
 #define TGEMM_SPEC(Spec, FIELDS)                          \
   FIELDS(TGEMM_DECLARE_FIELD)                             \
   constexpr bool operator==(const Spec&) const = default; \

@@ -32,11 +32,25 @@ struct WorkspaceShape {
         bytes(plan.splits * split_stride * bytes_of(call.epilogue.accumulator)) {}
 };
 
+GroupSource group_source(const GemmCall& call, Slot slot, const GemmSpec& spec, Type type) {
+  if (type == Type::none) return {};
+  const Matrix& matrix = call.tensors[slot];
+  const int64_t bytes = min(spec.window_bytes(type), kVectorBytes);
+  const auto aligned = [&](int64_t stride) { return stride * bytes_of(type) % bytes == 0; };
+  return {call.view(slot), call.group <= kScaleBlock && matrix.row_stride == 1 && matrix.address % bytes == 0 &&
+                               aligned(matrix.column_stride) &&
+                               std::all_of(call.batch.begin(), call.batch.end(),
+                                           [&](const BatchDim& dim) { return aligned(dim.stride[slot]); })};
+}
+
 GemmParams params_of(const GemmCall& call, const Plan& plan, const DeviceFacts& device) {
   GemmParams params{.schedule = schedule_of(plan, tiles_of(call, plan), call.m, device),
                     .epilogue = call.epilogue_params(),
                     .k = static_cast<uint32_t>(call.k),
-                    .scale_b_columns = Divisor::of(call.block_scales.segment)};
+                    .scale_b_columns = Divisor::of(call.block_scales.segment),
+                    .group_repeats = Divisor::of(max<int64_t>(1, call.group / kScaleBlock)),
+                    .group_scales = group_source(call, kScaleB, plan.kernel, plan.kernel.b.scale),
+                    .group_zeros = group_source(call, kZeroB, plan.kernel, plan.kernel.b.zero)};
   // A kernel that leaves the epilogue to `reduce` covers the whole product, gated or not.
   params.epilogue.n = static_cast<uint32_t>(call.n / plan.kernel.epilogue.halves());
   return params;

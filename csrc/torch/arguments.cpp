@@ -36,16 +36,16 @@ class Reader {
 std::string gemm_parameters(GemmOp op) {
   const bool writes = op == GemmOp::gemm_out;
   const bool quantizes = op == GemmOp::gemm_quant;
-  return c10::str(writes ? "Tensor(a!) out, " : "",
-                  "Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, Tensor? scale_a=None, Tensor? scale_b=None, "
-                  "Tensor? zero_a=None, Tensor? b_sums=None, ",
-                  quantizes ? "" : "Tensor? out_scale=None, Tensor? out_zero=None, ",
-                  "*, Scalar alpha=1, Scalar beta=1, str? activation=None, ",
-                  writes ? "" : "ScalarType? out_dtype=None, ",
-                  "str? a_format=None, str? b_format=None, int scale_block=0, ",
-                  quantizes ? "" : "str? out_format=None, int interleave=0, ",
-                  "int? split_k=None, str? split_k_mode=None, bool fast_accum=False, bool batch_invariant=False, "
-                  "str? plan=None");
+  return c10::str(
+      writes ? "Tensor(a!) out, " : "",
+      "Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, Tensor? scale_a=None, Tensor? scale_b=None, "
+      "Tensor? zero_a=None, Tensor? b_sums=None, ",
+      quantizes ? "" : "Tensor? out_scale=None, Tensor? out_zero=None, ",
+      "Tensor? zero_b=None, Tensor? scale_b2=None, *, Scalar alpha=1, Scalar beta=1, str? activation=None, ",
+      writes ? "" : "ScalarType? out_dtype=None, ", "str? a_format=None, str? b_format=None, int scale_block=0, ",
+      quantizes ? "" : "str? out_format=None, int interleave=0, ",
+      "int? split_k=None, str? split_k_mode=None, bool fast_accum=False, bool batch_invariant=False, "
+      "str? plan=None");
 }
 
 GemmArguments read_gemm_arguments(GemmOp op, c10::ArrayRef<c10::IValue> values) {
@@ -55,7 +55,7 @@ GemmArguments read_gemm_arguments(GemmOp op, c10::ArrayRef<c10::IValue> values) 
   if (op == GemmOp::gemm_out) read(args.out);
   read(args.a, args.b, args.c, args.bias, args.scale_a, args.scale_b, args.zero_a, args.b_sums);
   if (op != GemmOp::gemm_quant) read(args.out_scale, args.out_zero);
-  read(args.alpha, args.beta, args.activation);
+  read(args.zero_b, args.scale_b2, args.alpha, args.beta, args.activation);
   if (op != GemmOp::gemm_out) read(args.out_dtype);
   read(args.a_format, args.b_format, args.scale_block);
   if (op != GemmOp::gemm_quant) read(args.out_format, args.interleave);

@@ -21,7 +21,7 @@ using Name = std::optional<std::string_view>;
 
 // An absent tensor is undefined. Names point into the values that they were read from.
 struct EpilogueArguments {
-  at::Tensor c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero;
+  at::Tensor c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero, zero_b, scale_b2;
   at::Scalar alpha, beta;
   Name activation;
   std::optional<at::ScalarType> out_dtype;

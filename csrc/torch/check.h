@@ -26,6 +26,7 @@ struct Checked {
   double alpha = 1;
   double beta = 1;
   BlockScaleSpec block_scales;
+  int64_t group = 0;
   Request request;
 };
 

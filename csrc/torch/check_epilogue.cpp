@@ -54,6 +54,8 @@ class EpilogueCheck {
     if (args_.bias.defined()) check_bias();
     if (args_.scale_a.defined()) check_scale_a();
     if (args_.scale_b.defined()) check_scale_b();
+    if (args_.scale_b2.defined()) check_scale_b2();
+    if (args_.zero_b.defined()) check_zero_b();
     if (args_.zero_a.defined()) check_zero_a();
     if (args_.b_sums.defined()) check_b_sums();
     if (args_.out_scale.defined()) check_out_scale(out_columns);
@@ -74,7 +76,7 @@ class EpilogueCheck {
     TGEMM_REQUIRE(tensor.device() == context_.device, name, " is on ", tensor.device(), ", expected ", context_.device,
                   ", where the operands are");
     TGEMM_REQUIRE(accepted, name, " is ", name_of(tensor.scalar_type()), ", expected ", expected);
-    return type_of(tensor);
+    return scale_type_of(tensor.scalar_type());
   }
 
   Type check_scale_type(const char* name, const at::Tensor& scale) const {
@@ -147,29 +149,64 @@ class EpilogueCheck {
     const c10::SymInt k_blocks = blocks_of(product_.k);
     // A vector is quantised to a vector of scales.
     const bool of_vector = !product_.has_rows && is_vector_of(scale, k_blocks);
-    TGEMM_REQUIRE(context_.scale_block != 0 && (of_vector || is_matrix(scale, product_.m, k_blocks)),
+    TGEMM_REQUIRE(context_.scale_block == kScaleBlock && (of_vector || is_matrix(scale, product_.m, k_blocks)),
                   "scale_a has shape ", scale.sym_sizes(), ", expected ", row_shapes(),
                   ", or with scale_block=128 [..., ", product_.m, ", ", k_blocks, "]", over_batch());
     checked_.block_scales.a = true;
     spec_.scale_a = Type::none;
   }
 
+  bool low_bit() const { return is_low_bit(checked_.a, checked_.b); }
+
+  Type check_scale_b_type() const {
+    if (!low_bit()) return check_scale_type("scale_b", args_.scale_b);
+    const Type type = scale_type_of(args_.scale_b.scalar_type());
+    return check_tensor("scale_b", args_.scale_b,
+                        type == Type::f32 || bits_of(type) == 16 || type == Type::e4m3 || type == Type::e8m0,
+                        "float32, float16, bfloat16, float8_e4m3fn or float8_e8m0fnu");
+  }
+
   void check_scale_b() {
     const at::Tensor& scale = args_.scale_b;
-    spec_.scale_b = check_scale_type("scale_b", scale);
+    spec_.scale_b = check_scale_b_type();
+    if (low_bit()) checked_.block_scales.segment = 1;
     if (is_per_matrix(scale) || is_per_column(scale)) return;
-    const c10::SymInt k_blocks = blocks_of(product_.k);
-    const c10::SymInt n_blocks = blocks_of(product_.n);
+    const int64_t block = context_.scale_block != 0 ? context_.scale_block : kScaleBlock;
+    const c10::SymInt k_blocks = blocks_of(product_.k, block);
+    const c10::SymInt n_blocks = block == kScaleBlock ? blocks_of(product_.n) : product_.n;
     const bool in_blocks =
         context_.scale_block != 0 && (is_matrix(scale, k_blocks, n_blocks) || is_matrix(scale, k_blocks, product_.n));
-    TGEMM_REQUIRE(
-        in_blocks, "scale_b has shape ", scale.sym_sizes(), ", expected one element, ", column_shapes(),
-        ", or with scale_block=128 [..., ", k_blocks, ", ", n_blocks, "] or [..., ", k_blocks, ", ", product_.n, "]",
-        over_batch(),
-        is_matrix(scale, product_.n, 1) ? ". Checkpoints store one scale a channel as [N, 1]: pass scale_b.t()" : "");
-    checked_.block_scales.b = true;
+    TGEMM_REQUIRE(in_blocks, "scale_b has shape ", scale.sym_sizes(), ", expected one element, ", column_shapes(),
+                  ", or with scale_block=", block, " [..., ", k_blocks, ", ", n_blocks, "]",
+                  block == kScaleBlock ? c10::str(" or [..., ", k_blocks, ", ", product_.n, "]") : "", over_batch(),
+                  is_matrix(scale, product_.n, 1)
+                      ? ". Checkpoints store one scale a channel as [N, 1]: pass scale_b.t()"
+                  : is_matrix(scale, product_.n, k_blocks) ? ". Checkpoints store them as [N, groups]: pass scale_b.t()"
+                                                           : "");
     spec_.scale_b = Type::none;
-    if (!same(scale.sym_size(-1), n_blocks)) checked_.block_scales.segment = 1;
+    checked_.block_scales.segment = block == kScaleBlock && same(scale.sym_size(-1), n_blocks) ? kScaleBlock : 1;
+    if (low_bit()) checked_.group = block;
+    else checked_.block_scales.b = true;
+  }
+
+  void check_scale_b2() {
+    const at::Tensor& scale = args_.scale_b2;
+    spec_.scale_b2 = check_scale_type("scale_b2", scale);
+    TGEMM_REQUIRE(low_bit(), "scale_b2 is given with operands of one kind, expected a low-bit weight");
+    TGEMM_REQUIRE(is_per_matrix(scale) || is_per_column(scale), "scale_b2 has shape ", scale.sym_sizes(),
+                  ", expected one element, ", column_shapes(), over_batch());
+  }
+
+  void check_zero_b() const {
+    const at::Tensor& zero = args_.zero_b;
+    check_tensor("zero_b", zero, type_of(zero) == Type::i8 || type_of(zero) == Type::u8, "int8 or uint8");
+    TGEMM_REQUIRE(low_bit() && is_integer(checked_.b), "zero_b is given with a in ", public_name_of(checked_.a),
+                  " and b in ", public_name_of(checked_.b), ", expected a low-bit weight of integers");
+    const bool has_scale = args_.scale_b.defined();
+    TGEMM_REQUIRE(
+        has_one_element(zero) || (has_scale && same(zero.sym_sizes(), args_.scale_b.sym_sizes())), "zero_b has shape ",
+        zero.sym_sizes(), ", expected one element",
+        has_scale ? c10::str(" or scale_b's shape, ", args_.scale_b.sym_sizes()) : ", as there is no scale_b");
   }
 
   void check_zero_a() {

@@ -19,8 +19,9 @@ void check_limits(const ProductShape& shape) {
   check_limit("K", shape.k);
 }
 
-Type check_operand_type(const char* name, const char* format_name, const at::Tensor& operand, const Name& format) {
-  const Type packed = check_format(format_name, format);
+Type check_operand_type(const char* name, const char* format_name, const at::Tensor& operand, const Name& format,
+                        bool of_weight) {
+  const Type packed = check_format(format_name, format, of_weight);
   const Type type = type_of(operand);
   TGEMM_REQUIRE(packed == Type::none || type == Type::u8, name, " is ", name_of(operand.scalar_type()),
                 ", expected uint8 under ", format_name);
@@ -30,13 +31,17 @@ Type check_operand_type(const char* name, const char* format_name, const at::Ten
 }
 
 void check_operand_types(const GemmArguments& args, Checked& checked) {
-  const Type a = checked.a = check_operand_type("a", "a_format", args.a, args.a_format);
-  const Type b = checked.b = check_operand_type("b", "b_format", args.b, args.b_format);
-  TGEMM_REQUIRE(args.a_format.has_value() == args.b_format.has_value(), "only ",
-                args.a_format ? "a_format" : "b_format", " is given, expected both a_format and b_format or neither");
+  const Type a = checked.a = check_operand_type("a", "a_format", args.a, args.a_format, false);
+  const Type b = checked.b = check_operand_type("b", "b_format", args.b, args.b_format, !args.a_format);
+  if ((bits_of(a) == 16 && bits_of(b) <= 8) || (a == Type::e4m3 && bits_of(b) == 4)) return;
+  TGEMM_REQUIRE(!args.a_format || args.b_format,
+                "only a_format is given, expected both a_format and b_format or neither");
+  TGEMM_REQUIRE(args.a_format || !args.b_format, "only b_format is given and a is ", name_of(args.a.scalar_type()),
+                ", expected both a_format and b_format, or a in float16, bfloat16 or float8_e4m3fn");
   TGEMM_REQUIRE(a == b || (is_fp8(a) && is_fp8(b)) || (is_integer(a) && is_integer(b)), "a is ",
                 name_of(args.a.scalar_type()), " and b is ", name_of(args.b.scalar_type()),
-                ", expected the same dtype, two fp8 dtypes or two 8-bit integer dtypes");
+                ", expected the same dtype, two fp8 dtypes, two 8-bit integer dtypes, "
+                "or float16 or bfloat16 against a weight of 8 or 4 bits");
 }
 
 c10::SymDimVector broadcast_batches(const at::Tensor& a, const at::Tensor& b) {
@@ -53,16 +58,19 @@ c10::SymDimVector broadcast_batches(const at::Tensor& a, const at::Tensor& b) {
   return batch;
 }
 
-ProductShape matmul_shape(const at::Tensor& a, const at::Tensor& b, int values_per_element) {
+ProductShape matmul_shape(const at::Tensor& a, const at::Tensor& b, const Checked& checked) {
   TGEMM_REQUIRE(a.dim() > 0 && b.dim() > 0, a.dim() == 0 ? "a" : "b", " has shape [], expected at least one dimension");
   const bool has_rows = a.dim() > 1;
   const bool has_columns = b.dim() > 1;
-  TGEMM_REQUIRE(same(a.sym_size(-1), b.sym_size(has_columns ? -2 : -1)), "a has shape ", a.sym_sizes(),
-                " and b has shape ", b.sym_sizes(), ", expected [..., M, K] and [..., K, N] with the same K");
+  const c10::SymInt k = a.sym_size(-1) * values_per_unit(checked.a);
+  const bool only_b_packed = values_per_unit(checked.b) > values_per_unit(checked.a);
+  TGEMM_REQUIRE(same(only_b_packed ? blocks_of(k, 2) : a.sym_size(-1), b.sym_size(has_columns ? -2 : -1)),
+                "a has shape ", a.sym_sizes(), " and b has shape ", b.sym_sizes(), ", expected [..., M, K] and [..., ",
+                only_b_packed ? "K/2" : "K", ", N] with the same K");
   return {broadcast_batches(a, b),
           has_rows ? a.sym_size(-2) : 1,
           has_columns ? b.sym_size(-1) : 1,
-          a.sym_size(-1) * values_per_element,
+          k,
           has_rows,
           has_columns};
 }
@@ -85,8 +93,8 @@ Request check_request(const GemmArguments& args, const Checked& checked) {
   Request request = args.plan ? parse_plan(*args.plan) : Request{};
   if (const auto family = request.family) {
     TGEMM_REQUIRE(takes(*family, checked.a, checked.b), "plan names the family ", name_of(*family),
-                  ", expected one that takes ",
-                  args.a_format ? std::string(*args.a_format) : name_of(args.a.scalar_type()), " operands");
+                  ", expected one that takes ", public_name_of(checked.a),
+                  is_low_bit(checked.a, checked.b) ? " against a low-bit weight" : " operands");
   }
   request.tf32 =
       checked.a == Type::f32 && at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
@@ -115,6 +123,18 @@ Request check_request(const GemmArguments& args, const Checked& checked) {
   return request;
 }
 
+void check_scale_block(int64_t block, const Checked& checked) {
+  if (is_low_bit(checked.a, checked.b) && !is_fp8(checked.a)) {
+    const bool whole_blocks = block >= 0 && block <= kMaxIndex && block % kScaleBlock == 0;
+    TGEMM_REQUIRE(block == 16 || block == 32 || block == 64 || whole_blocks, "scale_block is ", block,
+                  ", expected 0, 16, 32, 64 or a multiple of 128 below 2^31");
+    return;
+  }
+  TGEMM_REQUIRE(block == 0 || block == kScaleBlock, "scale_block is ", block, ", expected 0 or ", kScaleBlock);
+  TGEMM_REQUIRE(block == 0 || bits_of(checked.a) == 8, "scale_block is ", block, " with ", bits_of(checked.a),
+                "-bit operands, expected 8-bit operands or a low-bit weight");
+}
+
 void check_quantized_dtype(const char* name, at::ScalarType dtype) {
   TGEMM_REQUIRE(dtype == at::kChar || is_fp8(type_of(dtype)), name, " is ", name_of(dtype),
                 ", expected int8, float8_e4m3fn or float8_e5m2");
@@ -137,10 +157,12 @@ c10::SymDimVector scale_shape(c10::SymIntArrayRef shape, Granularity granularity
   return scales;
 }
 
-Type check_format(const char* name, const Name& format) {
+Type check_format(const char* name, const Name& format, bool of_weight) {
   if (!format) return Type::none;
-  TGEMM_REQUIRE(format == "int4" || format == "uint4", name, " is '", *format, "', expected 'int4' or 'uint4'");
-  return format == "int4" ? Type::i4 : Type::u4;
+  const Type type = named<Type>(*format, kPublicTypeNames).value_or(Type::none);
+  TGEMM_REQUIRE(bits_of(type) == 4 && (of_weight || is_integer(type)), name, " is '", *format, "', expected ",
+                of_weight ? "'int4', 'uint4' or 'fp4'" : "'int4' or 'uint4'");
+  return type;
 }
 
 Checked check_gemm(const GemmArguments& args) {
@@ -149,13 +171,9 @@ Checked check_gemm(const GemmArguments& args) {
   TGEMM_REQUIRE(args.b.device() == device, "b is on ", args.b.device(), ", expected ", device, ", where a is");
   check_operand_types(args, checked);
   const Type operand = checked.a;
-  checked.product =
-      args.interleave != 0 ? interleaved_shape(args, operand) : matmul_shape(args.a, args.b, values_per_unit(operand));
+  checked.product = args.interleave != 0 ? interleaved_shape(args, operand) : matmul_shape(args.a, args.b, checked);
   check_limits(checked.product);
-  TGEMM_REQUIRE(args.scale_block == 0 || args.scale_block == kScaleBlock, "scale_block is ", args.scale_block,
-                ", expected 0 or ", kScaleBlock);
-  TGEMM_REQUIRE(args.scale_block == 0 || bits_of(operand) == 8, "scale_block is ", args.scale_block, " with ",
-                bits_of(operand), "-bit operands, expected 8-bit operands");
+  check_scale_block(args.scale_block, checked);
   if (args.op == GemmOp::gemm_quant) check_quantized_dtype("out_dtype", args.out_dtype.value());
   if (args.op == GemmOp::gemm_out) {
     TGEMM_REQUIRE(args.out.device() == device, "out is on ", args.out.device(), ", expected ", device, ", where a is");

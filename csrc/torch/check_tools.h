@@ -21,12 +21,14 @@ inline c10::SymIntArrayRef without_last(c10::SymIntArrayRef shape, size_t count)
   return shape.slice(0, shape.size() - min(count, shape.size()));
 }
 
-inline c10::SymInt blocks_of(const c10::SymInt& size) { return (size + (kScaleBlock - 1)) / kScaleBlock; }
+inline c10::SymInt blocks_of(const c10::SymInt& size, int64_t block = kScaleBlock) {
+  return (size + (block - 1)) / block;
+}
 
 inline c10::SymIntArrayRef shown(const c10::SymDimVector& shape) { return shape; }
 
-// "int4" or "uint4", or Type::none.
-Type check_format(const char* name, const Name& format);
+// Type::none if there is no format. Only a weight can be "fp4".
+Type check_format(const char* name, const Name& format, bool of_weight = false);
 
 // Fills in the rest of `checked`, given its product's shape and its operands' types.
 struct EpilogueContext {

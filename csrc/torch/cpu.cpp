@@ -7,6 +7,7 @@
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
@@ -14,6 +15,8 @@
 
 namespace tgemm::cpu {
 namespace {
+
+constexpr std::array<float, 16> kE2m1Values{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
 
 // Each value `times` over along `dim`, cut to `size`.
 at::Tensor repeated(const at::Tensor& values, int64_t dim, int64_t times, int64_t size) {
@@ -32,7 +35,20 @@ at::Tensor rows_of_k(at::Tensor rows, Type type, const Checked& checked) {
     const at::Tensor bytes = type == Type::i4 ? rows.view(at::kChar) : rows;
     rows = at::bitwise_right_shift(at::stack({at::bitwise_left_shift(bytes, 4), bytes}, -1), 4).flatten(-2);
   }
-  return rows.to(accumulator_type(type) == Type::f32 ? at::kFloat : at::kDouble);
+  if (type == Type::e2m1) rows = at::tensor(c10::ArrayRef<float>(kE2m1Values)).take(rows.to(at::kLong));
+  return rows.narrow(-1, 0, checked.product.k.expect_int())
+      .to(accumulator_type(checked.a) == Type::f32 ? at::kFloat : at::kDouble);
+}
+
+// A low-bit weight, less its zero points and times the scales of its groups.
+at::Tensor dequantized(at::Tensor b, const Matrices& matrices, const Checked& checked) {
+  const auto of_each_value = [&](Slot slot) {
+    at::Tensor values = matrices[slot].to(at::kFloat);
+    if (values.size(-1) > 1) values = repeated(values, -1, checked.block_scales.segment, b.size(-1));
+    return values.size(-2) > 1 ? repeated(values, -2, checked.group, b.size(-2)) : values;
+  };
+  if (matrices[kZeroB].defined()) b = b - of_each_value(kZeroB);
+  return checked.group == 0 ? b : b * of_each_value(kScaleB);
 }
 
 at::Tensor sum_scaled_blocks(const at::Tensor& a, const at::Tensor& b, const Matrices& matrices,
@@ -56,7 +72,7 @@ at::Tensor sum_scaled_blocks(const at::Tensor& a, const at::Tensor& b, const Mat
 // int32 sums come back as int32, wrapped.
 at::Tensor multiply(const Matrices& matrices, const Checked& checked) {
   const at::Tensor a = rows_of_k(matrices[kA], checked.a, checked);
-  const at::Tensor b = rows_of_k(matrices[kB].mT(), checked.b, checked).mT();
+  const at::Tensor b = dequantized(rows_of_k(matrices[kB].mT(), checked.b, checked).mT(), matrices, checked);
   if (checked.block_scales.any()) return sum_scaled_blocks(a, b, matrices, checked);
   if (!is_integer(checked.a)) return a.matmul(b);
   at::Tensor sums = a.matmul(b).to(at::kLong);
@@ -95,6 +111,12 @@ at::Tensor exact_affine(const at::Tensor& sums, const Matrices& matrices, const 
   return at::where(y.bitwise_xor(addend) < 0, y, y.clamp(-(1L << 61), 1L << 61)) + addend;
 }
 
+at::Tensor column_scale(const Matrices& matrices, const Checked& checked, at::ScalarType real) {
+  if (checked.epilogue.scale_b == Type::none) return matrices[kScaleB2].to(real);
+  const at::Tensor scale = matrices[kScaleB].to(real);
+  return matrices[kScaleB2].defined() ? scale * matrices[kScaleB2].to(real) : scale;
+}
+
 at::Tensor real_affine(const at::Tensor& sums, const Matrices& matrices, const Checked& checked) {
   const at::ScalarType real = checked.epilogue.accumulator == Type::f64 ? at::kDouble : at::kFloat;
   at::Tensor y = sums.to(real);
@@ -103,7 +125,7 @@ at::Tensor real_affine(const at::Tensor& sums, const Matrices& matrices, const C
   } else if (checked.epilogue.alpha) {
     y = y * checked.alpha;
   }
-  if (checked.epilogue.has_column_scale()) y = y * matrices[kScaleB].to(real);
+  if (checked.epilogue.has_column_scale()) y = y * column_scale(matrices, checked, real);
   if (matrices[kBias].defined()) y = y + matrices[kBias].to(real);
   if (matrices[kC].defined()) y = y + c_of(matrices, checked).to(real) * checked.beta;
   return y;

@@ -27,13 +27,19 @@ inline at::ScalarType dtype_of(Type type) {
   return dtypes[static_cast<size_t>(type)];
 }
 
-// Type::none for a dtype that no operator takes.
-inline Type type_of(at::ScalarType dtype) {
+// Type::none for a dtype that no argument takes.
+inline Type scale_type_of(at::ScalarType dtype) {
   for (size_t i = 0; i < kTypeNames.size(); ++i) {
     const auto type = static_cast<Type>(i);
     if (bits_of(type) >= 8 && dtype_of(type) == dtype) return type;
   }
   return Type::none;
+}
+
+// The same, but for a dtype that only scales have.
+inline Type type_of(at::ScalarType dtype) {
+  const Type type = scale_type_of(dtype);
+  return facts_of(type).encoding == Encoding::power_of_two ? Type::none : type;
 }
 
 inline Type type_of(const at::Tensor& tensor) { return tensor.defined() ? type_of(tensor.scalar_type()) : Type::none; }

@@ -10,6 +10,8 @@ Matrices::Matrices(const EpilogueArguments& args, const at::Tensor& out, const C
   set(kBias, args.bias);
   set(kScaleA, args.scale_a);
   set(kScaleB, args.scale_b);
+  set(kScaleB2, args.scale_b2);
+  set(kZeroB, args.zero_b);
   set(kZeroA, args.zero_a);
   set(kBSums, args.b_sums);
   set(kOutScale, args.out_scale);
@@ -70,7 +72,7 @@ Call Matrices::call() const {
     const Type type = slot == kA     ? checked_.a
                       : slot == kB   ? checked_.b
                       : slot == kOut ? call.epilogue.out
-                                     : type_of(tensor);
+                                     : scale_type_of(tensor.scalar_type());
     call.tensors[slot] = {address, type, dimension(slot, 1).second, dimension(slot, 0).second};
     if (is_interleaved(slot)) call.tensors[slot].run_stride = dimension(slot, 2).second;
     int64_t from_end = 2;
@@ -80,6 +82,8 @@ Call Matrices::call() const {
   return call;
 }
 
-GemmCall Matrices::gemm_call() const { return {call(), checked_.product.k.expect_int(), checked_.block_scales}; }
+GemmCall Matrices::gemm_call() const {
+  return {call(), checked_.product.k.expect_int(), checked_.block_scales, checked_.group};
+}
 
 }  // namespace tgemm

@@ -117,6 +117,8 @@ void check_out_overlap(const GemmArguments& args) {
   check("b_sums", args.b_sums);
   check("out_scale", args.out_scale);
   check("out_zero", args.out_zero);
+  check("zero_b", args.zero_b);
+  check("scale_b2", args.scale_b2);
 }
 
 }  // namespace tgemm

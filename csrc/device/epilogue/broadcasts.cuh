@@ -83,7 +83,10 @@ struct ColumnBroadcasts {
     const Coord in_out{batch, 0, min(column, params.n - 1)};
     const Coord in_product{batch, 0, in_out.column + half * params.n};
     ColumnBroadcasts broadcasts{};
-    if constexpr (kSpec.has_column_scale()) broadcasts.scale = load_at<kSpec.scale_b, T>(params.scale_b, in_product);
+    broadcasts.scale = 1;
+    if constexpr (kSpec.scale_b != Type::none) broadcasts.scale = load_at<kSpec.scale_b, T>(params.scale_b, in_product);
+    if constexpr (kSpec.scale_b2 != Type::none)
+      broadcasts.scale *= load_at<kSpec.scale_b2, T>(params.scale_b2, in_product);
     if constexpr (kSpec.has_bias()) broadcasts.bias = load_at<kSpec.bias, T>(params.bias, in_product);
     if constexpr (kSpec.has_column_out_scale()) {
       broadcasts.inverse_out_scale = 1 / load_at<kSpec.out_scale, T>(params.out_scale, in_out);

@@ -14,6 +14,7 @@ struct EpilogueSpec {
   X(Type, bias, Type::none)                                                          \
   X(Type, scale_a, Type::none)                                                       \
   X(Type, scale_b, Type::none)                                                       \
+  X(Type, scale_b2, Type::none)                                                      \
   X(Type, out_scale, Type::none)                                                     \
   X(Activation, activation, Activation::none)                                        \
   X(bool, gated, false)                                                              \
@@ -31,7 +32,7 @@ struct EpilogueSpec {
   constexpr bool has_c() const { return c != Type::none; }
   constexpr bool has_bias() const { return bias != Type::none; }
   constexpr bool has_row_scale() const { return alpha || scale_a != Type::none; }
-  constexpr bool has_column_scale() const { return scale_b != Type::none; }
+  constexpr bool has_column_scale() const { return scale_b != Type::none || scale_b2 != Type::none; }
   constexpr bool has_row_out_scale() const { return out_scale != Type::none && !out_scale_by_column; }
   constexpr bool has_column_out_scale() const { return out_scale != Type::none && out_scale_by_column; }
 
@@ -75,7 +76,7 @@ struct EpilogueParams {
   bool c_in_vectors;  // rows of c are contiguous and start on 16 bytes
   bool out_in_quads;  // rows of out are contiguous and start on a whole quad
   Factor alpha, beta;
-  View out, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero;
+  View out, c, bias, scale_a, scale_b, scale_b2, zero_a, b_sums, out_scale, out_zero;
 };
 
 // Partial sums are read, and finished, four columns at a time.

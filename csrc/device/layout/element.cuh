@@ -67,6 +67,16 @@ TGEMM_DEVICE float e4m3_to_float(uint8_t bits) {
   return 256 * ptx::f16_to_float((bits & 0x80U) << 8 | (magnitude == 0x7F ? 0x7FFF : magnitude << 7));
 }
 
+// Code 0 is a subnormal float, and code 255 NaN.
+TGEMM_DEVICE float e8m0_to_float(uint32_t bits) {
+  return bit_cast<float>(bits << 23 | (bits == 0 || bits == 255 ? 1U << 22 : 0));
+}
+
+// Moved into a float16's fields, it is too small by the difference of the exponent biases.
+TGEMM_DEVICE float e2m1_to_float(uint32_t bits) {
+  return 0x1p14F * ptx::f16_to_float((bits & 8) << 12 | (bits & 7) << 9);
+}
+
 template <Type kType, class Value>
 TGEMM_DEVICE Value decode(Bits<kType> bits) {
   if constexpr (kType == Type::f64) return static_cast<Value>(bit_cast<double>(bits));
@@ -75,6 +85,7 @@ TGEMM_DEVICE Value decode(Bits<kType> bits) {
   else if constexpr (kType == Type::bf16) return bit_cast<float>(static_cast<uint32_t>(bits) << 16);
   else if constexpr (kType == Type::e4m3) return e4m3_to_float(bits);
   else if constexpr (kType == Type::e5m2) return ptx::f16_to_float(static_cast<uint16_t>(bits << 8));
+  else if constexpr (kType == Type::e8m0) return e8m0_to_float(bits);
   else if constexpr (kType == Type::i32) return static_cast<Value>(static_cast<int32_t>(bits));
   else if constexpr (kType == Type::i8) return static_cast<Value>(static_cast<int8_t>(bits));
   else return static_cast<Value>(bits);
@@ -85,6 +96,7 @@ template <Type kType, class Value, class Word>
 TGEMM_DEVICE Value unpack(Word word, int i) {
   if constexpr (kType == Type::i4) return static_cast<int32_t>(word << (28 - 4 * i)) >> 28;
   else if constexpr (kType == Type::u4) return static_cast<Value>(word >> 4 * i & 15);
+  else if constexpr (kType == Type::e2m1) return e2m1_to_float(word >> 4 * i);
   else return decode<kType, Value>(static_cast<Bits<kType>>(word >> bits_of(kType) * i));
 }
 

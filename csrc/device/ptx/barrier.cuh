@@ -29,6 +29,12 @@ TGEMM_DEVICE void mbarrier_arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// The same, for a thread whose plain stores must be seen too.
+TGEMM_DEVICE void mbarrier_arrive_after_copies_and_stores(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+  mbarrier_arrive(barrier);
+}
+
 // Returns once the phase of this parity is complete. On a new barrier, parity 1 passes at once.
 TGEMM_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
   asm volatile(

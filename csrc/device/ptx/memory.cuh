@@ -19,6 +19,14 @@ TGEMM_DEVICE void copy_async(uint32_t target, const void* source, bool valid) {
 #undef TGEMM_COPY
 }
 
+// The same for the first `bytes` of kBytes, with zeros after them.
+template <int kBytes>
+TGEMM_DEVICE void copy_async_prefix(uint32_t target, const void* source, uint32_t bytes) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(kBytes),
+               "r"(bytes)
+               : "memory");
+}
+
 TGEMM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's latest kInFlight commits.

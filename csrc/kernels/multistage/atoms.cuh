@@ -21,15 +21,18 @@ struct ScalarAtom {
     return *reinterpret_cast<const Fragment*>(shared_memory + offset);
   }
 
-  template <class Accum>
-  TGEMM_DEVICE static void multiply(Accum* accumulators, const Fragment& a, const Fragment& b, int pass) {
+  template <class Accum, class BFragment>
+  TGEMM_DEVICE static void multiply(Accum* accumulators, const Fragment& a, const BFragment& b, int pass) {
 #pragma unroll
     for (int row = 0; row < Lanes::kSide; ++row) {
 #pragma unroll
       for (int i = 0; i < Lanes::kSide; ++i) {
         // Back and forth, so that each instruction shares an operand with the one before.
         const int column = row % 2 == 0 ? i : Lanes::kSide - 1 - i;
-        multiply_words(accumulators[row * Lanes::kSide + column], a.at[row], b.at[column], pass);
+        Accum& sum = accumulators[row * Lanes::kSide + column];
+        if constexpr (kA != kB && kB == Type::f32)
+          sum = fma(unpack<kA, float>(a.at[row], pass), b.at[pass][column], sum);
+        else multiply_words(sum, a.at[row], b.at[column], pass);
       }
     }
   }

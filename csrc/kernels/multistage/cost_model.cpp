@@ -50,12 +50,16 @@ class Model : CostModel<MultistageCosts> {
   double k_tile_cycles(double together) const {
     const double warps = together * tile_.warps() / kWarpgroupWarps;  // for each of the SM's four schedulers
     const bool scalar = is_scalar(kernel_.family);
-    const double math = tile_.m * tile_.n * cycles_per_accumulator(kernel_.family, kernel_.a.type) *
-                        by_unit(costs_.scalar_math, costs_.f64_mma_math, costs_.mma_math) *
+    const double lines = kernel_.k_tile() * bits_of(kernel_.a.mma_type) / 8.0 / kCacheLine;
+    const double widened =
+        (kernel_.a.is_widened() ? tile_.m * tile_.warps_n : 0) + (kernel_.b.is_widened() ? tile_.n * tile_.warps_m : 0);
+    const double math = (tile_.m * tile_.n * cycles_per_accumulator(kernel_.family, kernel_.a.mma_type) +
+                         costs_.per_widened_row * widened) *
+                        lines * by_unit(costs_.scalar_math, costs_.f64_mma_math, costs_.mma_math) *
                         (scalar && kernel_.promote ? 1 + 2.0 / kernel_.k_tile() : 1) * max(1.0, 1 / warps);
     const double fragment_rows = tile_.warps_m * tile_.warps_n * (tile_.warp_rows() + tile_.warp_columns());
-    const double loads =
-        by_unit(costs_.scalar_loads, costs_.f64_mma_loads, costs_.mma_loads) * (fragment_rows + tile_.m + tile_.n);
+    const double loads = by_unit(costs_.scalar_loads, costs_.f64_mma_loads, costs_.mma_loads) *
+                         (fragment_rows + tile_.m + tile_.n) * lines;
     const double latency = costs_.latency * kernel_.k_tile() / tile_.k / (kernel_.stages - 1) / together;
     const double few_warps = (scalar ? costs_.scalar_few_warps_cost : costs_.mma_few_warps_cost) / warps;
     return soft_max(2, {math, loads, latency}) * (1 + few_warps + costs_.per_slice * (tile_.slices - 1));

@@ -11,6 +11,7 @@ struct MultistageCosts {
   double scalar_loads = 3.64;
   double f64_mma_loads = 0.0655;
   double mma_loads = 1.32;
+  double per_widened_row = 1.2;
   double latency = 1.33e+03;
   double per_slice = 0.0953;
   double scalar_few_warps_cost = 0.111;

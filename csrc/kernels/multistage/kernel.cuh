@@ -17,7 +17,7 @@ class MultistageGemm {
     const Scheduler auto scheduler = SingleTileScheduler<kSpec>(params.schedule);
     for (const WorkTile work : scheduler) {
       const OutTile<kSpec> tile(params, work, typename OutTile<kSpec>::Table(shared_memory + kTableOffset));
-      const Warp warp;
+      Warp warp;
       ptx::let_next_kernel_start();
       ptx::wait_for_previous_kernel();
 
@@ -36,7 +36,7 @@ class MultistageGemm {
   }
 
  private:
-  using Mainloop = MultistageMainloop<kSpec, decltype(atom_of<kSpec.family, kSpec.a.type, kSpec.b.type>())>;
+  using Mainloop = MultistageMainloop<kSpec, decltype(atom_of<kSpec.family, kSpec.a.mma_type, kSpec.b.mma_type>())>;
   using Warp = typename Mainloop::Warp;
   static constexpr int kThreads = kSpec.tile.threads();
   static constexpr int kRoundRows = MultistageMemory(kSpec).round_rows;

@@ -38,7 +38,7 @@ struct CopyMap {
   // Words that are transposed on their way go one sector of four rows at a time, which spreads them over all banks.
   constexpr int line_bytes(Family family) const {
     if (operand.major == Major::mn) return rows * bytes_of(operand.type);
-    return is_scalar(family) ? 32 : k_bytes;
+    return is_scalar(family) ? min(32, k_bytes) : k_bytes;
   }
 
   constexpr StageCoord coord_of(int copy_in_line, int line) const {
@@ -70,6 +70,12 @@ struct ScalarLanes {
   }
 };
 
+// A lane's columns of a low-bit weight, for each value of K in a word of a.
+template <int kValues>
+struct ScalarWeights {
+  float at[kValues][ScalarLanes::kSide];
+};
+
 // mma from Turing on: two fragments of 16 x 8, fed by ldmatrix.
 struct MmaLanes {
   static constexpr int kRows = 16;
@@ -88,6 +94,11 @@ struct MmaLanes {
   static constexpr TileCoord coord(int lane, int sum) {
     return {fragment_row(lane, sum / 2 % 2), fragment_column(lane, sum / 4) + sum % 2};
   }
+};
+
+// An operand that is widened on its way to mma. All lanes of a quad read a row, and another 8 rows below it.
+struct WideningLanes : MmaLanes {
+  static constexpr StageCoord source(int lane, bool /*is_b*/, Major /*major*/) { return {lane / 4, 0}; }
 };
 
 // The same accumulators in float64. A lane reads one element, and another 8 rows below it.

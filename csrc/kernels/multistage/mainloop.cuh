@@ -26,7 +26,7 @@ class TileCopier {
         Coord{tile.batch, row, 0}.in<const Unit>(view_) + k_distance(first_k / kUnitValues + coord.k_byte / kSize);
     target_ = kLayout.offset(coord);
     rows_left_ = static_cast<int32_t>(rows_ - row);
-    k_left_ = static_cast<int32_t>(k / kUnitValues) - coord.k_byte / kSize;
+    k_left_ = static_cast<int32_t>(ceil_div(k, kUnitValues)) - coord.k_byte / kSize;
     busy_ = kMap.keeps_all_busy() || kMap.holds(coord);
   }
 
@@ -130,14 +130,14 @@ class MultistageMainloop {
   }
 
   // After the CTA's next barrier, the stages are free for other use.
-  TGEMM_DEVICE void multiply(Accumulator& accumulators, const Warp& warp) {
-    typename Warp::template Accums<Number<accumulator_type(kSpec.a.type)>> k_tile_accumulators{};
+  TGEMM_DEVICE void multiply(Accumulator& accumulators, Warp& warp) {
+    typename Warp::template Accums<Number<accumulator_type(kSpec.a.type)>> run{};
     typename Warp::Fragments fragments[2];
     int reading = 0;
     int writing = (kStages - 1) * kStageBytes;
     accumulators = {};
     wait_for_stages<kStages - 2>();
-    warp.load(fragments[0], reading, 0);
+    warp.load(fragments[0], reading, groups_of(0), 0);
 
     const uint32_t stages = ceil_div(k_, kStageK);
 #pragma unroll 1
@@ -151,14 +151,14 @@ class MultistageMainloop {
           writing = reading;
           reading = reading == (kStages - 1) * kStageBytes ? 0 : reading + kStageBytes;
         }
-        warp.load(fragments[(i + 1) % 2], reading, (i + 1) % kFragments);
+        warp.load(fragments[(i + 1) % 2], reading, groups_of(stage + (i + 1) / kFragments), (i + 1) % kFragments);
         if (i < kFragments - 1) start_copies(writing, stage + kStages - 1, i, kFragments - 1);
-        if constexpr (kSpec.promote) Warp::multiply(k_tile_accumulators, fragments[i % 2]);
+        if constexpr (kSpec.promote) Warp::multiply(run, fragments[i % 2]);
         else Warp::multiply(accumulators, fragments[i % 2]);
       }
       if constexpr (kSpec.promote) {
-        if ((stage + 1) * kStageK % kKTile == 0 || stage + 1 == stages)
-          warp.promote(accumulators, k_tile_accumulators, scales_of(stage));
+        if ((stage + 1) * kStageK % kPromotedK == 0 || stage + 1 == stages)
+          warp.promote(accumulators, run, scales_of(stage), groups_of(stage));
       }
     }
     if constexpr (kAsync) ptx::wait_for_copies<0>();
@@ -171,25 +171,33 @@ class MultistageMainloop {
   static constexpr int kStageBytes = MultistageMemory(kSpec).stage_bytes;
   static constexpr int kABytes = MultistageMemory(kSpec).a.bytes();
   static constexpr uint32_t kKTile = kSpec.k_tile();
+  static constexpr uint32_t kPromotedK = min<uint32_t>(kKTile, kScaleBlock);
   static constexpr uint32_t kStageK = kSpec.tile.k;
   static_assert(kFragments % 2 == 0 && (kAsync || kStages == 2));
-  static_assert(!kSpec.block_scales.any() || kStageK <= kScaleBlock);
+  static_assert(!kSpec.has_scales() || kStageK <= kScaleBlock);
 
-  TGEMM_DEVICE static ScaleTable<kSpec> scales_of(uint32_t stage) {
+  TGEMM_DEVICE static int scales_offset(uint32_t stage) {
     constexpr int kFirst = MultistageMemory(kSpec).scales;
     constexpr int kBytes = kSpec.scale_bytes();
-    return ScaleTable<kSpec>(kFirst + stage % (kStages + 1) * kBytes);
+    return kFirst + stage % (kStages + 1) * kBytes;
+  }
+
+  TGEMM_DEVICE static ScaleTable<kSpec> scales_of(uint32_t stage) { return ScaleTable<kSpec>(scales_offset(stage)); }
+  TGEMM_DEVICE GroupTable<kSpec> groups_of(uint32_t stage) const {
+    return {scales_offset(stage), first_k_ + stage * kStageK};
   }
 
   TGEMM_DEVICE void start_copies(int offset, uint32_t stage, int share, int shares) {
+    constexpr int kThreads = kSpec.tile.threads();
     a_.start(offset, share, shares);
     b_.start(offset + kABytes, share, shares);
+    if (!kSpec.has_scales() || share > 0 || stage * kStageK >= k_) return;
     if constexpr (kSpec.block_scales.any()) {
-      if (share > 0 || stage * kStageK >= k_) return;
-      const uint32_t block = (first_k_ + stage * kStageK) / kScaleBlock;
-      const ScaleSource<kSpec, kSpec.tile.threads()> source(params_, tile_, block, threadIdx.x);
+      const ScaleSource<kSpec, kThreads> source(params_, tile_, (first_k_ + stage * kStageK) / kScaleBlock,
+                                                threadIdx.x);
       source.template copy_to<kAsync>(scales_of(stage));
     }
+    groups_of(stage).template fill<kThreads, kAsync>(params_, tile_, threadIdx.x);
   }
 
   TGEMM_DEVICE void finish_copies(int offset) {

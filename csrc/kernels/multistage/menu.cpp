@@ -25,7 +25,7 @@ constexpr int kSmallestStage = 64;  // bytes of K for each slice: two fragments,
 
 // A newer GPU that has dropped an instruction gets a sequence of others, which needs registers.
 bool is_emulated(const GemmSpec& kernel, int architecture) {
-  const Type operand = kernel.a.type;
+  const Type operand = kernel.a.mma_type;
   if (is_scalar(kernel.family) || architecture < 90) return false;
   if (is_fp8(operand)) return architecture < 120;
   return bits_of(operand) == 4 || (architecture > 90 && kernel.family == Family::sm75);
@@ -34,6 +34,7 @@ bool is_emulated(const GemmSpec& kernel, int architecture) {
 // Accumulators may take half of a thread's registers, and less where something else is large.
 int most_thread_accumulators(const GemmSpec& kernel) {
   const Type operand = kernel.a.type;
+  if (kernel.b.is_widened()) return kernel.promote || is_scalar(kernel.family) ? 32 : 64;
   if (kernel.family == Family::simt && bits_of(operand) < 32) return 64;  // unpacked values
   if (kernel.family == Family::simt && kernel.epilogue.gated) return 64;  // two sources for each of many words
   const bool narrow_copies = !is_scalar(kernel.family) && min(kernel.a.copy_bytes, kernel.b.copy_bytes) < kVectorBytes;
@@ -41,10 +42,30 @@ int most_thread_accumulators(const GemmSpec& kernel) {
   return kernel.promote || operand == Type::f64 || narrow_copies || on_tensor_cores_of_volta ? 64 : 128;
 }
 
+// In values of K, as is the next.
+int shortest_stage(const GemmSpec& kernel) {
+  return kernel.tile.slices * 8 * kSmallestStage / bits_of(kernel.a.mma_type);
+}
+
 int longest_stage(const GemmSpec& kernel, bool asynchronous) {
-  if (kernel.tile.slices > 1) return kernel.tile.slices * kSmallestStage;
   const bool short_stages = is_scalar(kernel.family) && kernel.a.type != Type::f64;
-  return asynchronous && !short_stages ? kCacheLine : kSmallestStage;
+  if (short_stages) return shortest_stage(kernel);
+  // Few rows of a against a low-bit weight leave room for more of the weight.
+  if (kernel.b.is_widened() && kernel.tile.m <= 32) return kScaleBlock;
+  return shortest_stage(kernel) * (asynchronous && kernel.tile.slices == 1 ? 2 : 1);
+}
+
+// Tensor cores that lack fp8, or cannot mix it with a low-bit weight, take it as float16, whose sums need no promoting.
+void choose_mma_types(GemmSpec& draft, int architecture) {
+  const bool low_bit = is_low_bit(draft.a.type, draft.b.type);
+  if (is_scalar(draft.family)) {
+    if (low_bit) draft.b.mma_type = Type::f32;
+  } else if (is_fp8(draft.a.type) && (low_bit || draft.family == Family::sm75 || architecture < 89)) {
+    draft.a.mma_type = draft.b.mma_type = Type::f16;
+    draft.promote = draft.block_scales.any() || draft.b.scale != Type::none;
+  } else if (low_bit) {
+    draft.b.mma_type = draft.a.type;
+  }
 }
 
 // Whether the lines, and each half of a gated weight, are made of whole, aligned chunks of `bytes`.
@@ -78,8 +99,10 @@ int copy_bytes(const GemmCall& call, Slot slot, Family family, Major major) {
 
 std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {
   Tile& tile = draft.tile;
-  // Slices change the order of the sum, and a block scale must weigh a whole k-tile.
+  choose_mma_types(draft, device.architecture);
+  // Slices change the order of the sum, and lengthen a stage, which must not span two blocks of scales.
   if (tile.slices > 1 && (problem.request.batch_invariant || draft.block_scales.any())) return std::nullopt;
+  if (is_low_bit(draft.a.type, draft.b.type) && shortest_stage(draft) > kScaleBlock) return std::nullopt;
   const int most_accumulators = most_thread_accumulators(draft) / (is_emulated(draft, device.architecture) ? 2 : 1);
   // With 128 scalar accumulators, a warp that has a scheduler to itself runs at two thirds of the speed.
   const int best_accumulators = is_scalar(draft.family) ? min(most_accumulators, 64) : most_accumulators;
@@ -95,8 +118,8 @@ std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const 
   const int share = device.shared_bytes_for(tile.warps() < kMostWarps ? 2 : 1);
   const bool asynchronous = copies_asynchronously(draft.family, device.architecture);
   for (const int capacity : {share, device.shared_bytes}) {
-    for (int k_bytes = longest_stage(draft, asynchronous); k_bytes >= tile.slices * kSmallestStage; k_bytes /= 2) {
-      tile.k = static_cast<int16_t>(k_bytes * 8 / bits_of(draft.a.type));
+    for (int k = longest_stage(draft, asynchronous); k >= shortest_stage(draft); k /= 2) {
+      tile.k = static_cast<int16_t>(k);
       for (draft.stages = asynchronous ? kMostStages : 2; draft.stages >= (asynchronous ? 3 : 2); --draft.stages) {
         if (MultistageMemory(draft).total <= capacity) return draft;
       }

@@ -12,7 +12,7 @@ constexpr bool copies_asynchronously(Family family, int architecture) {
 
 // How many values of K one fragment holds.
 constexpr int fragment_k(const GemmSpec& spec) {
-  const Type type = spec.a.type;
+  const Type type = spec.a.mma_type;
   const bool short_fragment = spec.family == Family::sm70 || (spec.family == Family::wmma && bits_of(type) == 8);
   return 8 * (is_scalar(spec.family) ? word_bytes(type) : short_fragment ? 16 : 32) / bits_of(type);
 }
@@ -41,7 +41,7 @@ struct StageLayout {
     return plain ^ (plain / max(pitch(), 128) % (min(pitch(), 128) / kVectorBytes) * kVectorBytes);
   }
 
-  // The offset of the sum of two coordinates that have no bit in common, given the first's. For a constant `k-tile`
+  // The offset of the sum of two coordinates that have no bit in common, given the first's. For a constant `delta`
   // this costs one instruction or none.
   constexpr int moved(int first, StageCoord delta) const {
     const int distance = offset(delta);
@@ -58,7 +58,7 @@ constexpr StageLayout stage_layout(const GemmSpec& spec, const OperandSpec& oper
   return {rows, k_bytes, operand.major, bytes_of(operand.type), padding};
 }
 
-// Byte offsets: [stages, which later hold the accumulators, a round of rows at a time | block scales | broadcast
+// Byte offsets: [stages, which later hold the accumulators, a round of rows at a time | scales | broadcast
 // table].
 struct MultistageMemory {
   StageLayout a, b;

@@ -2,7 +2,7 @@
 
 #include "device/layout/element.cuh"
 #include "device/scales/block_scales.cuh"
-#include "kernels/multistage/lane_maps.h"
+#include "kernels/multistage/readers.cuh"
 
 namespace tgemm {
 
@@ -14,71 +14,56 @@ class WarpTile {
   static constexpr int kDown = kSpec.tile.warp_rows() / Lanes::kRows;
   static constexpr int kAcross = kSpec.tile.warp_columns() / Lanes::kColumns;
   static constexpr int kAtomAccumulators = Lanes::kRows * Lanes::kColumns / kWarpThreads;
-  static constexpr int kFragmentBytes = kSpec.a.bytes(fragment_k(kSpec));
-  static constexpr int kFragments = kSpec.tile.k / kSpec.tile.slices / fragment_k(kSpec);  // in a stage
+  static constexpr int kFragmentK = fragment_k(kSpec);
+  static constexpr int kFragments = kSpec.tile.k / kSpec.tile.slices / kFragmentK;  // in a stage
 
   template <class Accum>
   struct Accums {
     Accum at[kDown][kAcross][kAtomAccumulators];
   };
 
+  using AReader = ReaderOf<kSpec, Atom, false>;
+  using BReader = ReaderOf<kSpec, Atom, true>;
+
   struct Fragments {
-    typename Atom::Fragment a[kDown], b[kAcross];
+    typename AReader::Fragment a[kDown];
+    typename BReader::Fragment b[kAcross];
   };
 
-  TGEMM_DEVICE WarpTile() {
-    constexpr Tile kTile = kSpec.tile;
-    constexpr MultistageMemory kMemory(kSpec);
-    const int warp = warp_index();
-    corner_ = {warp % kTile.warps_m * kTile.warp_rows(), warp / kTile.warps_m % kTile.warps_n * kTile.warp_columns()};
-    slice_ = kTile.slices == 1 ? 0 : warp / (kTile.warps_m * kTile.warps_n);
-    const auto first_offset = [&](const StageLayout& layout, bool is_b, int row) {
-      const StageCoord coord = Lanes::source(lane_index(), is_b, layout.major);
-      return layout.offset({row + coord.row, slice_ * kFragments * kFragmentBytes + coord.k_byte});
-    };
-    a_offset_ = first_offset(kMemory.a, false, corner_.row);
-    b_offset_ = first_offset(kMemory.b, true, corner_.column) + kMemory.a.bytes();
-  }
+  TGEMM_DEVICE WarpTile() : WarpTile(warp_index()) {}
 
   TGEMM_DEVICE int slice() const { return slice_; }
 
-  TGEMM_DEVICE void load(Fragments& fragments, int stage_offset, int index) const {
-    constexpr MultistageMemory kMemory(kSpec);
-    const int k_byte = index * kFragmentBytes;
+  TGEMM_DEVICE void load(Fragments& fragments, int stage_offset, const GroupTable<kSpec>& groups, int index) {
 #pragma unroll
-    for (int i = 0; i < kDown; ++i) {
-      fragments.a[i] =
-          Atom::template load<kMemory.a, false>(kMemory.a.moved(stage_offset + a_offset_, {i * Lanes::kRows, k_byte}));
-    }
+    for (int i = 0; i < kDown; ++i) fragments.a[i] = a_.read(stage_offset, groups, i, index * kFragmentK);
 #pragma unroll
-    for (int j = 0; j < kAcross; ++j) {
-      fragments.b[j] = Atom::template load<kMemory.b, true>(
-          kMemory.b.moved(stage_offset + b_offset_, {j * Lanes::kColumns, k_byte}));
-    }
+    for (int j = 0; j < kAcross; ++j) fragments.b[j] = b_.read(stage_offset, groups, j, index * kFragmentK);
   }
 
   // Instructions that add to the same accumulators lie a whole pass apart.
   template <class Accum>
   TGEMM_DEVICE static void multiply(Accums<Accum>& accumulators, const Fragments& fragments) {
 // Unrolled, the many passes over a packed word would unpack all of it at once.
-#pragma unroll(Atom::kPasses > 3 ? 1 : Atom::kPasses)
+#pragma unroll(Atom::kPasses > 3 && !kSpec.b.is_widened() ? 1 : Atom::kPasses)
     for (int pass = 0; pass < Atom::kPasses; ++pass) {
       for_each_atom([&](int i, int j) { Atom::multiply(accumulators.at[i][j], fragments.a[i], fragments.b[j], pass); });
     }
   }
 
-  // Moves a k-tile's accumulators into the total, weighed by the block's scales if there are any.
+  // Moves a run of K's accumulators into the total, weighed by its scales if there are any.
   template <class Accum>
-  TGEMM_DEVICE void promote(Accums<float>& total, Accums<Accum>& k_tile, const ScaleTable<kSpec>& scales) const {
+  TGEMM_DEVICE void promote(Accums<float>& total, Accums<Accum>& run, const ScaleTable<kSpec>& scales,
+                            const GroupTable<kSpec>& groups) const {
     for_each_atom([&](int i, int j) {
 #pragma unroll
       for (int sum = 0; sum < kAtomAccumulators; ++sum) {
         const TileCoord coord = coord_of(i, j, sum);
-        const float weight = scales.of_row(coord.row) * scales.of_column(coord.column);
-        total.at[i][j][sum] = fma(static_cast<float>(k_tile.at[i][j][sum]), weight, total.at[i][j][sum]);
+        const float weight = scales.of_row(coord.row) * scales.of_column(coord.column) * groups.scale(coord.column, 0);
+        total.at[i][j][sum] = fma(static_cast<float>(run.at[i][j][sum]), weight, total.at[i][j][sum]);
       }
     });
-    k_tile = {};
+    run = {};
   }
 
   // Writes the accumulators of the tile's rows from `first_row` on, kRows of them.
@@ -97,6 +82,15 @@ class WarpTile {
   }
 
  private:
+  static constexpr int kWarpsDown = kSpec.tile.warps_m;
+  static constexpr int kWarpsAcross = kSpec.tile.warps_n;
+
+  TGEMM_DEVICE explicit WarpTile(int warp)
+      : corner_{warp % kWarpsDown * kDown * Lanes::kRows, warp / kWarpsDown % kWarpsAcross * kAcross * Lanes::kColumns},
+        slice_(kSpec.tile.slices == 1 ? 0 : warp / (kWarpsDown * kWarpsAcross)),
+        a_(corner_.row, slice_ * kFragments * kFragmentK),
+        b_(corner_.column, slice_ * kFragments * kFragmentK) {}
+
   // Back and forth, so that each atom shares a fragment with the one before.
   template <class Visit>
   TGEMM_DEVICE static void for_each_atom(Visit visit) {
@@ -118,7 +112,10 @@ class WarpTile {
     for (int first = 0; first < kAtomAccumulators; first += Lanes::kRun) {
       Vector<Accum, Lanes::kRun> run;
 #pragma unroll
-      for (int i = 0; i < Lanes::kRun; ++i) run.at[i] = accumulators[first + i];
+      for (int i = 0; i < Lanes::kRun; ++i) {
+        run.at[i] = accumulators[first + i];
+        if constexpr (BReader::kUnbias != 1) run.at[i] *= BReader::kUnbias;
+      }
       const TileCoord coord = Lanes::coord(lane_index(), first);
       *reinterpret_cast<decltype(run)*>(atom + coord.row * pitch + coord.column) = run;
     }
@@ -126,8 +123,8 @@ class WarpTile {
 
   TileCoord corner_;
   int slice_;
-  int a_offset_;
-  int b_offset_;
+  AReader a_;
+  BReader b_;
 };
 
 }  // namespace tgemm

@@ -11,6 +11,12 @@ std::span<const MenuEntry> menu();
 int copy_bytes(const GemmCall& call, Slot slot, Family family, Major major);
 std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const DeviceFacts& device);
 double microseconds(const Problem& problem, const Plan& plan, const DeviceFacts& device, std::span<const double> costs);
+
+std::span<const MenuEntry> swapped_menu();
+std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem, const DeviceFacts& device);
+double swapped_microseconds(const Problem& problem, const Plan& plan, const DeviceFacts& device,
+                            std::span<const double> costs);
+
 Source source(const GemmSpec& spec);
 void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params);
 

@@ -9,7 +9,7 @@
 #include "kernels/sm90/epilogue.cuh"
 #include "kernels/sm90/mainloop.cuh"
 #include "kernels/sm90/producer.cuh"
-#include "kernels/sm90/wgmma.cuh"
+#include "kernels/sm90/swapped_mainloop.cuh"
 
 namespace tgemm {
 
@@ -24,9 +24,9 @@ class Sm90Gemm {
       if (warp >= kFirstBroadcastLoader) {
         join_cta(params);
         load_broadcasts(params);
-      } else if (kSpec.block_scales.any() && warp == kConsumerWarps + kProducerWarps) {
+      } else if (kSpec.has_scales() && warp == kConsumerWarps + kProducerWarps) {
         join_cta(params);
-        if constexpr (kSpec.block_scales.any()) load_block_scales<kSpec>(params.gemm);
+        if constexpr (kSpec.has_scales()) load_scales<kSpec>(params.gemm);
       } else if (warp == kConsumerWarps) {
         produce<kSpec, true>(params);
       } else {
@@ -51,13 +51,13 @@ class Sm90Gemm {
   static constexpr int kFirstBroadcastLoader = kConsumerWarps + kProducerWarps + scale_loader_warps(kSpec);
   static constexpr bool kHasBroadcasts = kMemory.table_bytes > 0 || kEpilogue.has_c();
 
-  // A lone warpgroup gets enough registers at launch.
-  static constexpr bool kMovesRegisters = consumer_warpgroups(kTile) > 1;
-  static constexpr int kConsumerRegisters = consumer_registers(kTile);
-  static constexpr int kProducerRegisters = consumer_warpgroups(kTile) == 2 ? 40 : 56;
+  static constexpr bool kMovesRegisters = moves_registers(kTile);
+  static constexpr int kConsumerRegisters = consumer_registers(kSpec);
+  static constexpr int kProducerRegisters = producer_registers(kSpec);
 
   using Barrier = Barriers<kSpec>;
-  using Mainloop = Sm90Mainloop<kSpec, WgmmaAtom<kSpec, Instruction>>;
+  using Mainloop =
+      Select<kSpec.swapped, SwappedMainloop<kSpec, Instruction>, Sm90Mainloop<kSpec, WgmmaAtom<kSpec, Instruction>>>;
   using Table = typename OutTile<kSpec>::Table;
 
   TGEMM_DEVICE static Scheduler auto scheduler(const Sm90Params& params) {
@@ -101,23 +101,23 @@ class Sm90Gemm {
   }
 
   TGEMM_DEVICE static void consume(const Sm90Params& params, int consumer, int consumer_warp) {
-    const uint32_t cluster_ctas = params.gemm.schedule.cluster_ctas.value;
-    Mainloop mainloop(cluster_ctas, consumer, consumer_warp);
+    Mainloop mainloop(params.gemm, consumer, consumer_warp);
     uint32_t tiles_seen = 0;
-    uint32_t buffers_stored = 0;
     ptx::wait_for_previous_kernel();
 
     for (const WorkTile work : scheduler(params)) {
       const uint32_t count = tiles_seen++;
-      if (kConsumers > 1 && count % kConsumers != consumer) {
-        mainloop.skip(work);
-        continue;
+      if constexpr (kConsumers > 1) {
+        if (count % kConsumers != consumer) {
+          mainloop.skip(work);
+          continue;
+        }
       }
       typename Mainloop::Accumulator accumulator;
       mainloop.multiply(accumulator, work);
 
       if constexpr (kHasBroadcasts) ptx::mbarrier_wait(Barrier::broadcasts_full(consumer), count / kConsumers % 2);
-      FragmentEpilogue<kSpec> epilogue(accumulator, params, consumer, consumer_warp, buffers_stored);
+      auto epilogue = mainloop.epilogue(accumulator, params);
       static_assert(Reduction<ReductionOf<kSpec>, decltype(epilogue), kSpec>);
       ReductionOf<kSpec>::complete(epilogue, OutTile<kSpec>(params.gemm, work, table_of(consumer)));
       if constexpr (kHasBroadcasts) ptx::mbarrier_arrive(Barrier::broadcasts_empty(consumer));
@@ -125,7 +125,7 @@ class Sm90Gemm {
 
     // A CTA's shared memory must outlive the stores that read it, and the other CTAs' arrivals at its barriers.
     if (kSpec.tma_store && lane_index() == 0) ptx::tma_store_wait<0>();
-    if (cluster_ctas > 1) ptx::sync_cluster();
+    if (params.gemm.schedule.cluster_ctas.value > 1) ptx::sync_cluster();
   }
 };
 

@@ -120,7 +120,7 @@ class OperandSetup {
 
     // More than half of the pipeline, or of a short K, would hold up the first stage.
     const int64_t stages = min<int64_t>(kernel.stages / 2, ceil_div(split_k / kernel.tile.k, 2));
-    const int64_t units = min(stages * kernel.tile.k, call_.k - (splits - 1) * split_k) / per_unit;
+    const int64_t units = min(stages * kernel.tile.k, call_.k - (splits - 1) * split_k + per_unit - 1) / per_unit;
     const int64_t size = bytes_of(spec_.type);
     const bool k_major = spec_.major == Major::k;
     const int64_t runs = k_major ? rows : units;

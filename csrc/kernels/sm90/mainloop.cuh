@@ -65,9 +65,10 @@ class Sm90Mainloop {
   static constexpr int kMmaRows = mma_rows(kSpec.tile);
   using Accumulator = Accum<kSpec.epilogue>[kMmaRows][kSpec.tile.n / 2];
 
-  TGEMM_DEVICE Sm90Mainloop(uint32_t cluster_ctas, uint32_t consumer, int consumer_warp)
-      : cluster_ctas_(cluster_ctas),
+  TGEMM_DEVICE Sm90Mainloop(const GemmParams& params, uint32_t consumer, int consumer_warp)
+      : cluster_ctas_(params.schedule.cluster_ctas.value),
         consumer_(consumer),
+        warp_(consumer_warp),
         first_a_(TileAddress::at(consumer_warp / kWarpgroupWarps * kMmaRows * kMmaRowBytes)),
         first_b_(TileAddress::at(kABytes)),
         first_row_(subtile_row<kSpec.tile>(consumer_warp, 0) + fragment_row(lane_index(), 0)),
@@ -80,6 +81,10 @@ class Sm90Mainloop {
     } else {
       multiply_in_place(accumulators, work.k_tiles);
     }
+  }
+
+  TGEMM_DEVICE FragmentEpilogue<kSpec> epilogue(const Accumulator& accumulator, const Sm90Params& params) {
+    return {accumulator, params, static_cast<int>(consumer_), warp_, buffers_stored_};
   }
 
   // Passes over the stages of the other consumer's tile.
@@ -184,6 +189,8 @@ class Sm90Mainloop {
   Pipeline<kSpec> pipeline_;
   uint32_t cluster_ctas_;
   uint32_t consumer_;
+  int warp_;
+  uint32_t buffers_stored_ = 0;
   TileAddress first_a_, first_b_;  // in stage 0
   int first_row_;                  // of this lane, in the tile
   uint32_t turn_;                  // the parity to wait for: consumer 0 goes first

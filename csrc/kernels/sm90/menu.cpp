@@ -48,7 +48,7 @@ bool fits_in_registers(const GemmSpec& kernel) {
   const int weights = kernel.block_scales.b ? 3 * held_segments(kernel) : 0;  // of two rows, and the next wgmma's scale
   constexpr int kForTheLoop = 12;
   constexpr int kMostBesideAnyEpilogue = 160;
-  return accumulators + k_tile_accumulators + weights + kForTheLoop <= consumer_registers(kernel.tile) &&
+  return accumulators + k_tile_accumulators + weights + kForTheLoop <= consumer_registers(kernel) &&
          (accumulators <= kMostBesideAnyEpilogue || kernel.split_mode == SplitMode::batched ||
           is_lean(kernel.epilogue));
 }

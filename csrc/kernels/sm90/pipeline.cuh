@@ -4,6 +4,7 @@
 #include "device/ptx/barrier.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/scales/block_scales.cuh"
+#include "device/scales/group_scales.cuh"
 #include "kernels/sm90/spec.h"
 
 namespace tgemm {
@@ -11,7 +12,7 @@ namespace tgemm {
 constexpr int kProducerWarps = 2;
 
 // The other warps of the producers' warpgroup.
-constexpr int scale_loader_warps(const GemmSpec& spec) { return spec.block_scales.any() ? 1 : 0; }
+constexpr int scale_loader_warps(const GemmSpec& spec) { return spec.has_scales() ? 1 : 0; }
 constexpr int broadcast_loader_warps(const GemmSpec& spec) {
   return kWarpgroupWarps - kProducerWarps - scale_loader_warps(spec);
 }
@@ -32,13 +33,14 @@ struct Barriers {
   // By one thread: the instruction takes one address for a whole warp.
   TGEMM_DEVICE static void initialise(uint32_t cluster_ctas) {
     constexpr int kTileWarps = kSpec.tile.warps();
+    constexpr int kStageWarps = kTileWarps / kSpec.tile.slices;
     constexpr int kStageLoaders = kProducerWarps + scale_loader_warps(kSpec) * kWarpThreads;
     constexpr int kBroadcastLoaders = broadcast_loader_warps(kSpec) * kWarpThreads;
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       ptx::mbarrier_init(stage_full(stage), kStageLoaders);
       // A producer writes into other CTAs of its cluster, so it waits for the consumers of all.
-      ptx::mbarrier_init(stage_empty(stage), kTileWarps * cluster_ctas);
+      ptx::mbarrier_init(stage_empty(stage), kStageWarps * cluster_ctas);
     }
 #pragma unroll
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
@@ -63,6 +65,20 @@ TGEMM_DEVICE void join_cta(const Sm90Params& params) {
   ptx::let_next_kernel_start();
 }
 
+// The stages of a work tile, counted along all of K.
+struct StageRange {
+  uint32_t first;
+  uint32_t end;
+};
+
+template <GemmSpec kSpec>
+TGEMM_DEVICE StageRange stages_of(const GemmParams& params, const WorkTile& work) {
+  constexpr uint32_t kStageK = kSpec.tile.k;
+  constexpr uint32_t kPerKTile = kSpec.k_tile() / kStageK;
+  const uint32_t end = (work.first_k_tile + work.k_tiles) * kPerKTile;
+  return {work.first_k_tile * kPerKTile, kPerKTile == 1 ? end : min(end, ceil_div(params.k, kStageK))};
+}
+
 // One role's position in the ring of stages.
 template <GemmSpec kSpec>
 class Pipeline {
@@ -70,8 +86,15 @@ class Pipeline {
   TGEMM_DEVICE uint32_t stage() const { return stage_; }
   TGEMM_DEVICE uint32_t a_tile() const { return shared_address(shared_memory) + stage_ * kStageBytes; }
   TGEMM_DEVICE uint32_t b_tile() const { return a_tile() + kABytes; }
+  TGEMM_DEVICE int b_offset() const { return stage_ * kStageBytes + kABytes; }
 
   TGEMM_DEVICE ScaleTable<kSpec> scales() const { return ScaleTable<kSpec>(kScales + stage_ * kScaleBytes); }
+
+  // `index` counts stages along K.
+  TGEMM_DEVICE GroupTable<kSpec> groups(uint32_t index) const {
+    constexpr uint32_t kStageK = kSpec.tile.k;
+    return GroupTable<kSpec>(kScales + stage_ * kScaleBytes, index * kStageK);
+  }
 
   // A producer's side. Returns the barrier that says when the stage is full.
   TGEMM_DEVICE uint32_t acquire() const {
@@ -99,8 +122,17 @@ class Pipeline {
     }
   }
 
-  TGEMM_DEVICE void skip(uint32_t k_tiles) {
-    stage_ += k_tiles;
+  // By fewer than there are.
+  TGEMM_DEVICE void advance(uint32_t stages) {
+    stage_ += stages;
+    if (stage_ >= kStages) {
+      stage_ -= kStages;
+      phase_ ^= 1;
+    }
+  }
+
+  TGEMM_DEVICE void skip(uint32_t stages) {
+    stage_ += stages;
     phase_ ^= stage_ / kStages % 2;
     stage_ %= kStages;
   }

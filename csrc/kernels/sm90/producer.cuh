@@ -133,11 +133,12 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
   if (!ptx::elect_lane()) return;
   ptx::wait_for_previous_kernel();
   while (true) {
+    const StageRange stages = stages_of<kSpec>(params.gemm, work);
 #pragma unroll 1
-    for (uint32_t k_tile = work.first_k_tile; k_tile < work.first_k_tile + work.k_tiles; ++k_tile) {
+    for (uint32_t stage = stages.first; stage < stages.end; ++stage) {
       const uint32_t barrier = pipeline.acquire();
       ptx::mbarrier_expect_bytes(barrier, bytes);
-      loader.load(kIsB ? pipeline.b_tile() : pipeline.a_tile(), k_tile, barrier);
+      loader.load(kIsB ? pipeline.b_tile() : pipeline.a_tile(), stage, barrier);
       pipeline.advance();
     }
     ++scheduler;
@@ -146,18 +147,24 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
   }
 }
 
+// One warp adds each stage's block scales, and its groups' scales and zero points. With block scales a stage is a
+// block.
 template <GemmSpec kSpec>
-TGEMM_DEVICE void load_block_scales(const GemmParams& params) {
+TGEMM_DEVICE void load_scales(const GemmParams& params) {
   Pipeline<kSpec> pipeline;
   ptx::wait_for_previous_kernel();
   for (const WorkTile work : PersistentScheduler<kSpec>(params.schedule)) {
-    ScaleSource<kSpec, kWarpThreads> source(params, origin_of(params.epilogue, work), work.first_k_tile, lane_index());
+    const OutCoord tile = origin_of(params.epilogue, work);
+    const StageRange stages = stages_of<kSpec>(params, work);
+    ScaleSource<kSpec, kWarpThreads> blocks(params, tile, stages.first, lane_index());
 #pragma unroll 1
-    for (uint32_t k_tile = 0; k_tile < work.k_tiles; ++k_tile) {
+    for (uint32_t stage = stages.first; stage < stages.end; ++stage) {
       const uint32_t barrier = pipeline.acquire();
-      source.template copy_to<true>(pipeline.scales());
-      ptx::mbarrier_arrive_after_copies(barrier);
-      source.next_block();
+      blocks.template copy_to<true>(pipeline.scales());
+      pipeline.groups(stage).template fill<kWarpThreads, true>(params, tile, lane_index());
+      if (GroupTable<kSpec>::fills_asynchronously(params)) ptx::mbarrier_arrive_after_copies(barrier);
+      else ptx::mbarrier_arrive_after_copies_and_stores(barrier);
+      blocks.next_block();
       pipeline.advance();
     }
   }

@@ -5,7 +5,7 @@ namespace tgemm::sm90 {
 namespace {
 
 std::string operand_name(const OperandSpec& operand) {
-  return operand.type == Type::f32 ? "tf32" : ptx_name_of(operand.type);
+  return operand.mma_type == Type::f32 ? "tf32" : ptx_name_of(operand.mma_type);
 }
 
 // wgmma names each of up to 128 accumulator registers, and its last operands depend on the type.
@@ -20,16 +20,21 @@ std::string wgmma_wrapper(const GemmSpec& spec) {
     outputs += str(i > 0 ? ", " : "", integer ? "\"+r\"" : "\"+f\"", "(d[", i, "])");
   }
   const std::string instruction =
-      str("wgmma.mma_async.sync.aligned.m64n", 2 * count, "k", 32 / bytes_of(operand), ".",
-          ptx_name_of(accumulator_type(operand)), ".", operand_name(spec.a), ".", operand_name(spec.b));
-  const char* const signs = integer ? "" : ", 1, 1";
+      str("wgmma.mma_async.sync.aligned.m64n", 2 * count, "k", kWgmmaKBytes / bytes_of(operand), ".",
+          ptx_name_of(accumulator_type(operand)), ".", operand_name(spec.swapped ? spec.b : spec.a), ".",
+          operand_name(spec.swapped ? spec.a : spec.b));
+  // The first operand is four registers, which cannot be transposed, or a descriptor.
+  const int first = count + 2;
+  const std::string a =
+      spec.swapped ? str("{%", first, ", %", first + 1, ", %", first + 2, ", %", first + 3, "}") : str("%", first);
+  const char* const a_inputs = spec.swapped ? R"("r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]))" : R"("l"(a))";
   const std::string transposes =
-      bits_of(operand) == 16 ? str(", ", int{spec.a.major == Major::mn}, ", ", int{spec.b.major == Major::mn}) : "";
+      spec.swapped ? ", 0" : str(", ", int{spec.a.major == Major::mn}, ", ", int{spec.b.major == Major::mn});
   return str("struct Instruction {\n  TGEMM_DEVICE static void start(", integer ? "int32_t" : "float", " (&d)[", count,
-             "], uint64_t a, uint64_t b, bool accumulate) {\n    asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %",
-             count + 2, ", 0; ", instruction, " {", registers, "}, %", count, ", %", count + 1, ", p", signs,
-             transposes, "; }\"\n        : ", outputs,
-             "\n        : \"l\"(a), \"l\"(b), \"r\"(int{accumulate}));\n  }\n};\n");
+             "], ", spec.swapped ? "const Bytes16&" : "uint64_t", " a, uint64_t b, bool accumulate) {\n",
+             "    asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %", count + 1, ", 0; ", instruction, " {", registers,
+             "}, ", a, ", %", count, ", p", integer ? "" : ", 1, 1", bits_of(operand) == 16 ? transposes : "",
+             "; }\"\n        : ", outputs, "\n        : \"l\"(b), \"r\"(int{accumulate}), ", a_inputs, ");\n  }\n};\n");
 }
 
 }  // namespace

@@ -6,20 +6,32 @@
 namespace tgemm {
 
 constexpr int kWgmmaRows = 64;
+constexpr int kWgmmaKBytes = 32;
 constexpr int kSwizzleBytes = 128;  // the longest row of a TMA box
 constexpr int kMnMajorBox = 64;     // an M- or N-major operand arrives in boxes of 64 x 64 16-bit elements
 
 constexpr int consumer_warpgroups(const Tile& tile) { return tile.consumers * tile.warps() / kWarpgroupWarps; }
 constexpr int sm90_threads(const Tile& tile) { return (consumer_warpgroups(tile) + 1) * kWarpgroupThreads; }
 
-// An SM has 512 registers for each thread of a warpgroup. The producers' warpgroup keeps what the consumers leave.
-constexpr int consumer_registers(const Tile& tile) { return consumer_warpgroups(tile) == 3 ? 152 : 232; }
+// An SM has 512 registers for each thread of a warpgroup. The producers' warpgroup gives up what it can spare, unless
+// one consumer has enough at launch, or four leave it little to give.
+constexpr bool moves_registers(const Tile& tile) {
+  return consumer_warpgroups(tile) == 2 || consumer_warpgroups(tile) == 3;
+}
+constexpr int producer_registers(const GemmSpec& spec) {
+  return consumer_warpgroups(spec.tile) == 2 && !spec.swapped ? 40 : 56;
+}
+constexpr int consumer_registers(const GemmSpec& spec) {
+  const int warpgroups = consumer_warpgroups(spec.tile);
+  return warpgroups == 4 ? 96 : warpgroups == 3 ? 152 : spec.swapped ? 224 : 232;
+}
 
 // How many instructions, of 64 rows each, a warpgroup's rows take.
 constexpr int mma_rows(const Tile& tile) { return tile.warp_rows() / kSubtileRows; }
 
 // A promoted sum needs registers of its own, so the widest tile takes several instructions across.
 constexpr int wgmma_columns(const GemmSpec& spec) {
+  if (spec.swapped) return spec.tile.m;
   if (!spec.promote || spec.tile.n < 256) return spec.tile.n;
   return spec.block_scales.segment == 1 ? 64 : 128;
 }
@@ -30,7 +42,16 @@ constexpr int held_segments(const GemmSpec& spec) {
   return segment == 1 ? 1 : ceil_div(wgmma_columns(spec), segment);
 }
 
-// Byte offsets: [stages | each warp's staging buffers | each stage's block scales | each consumer's broadcast table |
+// With swapped operands: how many instructions a warpgroup's rows of the weight take, how many along K it issues at a
+// time, and the pitch of the staged accumulators, whose lanes lie two rows apart.
+constexpr int swapped_mmas(const Tile& tile) { return tile.warp_columns() / kSubtileRows; }
+constexpr int swapped_batch(const GemmSpec& spec) {
+  const bool has_room = swapped_mmas(spec.tile) == 1 && spec.a.bytes(spec.tile.k) > kSwizzleBytes;
+  return has_room ? 4 : 2;
+}
+constexpr int swapped_pitch(const Tile& tile) { return tile.n + 4; }
+
+// Byte offsets: [stages | staging buffers | each stage's scales | each consumer's broadcast table |
 // barriers].
 struct Sm90Memory {
   static constexpr int kCapacity = 227 * 1024;
@@ -39,6 +60,7 @@ struct Sm90Memory {
 
   int a_bytes, stage_bytes;
   int out_buffers, warp_buffers;
+  int round_rows;  // with swapped operands, that the whole consumer stages at a time
   int table_bytes;
   int staging, scales, tables, barriers, total;
 
@@ -47,22 +69,39 @@ struct Sm90Memory {
         stage_bytes(a_bytes + spec.tile.n * spec.b.bytes(spec.tile.k)),
         out_buffers(spec.epilogue.has_c() || spec.block_scales.any() ? 1 : 2),
         warp_buffers(out_buffers + (spec.epilogue.has_c() ? spec.epilogue.halves() : 0)),
+        round_rows(rows_to_stage(spec)),
         table_bytes(spec.epilogue.broadcast_bytes(spec.tile.m, spec.tile.n)),
         staging(spec.stages * stage_bytes),
-        scales(staging + storing_warps(spec) * warp_buffers * kStagingBytes),
+        scales(staging + staging_bytes(spec)),
         tables(scales + spec.stages * spec.scale_bytes()),
         barriers(tables + spec.tile.consumers * table_bytes),
         total(barriers + kBarrierBytes) {}
 
   static constexpr int most_stages(GemmSpec spec) {
-    spec.stages = 0;
-    const Sm90Memory rest(spec);
-    return min(kMaxStages, (kCapacity - rest.total) / (rest.stage_bytes + spec.scale_bytes()));
+    spec.stages = kMaxStages;
+    while (spec.stages > 0 && Sm90Memory(spec).total > kCapacity) --spec.stages;
+    return spec.stages;
   }
 
  private:
-  static constexpr int storing_warps(const GemmSpec& spec) {
-    return spec.split_mode == SplitMode::none || spec.tma_store ? spec.tile.consumers * spec.tile.warps() : 0;
+  static constexpr int round_bytes(const Tile& tile, int rows) { return tile.slices * rows * swapped_pitch(tile) * 4; }
+
+  // A cluster split stages all rows at once, in the pipeline's stages.
+  static constexpr int rows_to_stage(const GemmSpec& spec) {
+    constexpr int kMostBytes = 20 * 1024;
+    int rows = spec.tile.m;
+    if (spec.split_mode == SplitMode::cluster) return rows;
+    while (rows % 16 == 0 && round_bytes(spec.tile, rows) > kMostBytes) rows /= 2;
+    return rows;
+  }
+
+  constexpr int staging_bytes(const GemmSpec& spec) const {
+    if (spec.swapped) {
+      const int bytes = round_bytes(spec.tile, round_rows);
+      return spec.split_mode == SplitMode::cluster ? max(0, bytes - staging) : bytes;
+    }
+    const bool stores = spec.split_mode == SplitMode::none || spec.tma_store;
+    return stores ? spec.tile.consumers * spec.tile.warps() * warp_buffers * kStagingBytes : 0;
   }
 };
 

@@ -25,7 +25,7 @@ struct TileAddress {
 // Describes a tile as TMA's 128-byte swizzle leaves it. Addresses and distances count 16 bytes.
 template <Major kMajor>
 struct Descriptor {
-  static constexpr int kInstructions = kSwizzleBytes / 32;  // each takes 32 bytes of K
+  static constexpr int kInstructions = kSwizzleBytes / kWgmmaKBytes;
 
   // K-major: rows of 128 bytes of K. MN-major: boxes of 64 values of K, each a row of 64 elements of M or N.
   static constexpr uint64_t kToNextBox = kMajor == Major::k ? 1 : kMnMajorBox * kSwizzleBytes / 16;

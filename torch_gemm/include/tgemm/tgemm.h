@@ -13,7 +13,8 @@
 
 namespace tgemm {
 
-// The optional arguments of gemm, in its order. What is left empty takes the operator's default.
+// The optional arguments of gemm. New ones come last, so that initialisers stay valid. What is left empty takes the
+// operator's default.
 struct Options {
   std::optional<at::Tensor> c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero;
   std::optional<at::Scalar> alpha, beta;
@@ -26,6 +27,7 @@ struct Options {
   std::optional<std::string> split_k_mode;
   std::optional<bool> fast_accum, batch_invariant;
   std::optional<std::string> plan;
+  std::optional<at::Tensor> zero_b, scale_b2;
 };
 
 namespace detail {
@@ -46,6 +48,8 @@ inline torch::jit::Stack call(const c10::OperatorHandle& op, torch::jit::Stack s
   add("b_sums", options.b_sums);
   add("out_scale", options.out_scale);
   add("out_zero", options.out_zero);
+  add("zero_b", options.zero_b);
+  add("scale_b2", options.scale_b2);
   add("alpha", options.alpha);
   add("beta", options.beta);
   add("activation", options.activation);

@@ -1,0 +1,81 @@
+// The tiles of the Hopper kernel with swapped operands, and which of them fit a problem.
+#include <utility>
+
+#include "kernels/sm90/host.h"
+
+namespace tgemm::sm90 {
+namespace {
+
+// `warpgroups` share out the weight's rows, in each slice. `k` is the most that a stage should hold.
+constexpr Tile tile(int16_t tokens, int16_t weight_rows, int16_t k, int warpgroups, uint8_t slices = 1) {
+  return {.m = tokens,
+          .n = weight_rows,
+          .k = k,
+          .warps_n = static_cast<uint8_t>(warpgroups * kWarpgroupWarps),
+          .slices = slices};
+}
+
+constexpr MenuEntry kMenu[] = {
+    {.tile = tile(16, 64, 256, 1, 2), .cluster = true},
+    {.tile = tile(16, 64, 256, 1, 4), .cluster = true},
+    {.tile = tile(16, 128, 256, 2, 2), .cluster = true, .batched = true},
+    {.tile = tile(16, 128, 256, 2), .cluster = true},
+    {.tile = tile(16, 192, 256, 3)},
+    {.tile = tile(16, 256, 256, 4), .cluster = true, .batched = true},
+    {.tile = tile(16, 256, 256, 2, 2)},
+    {.tile = tile(32, 64, 256, 1, 2), .cluster = true},
+    {.tile = tile(32, 128, 256, 2, 2), .cluster = true},
+    {.tile = tile(32, 256, 256, 4), .batched = true},
+    {.tile = tile(64, 64, 128, 1, 2), .cluster = true},
+    {.tile = tile(64, 128, 128, 2, 2), .cluster = true},
+    {.tile = tile(64, 128, 256, 2), .cluster = true},
+    {.tile = tile(64, 256, 128, 2), .cluster = true, .batched = true},
+    {.tile = tile(128, 64, 128, 1, 2), .cluster = true},
+    {.tile = tile(128, 128, 256, 2), .cluster = true, .batched = true},
+    {.tile = tile(128, 192, 128, 3), .cluster = true},
+    {.tile = tile(128, 256, 128, 2), .cluster = true},
+    {.tile = tile(192, 128, 128, 2)},
+    {.tile = tile(256, 128, 64, 2), .cluster = true},
+};
+
+// More stages than this only lengthen the set-up.
+constexpr int kMostStages = 8;
+
+bool fits_in_registers(const GemmSpec& kernel) {
+  const int mmas = swapped_mmas(kernel.tile);
+  const int block_registers = kScaleBlock * bits_of(kernel.b.mma_type) / 64;
+  const bool reads_ahead = kernel.tile.k > kScaleBlock || mmas > 1;
+  const int beside = kernel.promote ? kernel.tile.m / 2 + block_registers * (reads_ahead ? 2 : 1)
+                                    : 2 * 4 * mmas * swapped_batch(kernel);
+  const int for_the_loop = 24 + (kernel.b.zero != Type::none ? 8 : 0) + (kernel.block_scales.a ? 16 : 0);
+  return kernel.tile.thread_accumulators() + beside + for_the_loop <= consumer_registers(kernel);
+}
+
+}  // namespace
+
+std::span<const MenuEntry> swapped_menu() { return kMenu; }
+
+std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem, const DeviceFacts& /*device*/) {
+  Tile& tile = draft.tile;
+  // Slices change the order of the sum.
+  if (tile.slices > 1 && problem.request.batch_invariant) return std::nullopt;
+  draft.swapped = true;
+  if (is_low_bit(draft.a.type, draft.b.type)) draft.b.mma_type = draft.a.type;
+  // To this mainloop, a dense weight's block scales are those of groups.
+  if (std::exchange(draft.block_scales.b, false)) draft.b.scale = Type::f32;
+  draft.block_scales.segment = kScaleBlock;
+
+  // A row of the weight is one box of TMA. A stage holds at least a box of a, and whole blocks if they are promoted.
+  const int box_of_b = 8 * kSwizzleBytes / bits_of(draft.b.type);
+  const int shortest = draft.promote ? kScaleBlock : 8 * kSwizzleBytes / bits_of(draft.a.type);
+  const int longest = draft.block_scales.a ? kScaleBlock : min(box_of_b, max<int>(tile.k, shortest));
+  for (int k = longest; k >= shortest; k /= 2) {
+    tile.k = static_cast<int16_t>(k);
+    const int wanted = max(kMostStages * draft.k_tile() / k, 3 * tile.slices);
+    draft.stages = static_cast<uint8_t>(min(Sm90Memory::most_stages(draft), wanted) / tile.slices * tile.slices);
+    if (draft.stages >= 2 + 2 * tile.slices && fits_in_registers(draft)) return draft;
+  }
+  return std::nullopt;
+}
+
+}  // namespace tgemm::sm90
