@@ -6,6 +6,7 @@ domain. It is Project Gutenberg's text, with a paragraph on each line.
 
 import argparse
 import copy
+import importlib
 import re
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,15 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import torch_gemm
+from torch_gemm.nn.linear import is_conv1d, is_linear
 
 TEXT = (Path(__file__).parent / "alice.txt").read_text(encoding="utf-8")
 LANGUAGE_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-VARIANTS = ("unquantised", "fp8", "fp8 calibrated", "fp8_block", "int8", "int8 calibrated")
+VARIANTS: tuple[str, ...] = ("unquantised", "fp8", "fp8 calibrated", "fp8_block", "int8", "int8 calibrated")
+# A number is the size of a group. "llmcompressor" is that package's plain rounding to int4.
+VARIANTS += ("int8_weight", "fp8_weight", "mxfp4_weight", "nvfp4_weight", "int4_fp8")
+VARIANTS += ("int4_weight 128", "llmcompressor 128", "int4_weight 32", "llmcompressor 32")
 WINDOW = 512
 CALIBRATION_WINDOWS = 2
 
@@ -27,6 +32,45 @@ CALIBRATION_WINDOWS = 2
 @torch.no_grad()
 def perplexity(model: Any, windows: Tensor) -> float:
     return float(torch.stack([model(ids, labels=ids, use_cache=False).loss for ids in windows.split(1)]).mean().exp())
+
+
+@torch.no_grad()
+def rounded_by_llmcompressor(model: Any, group_size: int) -> Any:
+    """A copy whose layers hold the values of llmcompressor's data-free W4A16.
+
+    It takes neither `Conv1D` nor a short last group, so it sees each weight as a `Linear`'s, padded with zeros.
+    """
+    llmcompressor, modifiers, quantization = map(
+        importlib.import_module,
+        ("llmcompressor", "llmcompressor.modifiers.quantization", "compressed_tensors.quantization"),
+    )
+    result, padded = copy.deepcopy(model), copy.deepcopy(model)
+    layers = {name: layer for name, layer in result.named_modules() if is_linear(layer) and name != "lm_head"}
+    weights = {name: layer.weight.t() if is_conv1d(layer) else layer.weight for name, layer in layers.items()}
+    for name, weight in weights.items():
+        values = torch.nn.functional.pad(weight, (0, -weight.size(1) % group_size))
+        padded.set_submodule(name, torch.nn.Linear(values.size(1), len(values), bias=False, device="meta"))
+        padded.get_submodule(name).weight = torch.nn.Parameter(values.contiguous())
+    scheme = quantization.preset_name_to_scheme("W4A16", ["Linear"])
+    scheme.weights.group_size = group_size
+    recipe = modifiers.QuantizationModifier(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    llmcompressor.oneshot(model=padded, recipe=recipe)
+    for name, weight in weights.items():
+        layer = padded.get_submodule(name)
+        values = quantization.fake_quantize(layer.weight, layer.weight_scale, None, scheme.weights)
+        weight.copy_(values[:, : weight.size(1)])
+    return result
+
+
+def variant_of(model: Any, variant: str, calibration: Tensor) -> Any:
+    precision, _, detail = variant.partition(" ")
+    if precision == "llmcompressor":
+        return rounded_by_llmcompressor(model, int(detail))
+    group_size = int(detail) if detail.isdigit() else None
+    converted = torch_gemm.convert(
+        copy.deepcopy(model), None if precision == "unquantised" else precision, group_size=group_size
+    )
+    return torch_gemm.calibrate(converted, calibration.split(1)) if detail == "calibrated" else converted
 
 
 def perplexities(
@@ -41,11 +85,7 @@ def perplexities(
         raise SystemExit(f"windows is {windows}, expected 1 to {len(held_out)}")
     results = {"original": perplexity(model.to(device), held_out[:windows])}
     for variant in variants:
-        precision, _, calibrated = variant.partition(" ")
-        converted = torch_gemm.convert(copy.deepcopy(model), None if precision == "unquantised" else precision)
-        if calibrated:
-            torch_gemm.calibrate(converted, calibration.split(1))
-        results[variant] = perplexity(converted, held_out[:windows])
+        results[variant] = perplexity(variant_of(model, variant, calibration), held_out[:windows])
     return results
 
 
@@ -71,6 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens each")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--variants", nargs="+", default=VARIANTS, choices=VARIANTS)
     args = parser.parse_args()
     original, converted = classifications(device=args.device)
     print(
@@ -78,9 +119,9 @@ def main() -> None:
         f"of which the original finds {int(original.sum())} positive"
     )
     for name in LANGUAGE_MODELS:
-        results = perplexities(name, args.windows, device=args.device)
+        results = perplexities(name, args.windows, tuple(args.variants), device=args.device)
         for variant, value in results.items():
-            print(f"{name}  {variant:16}{value:8.3f}  {value / results['original'] - 1:+.2%}")
+            print(f"{name}  {variant:20}{value:8.3f}  {value / results['original'] - 1:+.2%}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import argparse
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing import get_context
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import torch_gemm
+from torch_gemm.formats import PRECISIONS
 from torch_gemm.tuning.timing import Replay, size_of
 
 LLAMA_3_8B: dict[str, Any] = {
@@ -30,6 +32,10 @@ LLAMA_3_8B: dict[str, Any] = {
 ROUNDS = 9
 # Of the last hidden state, against the original's. Random weights amplify rounding more than trained ones.
 TOLERANCES = {"bfloat16": 0.05, "fp8": 0.4, "fp8_block": 0.4, "int8": 0.1}
+# These are held against their own weights' values in PyTorch's matmul, since 4 bits' error would hide a kernel's.
+LOW_BIT_TOLERANCES = {precision: 0.05 for precision in PRECISIONS if precision.endswith("_weight")} | {"int4_fp8": 0.4}
+TOLERANCES |= LOW_BIT_TOLERANCES
+LOW_BIT_RUN = ["decode_1", "decode_16", "prefill"], ["int4_weight", "int4_fp8"]
 
 # Under torch.compile, transformers hands SDPA a mask even where none is needed. It makes none for this name.
 transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
@@ -49,9 +55,9 @@ class Case:
 
 DECODE, PREFILL = {"bfloat16": 1.04, "fp8": 1.4}, {"bfloat16": 1.0, "fp8": 1.4}
 CASES = {
-    "decode_1": Case("llama", 1, 1, DECODE, cached=127),
-    "decode_16": Case("llama", 16, 1, DECODE, cached=127),
-    "prefill": Case("llama", 1, 4096, PREFILL),
+    "decode_1": Case("llama", 1, 1, DECODE | {"int4_weight": 2.2}, cached=127),
+    "decode_16": Case("llama", 16, 1, DECODE | {"int4_weight": 1.9}, cached=127),
+    "prefill": Case("llama", 1, 4096, PREFILL | {"int4_weight": 0.95, "int4_fp8": 1.15}),
     "encoder": Case("bert", 128, 128, {"int8": 1.25}, padding_mask=True),
     # The mask that transformers then makes sends SDPA to its float32 fallback.
     "encoder_ids_only": Case("bert", 128, 128, {"int8": 1.25}),
@@ -83,6 +89,35 @@ def step_of(model: Any, case: Case) -> Callable[[Tensor], Tensor]:
     return decode
 
 
+def in_pytorchs_matmul(model: Any, run: Callable[[], Tensor]) -> Tensor:
+    """What `run` gives if each converted layer's result comes from its dequantised weight."""
+
+    def recompute(layer: torch_gemm.nn.Linear, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
+        y = torch.nn.functional.linear(inputs[0], layer.dequantized().to(inputs[0].dtype), layer.bias)
+        if layer.gated:
+            gate, up = y.float().chunk(2, -1)
+            return (torch.nn.functional.silu(gate) * up).to(y.dtype)
+        return torch.nn.functional.gelu(y) if layer.activation else y
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, torch_gemm.nn.Linear):
+                hooks.enter_context(layer.register_forward_hook(recompute))
+        return run()
+
+
+def sample_of(result: Tensor) -> list[float]:
+    return result.flatten()[-(1 << 16) :].tolist()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    sample: list[float]
+    # None where the original's sample is the one to meet.
+    expected: list[float] | None
+    layer_bytes: int
+
+
 class Contender:
     """The one in this process."""
 
@@ -92,8 +127,7 @@ class Contender:
     ids: Tensor
 
     @classmethod
-    def prepare(cls, case: Case, variant: str) -> tuple[list[float], int]:
-        """A sample of its result, and the bytes of its linear layers."""
+    def prepare(cls, case: Case, variant: str) -> Prepared:
         torch.set_grad_enabled(False)
         torch.manual_seed(0)
         with torch.device("cuda"):
@@ -103,12 +137,15 @@ class Contender:
                 torch_gemm.convert(model, None if variant == "bfloat16" else variant)
             if variant == "int8":
                 torch_gemm.calibrate(model, [calibration])
-            cls.step = torch.compile(step_of(model, case), fullgraph=True, dynamic=False)
-        sample = cls.step(cls.ids).flatten()[-(1 << 16) :].tolist()
+            step = step_of(model, case)
+            cls.step = torch.compile(step, fullgraph=True, dynamic=False)
+        low_bit = variant in LOW_BIT_TOLERANCES
+        expected = sample_of(in_pytorchs_matmul(model, lambda: step(cls.ids))) if low_bit else None
+        sample = sample_of(cls.step(cls.ids))
         torch.cuda.empty_cache()
         cls.replay = Replay(cls.step, [(cls.ids,)], 20 if case.cached else 4)
         layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
-        return sample, sum(size_of(*layer.state_dict().values()) for layer in layers)
+        return Prepared(sample, expected, sum(size_of(*layer.state_dict().values()) for layer in layers))
 
     @classmethod
     def microseconds(cls) -> float:
@@ -124,21 +161,21 @@ class Contender:
         return "\n".join(f"{e.device_time_total / calls:10.1f} us {e.count // calls:4} x {e.key[:90]}" for e in events)
 
 
-def report(name: str, workers: dict[str, ProcessPoolExecutor], prepared: dict[str, tuple[list[float], int]]) -> None:
+def report(name: str, workers: dict[str, ProcessPoolExecutor], prepared: dict[str, Prepared]) -> None:
     times: dict[str, list[float]] = {variant: [] for variant in workers}
     for turn in range(ROUNDS):
         for variant in list(workers)[:: 1 if turn % 2 else -1]:
             times[variant].append(workers[variant].submit(Contender.microseconds).result())
     original = statistics.median(times.pop("original"))
-    expected, original_bytes = torch.tensor(prepared["original"][0]), prepared["original"][1]
     for variant, measured in times.items():
-        sample, size = prepared[variant]
-        error = float((torch.tensor(sample) - expected).norm() / expected.norm())
+        expected = torch.tensor(prepared[variant].expected or prepared["original"].sample)
+        share = prepared[variant].layer_bytes / prepared["original"].layer_bytes
+        error = float((torch.tensor(prepared[variant].sample) - expected).norm() / expected.norm())
         ours, bar = statistics.median(measured), CASES[name].bars.get(variant)
         verdict = "" if bar is None else f"{'holds' if original / ours >= bar else 'SHORT'} (bar {bar})"
         print(
-            f"{name:20}{variant:10}original {original:8.1f} us  ours {ours:8.1f} us  x{original / ours:.3f}  weights "
-            f"{size / original_bytes:6.2%}  error {error:.3f}  {verdict if error <= TOLERANCES[variant] else 'WRONG'}",
+            f"{name:20}{variant:13}original {original:8.1f} us  ours {ours:8.1f} us  x{original / ours:.3f}  weights "
+            f"{share:6.2%}  error {error:.3f}  {verdict if error <= TOLERANCES[variant] else 'WRONG'}",
             flush=True,
         )
 
@@ -153,8 +190,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
     parser.add_argument("--variants", nargs="+", choices=TOLERANCES, help="instead of those that have a bar")
+    parser.add_argument("--low-bit", action="store_true", help="Llama in int4_weight and int4_fp8 alone")
     parser.add_argument("--profile", action="store_true", help="list each contender's kernels")
     args = parser.parse_args()
+    if args.low_bit:
+        args.cases, args.variants = LOW_BIT_RUN
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(sorted(unknown))}")
 

@@ -7,13 +7,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_gemm
+from torch_gemm.formats import PRECISIONS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="What is the capital of France?")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
-    parser.add_argument("--precision", choices=["keep", "fp8", "int8", "fp8_block"], default="fp8")
+    parser.add_argument("--precision", choices=["keep", *PRECISIONS], default="fp8")
     parser.add_argument("--max-new-tokens", type=int, default=32)
     args = parser.parse_args()
 

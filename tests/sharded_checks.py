@@ -1,6 +1,7 @@
 """Checks that every rank of test_distributed.py's two runs. Each compares a sharded result with the whole one."""
 
 import copy
+import functools
 import itertools
 import json
 import traceback
@@ -8,8 +9,9 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
-from small_models import PRECISIONS, GatedMlp, assert_near, logits, plain_mlp, rows, tokens, transformer
-from support import BF16, E4M3, F32, I8, I32, assert_same, gemm, powers_of_two, whole
+from publishers import act_order_layer
+from small_models import LOW_BIT, PRECISIONS, GatedMlp, assert_near, logits, plain_mlp, rows, tokens, transformer
+from support import BF16, E4M3, F32, I8, I32, U8, assert_same, gemm, powers_of_two, whole
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, parallel
 from torch.distributed.tensor.debug import CommDebugMode
@@ -34,7 +36,7 @@ def placed(mesh, value, placement=PLACEMENTS[0]):
 
 
 def gathered(tensor):
-    return tensor.view(torch.uint8).full_tensor().view(E4M3) if tensor.dtype == E4M3 else tensor.full_tensor()
+    return tensor.view(U8).full_tensor().view(tensor.dtype) if tensor.element_size() == 1 else tensor.full_tensor()
 
 
 def compare_every_placement(mesh, a, b, **arguments):
@@ -68,6 +70,21 @@ def block_scales_in_every_placement(mesh):
     for k, n in ((512, 256), (512, 320), (400, 384), (100, 130)):
         scales = {"scale_a": powers_of_two(5, -(-k // 128)), "scale_b": powers_of_two(-(-k // 128), -(-n // 128))}
         compare_every_placement(mesh, whole(5, k, dtype=E4M3), whole(k, n, dtype=E4M3), **scales, scale_block=128)
+
+
+@check
+def low_bit_weights_in_every_placement(mesh):
+    for k, size in ((256, 32), (256, 128), (160, 32), (72, 0), (70, 0)):
+        groups, packed = -(-k // size) if size else 1, torch.randint(256, (k // 2, 6), dtype=U8)
+        scales = {"scale_b": powers_of_two(groups, 6), "scale_b2": powers_of_two(6), "scale_block": size}
+        zeros = {"zero_b": whole(groups, 6, dtype=I8)}
+        compare_every_placement(mesh, whole(5, k), packed, b_format="int4", **scales, **zeros, bias=whole(6))
+        compare_every_placement(mesh, whole(5, k), whole(k, 6, dtype=I8), **scales, **zeros, activation="swiglu")
+        compare_every_placement(mesh, whole(5, k), packed, b_format="fp4", **scales)
+    scales = {"scale_a": powers_of_two(5, 1), "scale_b": powers_of_two(4, 6), "scale_block": 128}
+    compare_every_placement(mesh, whole(5, 512, dtype=E4M3), whole(256, 6, dtype=U8), b_format="int4", **scales)
+    tiles = {"scale_b": powers_of_two(2, 3), "zero_b": whole(2, 3, dtype=I8), "scale_block": 128}
+    compare_every_placement(mesh, whole(5, 256), whole(256, 320, dtype=I8), **tiles)
 
 
 @check
@@ -124,6 +141,39 @@ def an_mlp_keeps_half_its_weights_and_gathers_nothing(mesh):
 
 
 @check
+def a_low_bit_mlp_keeps_half_its_bytes_and_gathers_nothing(mesh):
+    for precision, names in itertools.product(LOW_BIT, [("gate_up_proj", "down_proj"), ("0", "3")]):
+        make, x = functools.partial(plain_mlp if "0" in names else GatedMlp, hidden=512), rows(2, 5)
+        model, other = convert(make(), precision), convert(make(), precision)
+        parts, other_parts = sharded(model, mesh, *names), sharded(other, mesh, *names)
+        with CommDebugMode() as collectives:
+            result = copy.deepcopy(parts)(x)  # the mode leaves hooks behind
+        assert_near(result, model(x))
+        counts = {str(op): count for op, count in collectives.get_comm_counts().items()}
+        assert counts == {"c10d_functional.all_reduce": 2 if precision == "int4_fp8" else 1}
+        for name in names:
+            assert 2 * parts.get_submodule(name).weight.to_local().numel() == model.get_submodule(name).weight.numel()
+        other.load_state_dict({name: gathered(tensor) for name, tensor in parts.state_dict().items()})
+        assert_same(other(x), model(x))
+        other_parts.load_state_dict(parts.state_dict())
+        assert_same(other_parts(x), parts(x))
+        assert calls_of([parts.get_submodule(name) for name in names], max_tokens=8)
+
+
+@check
+def zero_points_an_order_of_inputs_and_shards_that_end_inside_a_group(mesh):
+    for first in (act_order_layer(256, 256), act_order_layer(512, 256, activation="swiglu")):
+        model, x = torch.nn.Sequential(first, act_order_layer(64, 256)), rows(5)
+        assert_near(sharded(model, mesh, "0", "1")(x), model(x))
+    model = convert(GatedMlp(hidden=384), "int4_weight")
+    with pytest.warns(UserWarning, match="each call gathers the operands"):
+        assert_near(sharded(model, mesh)(x), model(x))
+    finer = convert(GatedMlp(hidden=384), "int4_weight", group_size=32)
+    with pytest.raises(RuntimeError, match="Load it before sharding"):
+        sharded(model, mesh).load_state_dict(sharded(finer, mesh).state_dict())
+
+
+@check
 def shards_may_end_inside_a_block_of_scales(mesh):
     for hidden in (320, 384):
         model, x = convert(GatedMlp(hidden=hidden), "fp8_block"), rows(5)
@@ -175,7 +225,7 @@ def a_gathered_state_dict_loads_into_a_whole_model(mesh):
 
 @check
 def a_sharded_mlp_compiles_to_one_graph(mesh):
-    for precision in (None, "int8", "fp8_block"):
+    for precision in (None, "int8", "fp8_block", "int4_weight"):
         torch._dynamo.reset()
         parts, x = sharded(convert(GatedMlp(hidden=512), precision), mesh), rows(5)
         with torch.no_grad():

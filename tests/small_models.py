@@ -1,18 +1,25 @@
 """transformers' architectures at toy sizes, and an MLP in plain PyTorch."""
 
+import copy
+
 import torch
 import transformers
 from support import BF16, each
 from torch import nn
 
 import torch_gemm
+from torch_gemm.nn.linear import is_conv1d, is_linear
 
 PRECISIONS = [None, "fp8", "int8", "fp8_block"]
 # Of a toy model's result. e4m3 keeps 4 bits of each operand, and int8 about 7.
 TOLERANCES = {None: 0.02, "fp8": 0.12, "fp8_block": 0.12, "int8": 0.04}
+LOW_BIT = ["int8_weight", "fp8_weight", "int4_weight", "mxfp4_weight", "nvfp4_weight", "int4_fp8"]
+# These are of a result against that of the dequantised weights.
+TOLERANCES |= dict.fromkeys(LOW_BIT, TOLERANCES[None]) | {"int4_fp8": TOLERANCES["fp8"]}
 
 each_precision = each("precision", PRECISIONS)
 each_8_bits = each("precision", PRECISIONS[1:])
+each_low_bit = each("precision", LOW_BIT)
 
 # The MLP's width is no multiple of a block of scales.
 _SIZES = {"hidden_size": 128, "intermediate_size": 320, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -64,6 +71,18 @@ def rows(*shape, width=256, dtype=BF16):
 
 def converted_layers(model):
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, torch_gemm.nn.Linear)}
+
+
+@torch.no_grad()
+def with_rounded_weights(model, precision, group_size=None):
+    """A float copy whose layers, but for the head, hold the values that `precision` gives them."""
+    twin = copy.deepcopy(model)
+    head = twin.get_output_embeddings() if hasattr(twin, "get_output_embeddings") else None
+    for layer in twin.modules():
+        if is_linear(layer) and layer is not head:
+            values = torch_gemm.nn.Linear.from_float(layer, precision, group_size=group_size).dequantized()
+            layer.weight.copy_(values.t() if is_conv1d(layer) else values)
+    return twin
 
 
 def assert_near(actual, expected, precision=None):

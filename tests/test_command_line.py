@@ -1,10 +1,12 @@
+import argparse
 import re
 
 import pytest
 import torch
-from support import each, explain, needs_gpu
+from small_models import assert_near, rows
+from support import each, explain, gemm, needs_gpu
 
-from torch_gemm.__main__ import main
+from torch_gemm.__main__ import gemm_arguments, main
 from torch_gemm.tuning import tuning_file
 
 
@@ -28,7 +30,14 @@ def test_clearing_the_cache_removes_kernels_alone(capsys, tmp_path, monkeypatch)
     assert [path.name for path in tmp_path.iterdir()] == ["my.kernel"]
 
 
-@each("line", ["", "bench 1 2", "bench 0 8 8", "tune 8 8 2147483648", "bench 8 8 x", "cache burn"])
+BAD_PRECISIONS = [
+    "bench 8 8 8 --precision int3",
+    "tune 8 8 8 --group-size 32",
+    "bench 8 8 8 --precision fp8 --dtype int8",
+]
+
+
+@each("line", ["", "bench 1 2", "bench 0 8 8", "tune 8 8 2147483648", "bench 8 8 x", "cache burn", *BAD_PRECISIONS])
 def test_bad_lines(capsys, line):
     with pytest.raises(SystemExit, match="2"):
         run(capsys, line)
@@ -40,6 +49,27 @@ def test_bad_lines(capsys, line):
 def test_bench(capsys, case):
     dtype, contenders = case  # torch._int_mm refuses 16 rows
     assert len(re.findall(r"\d us .* TFLOP/s", run(capsys, f"bench 16 1024 1024 --dtype {dtype}"))) == contenders
+
+
+@each("case", [("fp8", None), ("int8_weight", 32)])
+def test_bench_gives_each_set_of_inputs_a_weight_of_its_own(case):
+    sets = [(rows(4), rows(64).t()) for _ in range(2)]
+    arguments = gemm_arguments(sets, argparse.Namespace(N=64, K=256, precision=case[0], group_size=case[1]))
+    assert_near(gemm(**arguments(*sets[0])), torch.matmul(*sets[0]), case[0])
+    assert arguments(*sets[0])["b"].data_ptr() != arguments(*sets[1])["b"].data_ptr()
+
+
+@needs_gpu
+def test_bench_a_low_bit_weight(capsys):
+    assert len(re.findall(r"\d us .* TFLOP/s", run(capsys, "bench 16 1024 1024 --precision int4_weight"))) == 2
+
+
+@needs_gpu
+def test_tune_a_low_bit_weight(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("TGEMM_TUNING_FILE", str(tmp_path / "plans.json"))
+    monkeypatch.setattr("torch_gemm.tuning.tune._MOST_CANDIDATES", 2)
+    assert "1x4x64x256" in run(capsys, "tune 4 64 256 --precision int4_weight")
+    tuning_file.use_plans({})
 
 
 @needs_gpu

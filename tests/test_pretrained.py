@@ -19,6 +19,13 @@ def test_perplexity_stays_near_the_originals(name):
     assert results["fp8"] == pytest.approx(results["original"], rel=0.03)
 
 
+@each("name", accuracy.LANGUAGE_MODELS)
+def test_int4_is_no_worse_than_llmcompressor_s_plain_rounding(name):
+    pytest.importorskip("llmcompressor")
+    results = accuracy.perplexities(name, 2, ("int4_weight 128", "llmcompressor 128"), dtype="float32")
+    assert results["original"] < results["int4_weight 128"] <= results["llmcompressor 128"]
+
+
 def test_a_calibrated_int8_classifier_agrees_with_the_original():
     original, converted = accuracy.classifications(200)
     assert len(original) == 200

@@ -1,6 +1,7 @@
 """The command line of tgemm."""
 
 import argparse
+import copy
 import os
 import platform
 import sys
@@ -12,6 +13,9 @@ import torch
 from torch import Tensor
 
 import torch_gemm
+from torch_gemm.formats import PRECISIONS
+from torch_gemm.nn import Linear
+from torch_gemm.tuning.plans import Arguments
 from torch_gemm.tuning.timing import STEADY_ROUNDS, Contender, Inputs, input_sets, race
 from torch_gemm.tuning.tuning_file import tuning_path
 
@@ -71,6 +75,21 @@ def random_layer(args: argparse.Namespace) -> Inputs:
     return x, weight.t()
 
 
+def converted(b: Tensor, args: argparse.Namespace) -> Linear:
+    layer = torch.nn.Linear(args.K, args.N, bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(b.t(), requires_grad=False)
+    return Linear.from_float(layer, args.precision, group_size=args.group_size)
+
+
+def gemm_arguments(sets: list[Inputs], args: argparse.Namespace) -> Callable[[Tensor, Tensor], Arguments]:
+    """From a set of inputs. With a precision each set has a layer of its own, so that the weights rotate too."""
+    if args.precision is None:
+        return lambda a, b: {"a": a, "b": b}
+    first = converted(sets[0][1], args)
+    weights = {id(b): copy.deepcopy(first)._stored() for _, b in sets}
+    return lambda a, b: first.format.arguments(a, weights[id(b)])
+
+
 def pytorch_route(dtype: str) -> tuple[str, Callable[[Tensor, Tensor], Tensor]]:
     if dtype == "fp8":
         one = torch.ones((), device="cuda")
@@ -81,8 +100,9 @@ def pytorch_route(dtype: str) -> tuple[str, Callable[[Tensor, Tensor], Tensor]]:
 def bench(args: argparse.Namespace) -> None:
     sets = input_sets(partial(random_layer, args))
     a, b = sets[0]
-    print(f"{torch.cuda.get_device_name()}, plan {torch_gemm.explain(a, b, plan=args.plan)}")
-    contenders: dict[str, Contender] = {"tgemm": partial(torch_gemm.gemm, plan=args.plan)}
+    arguments = gemm_arguments(sets, args)
+    print(f"{torch.cuda.get_device_name()}, plan {torch_gemm.explain(**arguments(a, b), plan=args.plan)}")
+    contenders: dict[str, Contender] = {"tgemm": lambda a, b: torch_gemm.gemm(**arguments(a, b), plan=args.plan)}
     peer, call = pytorch_route(args.dtype)
     try:
         call(a, b)
@@ -95,7 +115,8 @@ def bench(args: argparse.Namespace) -> None:
 
 def tune(args: argparse.Namespace) -> None:
     a, b = random_layer(args)
-    print(*torch_gemm.tune(a, b), f"Saved in {tuning_path()}", sep="\n")
+    results = torch_gemm.tune(a, b) if args.precision is None else torch_gemm.tune(converted(b, args), a)
+    print(*results, f"Saved in {tuning_path()}", sep="\n")
 
 
 def size(text: str) -> int:
@@ -120,13 +141,19 @@ def main(argv: list[str] | None = None) -> None:
         for name in "MNK":
             own.add_argument(name, type=size)
         own.add_argument("--dtype", choices=DTYPES, default="bf16")
+        own.add_argument("--precision", choices=PRECISIONS, help="quantise the weight, as convert() does")
+        own.add_argument("--group-size", type=int, help="how many inputs share a scale of a low-bit weight")
     caching = command(cache, "show the size of the kernel cache, or clear it")
     caching.add_argument("action", nargs="?", choices=["size", "clear"], default="size")
 
     args = parser.parse_args(argv)
+    if getattr(args, "precision", None) and args.dtype not in ("bf16", "fp16"):
+        parser.error(f"--dtype is {args.dtype}, expected bf16 or fp16 with --precision")
+    if getattr(args, "group_size", None) is not None and args.precision is None:
+        parser.error("--group-size needs --precision")
     try:
         args.run(args)
-    except (RuntimeError, OSError) as error:
+    except (RuntimeError, ValueError, OSError) as error:
         sys.exit(str(error))
 
 

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+# Each gated activation, by what it applies to the gate.
+GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
+
 
 def gemm(
     a: Tensor,
@@ -18,6 +21,8 @@ def gemm(
     b_sums: Tensor | None = None,
     out_scale: Tensor | None = None,
     out_zero: Tensor | None = None,
+    zero_b: Tensor | None = None,
+    scale_b2: Tensor | None = None,
     *,
     alpha: float = 1,
     beta: float = 1,
@@ -40,6 +45,8 @@ def gemm(
         y      = activation(alpha * scale_a * scale_b * ((a - zero_a) @ b) + beta * c + bias)
         result = convert(y / out_scale, + out_zero)
 
+    A low-bit weight is a `b` of fewer bits than a float `a`. Its product is `a @ ((b - zero_b) * scale_b * scale_b2)`.
+
     Args:
         a: `[..., M, K]` or a vector, with any strides.
         b: `[..., K, N]` or a vector. A linear layer passes `weight.t()`.
@@ -47,16 +54,21 @@ def gemm(
         bias: `[N]` or `[..., 1, N]`.
         scale_a: One element or one a row; with `scale_block`, also `[..., M, ceil(K/128)]`.
         scale_b: One element or one a column; with `scale_block`, also `[..., ceil(K/128), ceil(N/128) or N]`.
+            For a low-bit weight, `[..., ceil(K/scale_block), N]`, which may be float8_e4m3fn or float8_e8m0fnu.
         zero_a: The int32 zero point of an integer `a`, in `scale_a`'s shapes.
         b_sums: The int32 column sums of `b`, which spare `zero_a` a pass over it.
         out_scale: Divides the result: one element, one a row or one a column.
         out_zero: One int32, added to an integer result before it saturates.
+        zero_b: The int8 or uint8 zero point of a low-bit integer weight: one element, or `scale_b`'s shape.
+        scale_b2: A low-bit weight's second scale, such as NVFP4's global one: one element or one a column.
         activation: `relu`, `gelu`, `gelu_tanh`, `silu`, `sigmoid` or `tanh`; or, on columns `[gate | up]`,
             `swiglu`, `geglu` or `geglu_tanh`.
         out_dtype: The result's type. By default the operands' own, bfloat16 for fp8 and for scaled integers,
             and int32 for other integers.
-        a_format, b_format, out_format: `int4` or `uint4`, for a uint8 tensor with two values a byte.
-        scale_block: 128 for scales in blocks, which need 8-bit operands.
+        a_format, b_format, out_format: `int4` or `uint4`, for a uint8 tensor with two values a byte. A low-bit
+            weight's may be `fp4` too.
+        scale_block: 128 for scales in blocks, which need 8-bit operands. A low-bit weight's groups are 16, 32, 64 or
+            a multiple of 128.
         interleave: 32 or 64, for operands and a result in the layout of `torch_gemm.interleave`.
         split_k: Into how many splits to cut K, 1 to 256. By default the planner chooses.
         split_k_mode: How the splits are reduced: `serial`, `batched` or `cluster`.
@@ -65,7 +77,7 @@ def gemm(
         plan: A kernel family, or the text of a plan from `explain`.
         out: Write the result here, and return it. It may be `c` itself.
     """
-    tensors = (a, b, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero)
+    tensors = (a, b, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero, zero_b, scale_b2)
     options: dict[str, Any] = {
         "alpha": _guarded(alpha),
         "beta": _guarded(beta),

@@ -31,12 +31,12 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
     names = {
         layer: name
         for name, layer in model.named_modules()
-        if isinstance(layer, Linear) and layer.fed is not None and layer.precision != "fp8_block"
+        if isinstance(layer, Linear) and layer.fed is not None and layer.format.calibrates
     }
     if not names:
         raise ValueError(
             "tgemm: the model has no MLP to calibrate, expected one that convert() has fused in 'fp8' or 'int8', and "
-            "that is not sharded. 'fp8_block' needs no calibration"
+            "that is not sharded. No other precision needs calibration"
         )
     seen = _observe(model, names, batches)
     if not seen:
@@ -76,7 +76,7 @@ def _channel_scale(channels: _Channels, second: Linear) -> Tensor:
     takes the common range with the least error from both. fp8 has an exponent, and needs no such trade.
     """
     largest = channels.largest if channels.largest.any() else torch.ones_like(channels.largest)
-    if second.precision == "fp8":
+    if second.weight.is_floating_point():
         return torch.full_like(largest, float(largest.max()) / torch.finfo(second.weight.dtype).max)
     weight, mean_squares = second.dequantized().abs_(), channels.sum_of_squares / channels.rows
     column_squares = weight.square().sum(0)

@@ -3,15 +3,16 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
+from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torch_gemm.convert.fused import JOINED, replace_forward
 from torch_gemm.convert.mlps import Mlp, find_mlps, has_hooks
 from torch_gemm.convert.reads import weight_reader
-from torch_gemm.formats.eight_bit import check_precision
+from torch_gemm.formats import format_named
 from torch_gemm.nn.linear import Linear, is_conv1d, is_linear
 from torch_gemm.nn.loading import rehearse_loading
 
@@ -30,21 +31,23 @@ def convert(
     filter: Callable[[str, Module], bool] | None = None,
     quantize_head: bool = False,
     batch_invariant: bool = False,
+    group_size: int | None = None,
 ) -> Model:
     """Swap the model's `torch.nn.Linear` and `Conv1D` layers for `torch_gemm.nn.Linear`, and fuse its MLPs.
 
     It works in place, a layer at a time, and returns the model. What it leaves alone goes to the log `torch_gemm`.
 
     Args:
-        precision: None keeps each weight's type. "fp8", "int8" and "fp8_block" quantise it.
+        precision: None keeps each weight's type. The others of `torch_gemm.nn.Linear` quantise it.
         filter: Takes a layer's name and the layer, and says whether to convert it.
         quantize_head: Quantise the output head too, unless its weight is tied to the embedding.
         batch_invariant: Give a row the same bits whatever other rows are in the batch.
+        group_size: How many inputs share a scale of a low-bit weight, or 0 for all.
     """
-    check_precision(precision)
+    format_named(precision).checked_group_size(group_size)
     if is_linear(model):
         raise TypeError("tgemm: a single layer cannot be swapped in place. Use torch_gemm.nn.Linear.from_float")
-    conversion = _Conversion(model, batch_invariant)
+    conversion = _Conversion(model, batch_invariant, group_size)
     conversion.choose_layers(precision, filter, quantize_head)
     mlps = conversion.choose_mlps()
     # Each step leaves a working model, so that running out of memory breaks nothing.
@@ -59,9 +62,13 @@ def convert(
 
 def _link(mlp: Mlp, first: Linear) -> None:
     second = mlp.second and mlp.owner.get_submodule(mlp.second)
-    if isinstance(second, Linear) and first.precision is not None and second.precision == first.precision:
+    if isinstance(second, Linear) and first.format.feeds and second.precision == first.precision:
         _remove(mlp.owner, mlp.dropouts)
         first.feed(second)
+
+
+def _inputs_of(layer: Module) -> int:
+    return cast(Tensor, layer.weight).size(0 if is_conv1d(layer) else 1)
 
 
 def _remove(owner: Module, names: tuple[str, ...]) -> None:
@@ -72,8 +79,8 @@ def _remove(owner: Module, names: tuple[str, ...]) -> None:
 class _Conversion:
     """It forgets each layer as it swaps it, so that the old weight is freed."""
 
-    def __init__(self, model: Module, batch_invariant: bool) -> None:
-        self.model, self.batch_invariant = model, batch_invariant
+    def __init__(self, model: Module, batch_invariant: bool, group_size: int | None) -> None:
+        self.model, self.batch_invariant, self.group_size = model, batch_invariant, group_size
         self.precisions: dict[Module, str | None] = {}
         self.paths: dict[Module, list[str]] = defaultdict(list)
         for path, module in model.named_modules(remove_duplicate=False):
@@ -97,6 +104,9 @@ class _Conversion:
                 notes[logging.WARNING, f"left alone, because {obstacle}"] += paths
             elif precision and layer in heads:
                 notes[logging.INFO, "not quantised without quantize_head=True"] += paths
+                self.precisions[layer] = None
+            elif obstacle := format_named(precision).obstacle(_inputs_of(layer)):
+                notes[logging.WARNING, f"not quantised, because {obstacle}"] += paths
                 self.precisions[layer] = None
             else:
                 self.precisions[layer] = precision
@@ -194,7 +204,10 @@ class _Conversion:
 
     def converted(self, layer: Module, activation: str | None = None) -> Linear:
         precision = self.precisions[layer]
-        return Linear.from_float(layer, precision, activation=activation, batch_invariant=self.batch_invariant)
+        group_size = self.group_size if precision else None
+        return Linear.from_float(
+            layer, precision, activation=activation, batch_invariant=self.batch_invariant, group_size=group_size
+        )
 
     def forget(self, layer: Module) -> None:
         del self.precisions[layer], self.paths[layer]

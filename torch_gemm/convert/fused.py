@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from torch_gemm.formats import eight_bit
 from torch_gemm.nn import loading
 
 JOINED = "gate_up_proj"
@@ -34,7 +33,8 @@ class FusedMlp(loading.Loading):
         """A published checkpoint has gate and up as two layers."""
         prefixes = tuple(f"{name}." for name in self._gate_and_up or ())
         halves = [loading.with_own_names(loading.below(tensors, prefix)) for prefix in prefixes]
-        joined = eight_bit.join_halves(halves[0], halves[1], getattr(self, JOINED).precision) if any(halves) else {}
+        layer = getattr(self, JOINED, None)
+        joined = layer.format.join(*halves, layer.group_size) if layer is not None and any(halves) else {}
         rest = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefixes)}
         return rest | {f"{JOINED}.{name}": tensor for name, tensor in joined.items()}
 

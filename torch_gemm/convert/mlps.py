@@ -15,8 +15,8 @@ from torch import fx
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map
 
+from torch_gemm._ops import GATED
 from torch_gemm.convert.reads import ancestors, has_branch, reads_of
-from torch_gemm.formats.eight_bit import GATED
 
 _ACTIVATION_CLASSES = {
     "torch.nn.modules.activation": {

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from torch_gemm._ops import GATED
 from torch_gemm._shards import from_shard, local_shard
-from torch_gemm.formats.eight_bit import GATED, SCALE_BLOCK, scale_of_each_row
+from torch_gemm.formats.eight_bit import SCALE_BLOCK, scale_of_each_row
 
 ops = torch.ops.tgemm
 
@@ -21,7 +22,8 @@ ops = torch.ops.tgemm
 M, N, K = -2, -1, 0
 Axes = Sequence[int | None]
 
-_PRODUCT_OPTIONS = ("scale_block", "split_k", "split_k_mode", "fast_accum", "batch_invariant", "plan")
+_OF_A_LOW_BIT_WEIGHT = ("scale_b", "zero_b", "scale_b2")
+_PRODUCT_OPTIONS = ("b_format", "scale_block", "split_k", "split_k_mode", "fast_accum", "batch_invariant", "plan")
 # Stands for a row's largest magnitude. A whole 16 bytes keep the quantised rows aligned.
 _MAGNITUDE_COLUMNS = 16
 
@@ -40,9 +42,9 @@ def register_sharding_rules() -> None:
         torch.library.register_torch_dispatch(f"tgemm::{name}", DTensor, dispatch)
 
 
-def splits_at_blocks(size: int, shards: int) -> bool:
+def splits_at_blocks(size: int, shards: int, block: int = SCALE_BLOCK) -> bool:
     """Whether the shards of a dimension and those of its block scales cover the same elements."""
-    return shards == 1 or (size // -shards) % SCALE_BLOCK == 0
+    return shards == 1 or (size // -shards) % block == 0
 
 
 def _meta(value: Any) -> Any:
@@ -66,6 +68,7 @@ def _gemm(whole: Tensor, **arguments: Any) -> DTensor:
         local = ops.gemm(**product.local(arguments, axes), out_dtype=whole.dtype)
     else:
         early = {"a", "b", "zero_a", *product.block_scales, *_PRODUCT_OPTIONS}
+        early.update(_OF_A_LOW_BIT_WEIGHT if product.low_bit else ())
         first = {name: value for name, value in arguments.items() if name in early}
         rest = {name: value for name, value in arguments.items() if name not in early}
         a, b = arguments["a"], arguments["b"]
@@ -90,6 +93,7 @@ class _Product:
         self.mesh = a.device_mesh
         self.axes: list[int | None] = [None] * self.mesh.ndim
         self.block_scales: set[str] = set()
+        self.low_bit = a.is_floating_point() and (b.element_size() < a.element_size() or "b_format" in arguments)
         if min(a.dim(), b.dim()) < 2 or any(arguments.get(name) for name in ("a_format", "out_format", "interleave")):
             return
         scale_a, scale_b = (arguments.get(name, torch.empty(0)) for name in ("scale_a", "scale_b"))
@@ -102,10 +106,12 @@ class _Product:
             self._axis_of("b", b, of_b) if self._axis_of("b", b, of_b) is not None else self._axis_of("a", a, of_a)
             for of_a, of_b in zip(a.placements, b.placements, strict=True)
         ]
-        if self.block_scales and not self._splits_at_blocks(K, a.size(-1)):
+        # A shard of K ends neither inside a block or group of scales nor inside a byte.
+        block = arguments.get("scale_block", 1) if self.block_scales else 2 if "b_format" in arguments else 1
+        if not self._splits_at_blocks(K, a.size(-1), block):
             warnings.warn(
-                f"tgemm: K is {a.size(-1)}, and its shards end inside a block of scales, so each call gathers the "
-                f"operands. Shards of a multiple of {SCALE_BLOCK} avoid that",
+                f"tgemm: K is {a.size(-1)}, and its shards end inside a block of scales or a byte, so "
+                f"each call gathers the operands. Shards of a multiple of {block} avoid that",
                 stacklevel=1,
             )
             self.axes = [None if axis == K else axis for axis in self.axes]
@@ -116,15 +122,17 @@ class _Product:
         for name, value in local.items():
             if not isinstance(value, DTensor):
                 continue
-            if name == "scale_b" and name in self.block_scales and not self._splits_at_blocks(N, self.b.size(-1)):
+            in_tiles = name in ("scale_b", "zero_b") and value.dim() >= 2 and "scale_b" in self.block_scales
+            columns = self.b.size(-1)
+            if in_tiles and value.size(-1) != columns and value.numel() > 1 and not self._splits_at_blocks(N, columns):
                 value = self._scale_of_each_column(value)
             dims = [self._dim_of(name, value, axis) for axis in axes]
             local[name] = local_shard(value, [Replicate() if dim is None else Shard(value.dim() + dim) for dim in dims])
         return local
 
-    def _splits_at_blocks(self, axis: int, size: int) -> bool:
+    def _splits_at_blocks(self, axis: int, size: int, block: int = SCALE_BLOCK) -> bool:
         for shards in (self.mesh.size(i) for i, split in enumerate(self.axes) if split == axis):
-            if not splits_at_blocks(size, shards):
+            if not splits_at_blocks(size, shards, block):
                 return False
             size = -(size // -shards)
         return True
@@ -146,7 +154,7 @@ class _Product:
         if name in ("a", "scale_a", "zero_a"):
             dims = {M: -1, N: None, K: None} if tensor.dim() == 1 else {N: None, K: -1}
         else:
-            dims = {M: None, K: -2} if name in ("b", "scale_b") else {K: None}
+            dims = {M: None, K: -2} if name in ("b", *_OF_A_LOW_BIT_WEIGHT) else {K: None}
         dim = None if axis is None else dims.get(axis, axis)
         return dim if dim is not None and -dim <= tensor.dim() and tensor.size(dim) != 1 else None
 

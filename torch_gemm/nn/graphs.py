@@ -7,11 +7,11 @@ import torch
 
 
 def warn_of_stale_graphs(device: torch.device) -> None:
-    """For a change of calibration. The usual order, which is to calibrate before any capture, stays silent."""
+    """For a change of calibration or groups. The usual order, which is to make it before any capture, stays silent."""
     if device.type == "cuda" and _a_graph_may_exist():
         warnings.warn(
-            "tgemm: the calibration changed, so CUDA graphs that hold this model must be captured again. "
-            "Replaying an earlier one gives wrong results",
+            "tgemm: the calibration or the weights' groups changed, so CUDA graphs that hold this model "
+            "must be captured again. Replaying an earlier one gives wrong results",
             stacklevel=2,
         )
 

@@ -1,31 +1,24 @@
-"""A linear layer on the op. docs/models.md is the full reference."""
+"""A linear layer on the op. What depends on how its weight is stored is in `torch_gemm.formats`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import Parameter
 
-from torch_gemm._ops import gemm, gemm_quant, quantize
+from torch_gemm._ops import GATED, gemm
 from torch_gemm._shards import from_shard, local_shard
-from torch_gemm.formats import eight_bit
+from torch_gemm.formats import FORMATS, format_implied_by, format_named
+from torch_gemm.formats.base import STORED_NAMES, Format, Quantized, Weight
+from torch_gemm.formats.published import CHECKPOINT_FORMATS, GROUP_SIZE
 from torch_gemm.nn import loading
 from torch_gemm.nn.graphs import warn_of_stale_graphs
 
-_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *eight_bit.GATED.values())
-
-
-class Quantized(NamedTuple):
-    """What the first layer of an MLP hands to the second: 8-bit `values` that stand for `values * scale` in `dtype`.
-
-    If the second is calibrated they count in units of its `channel_scale`, and may have no `scale`.
-    """
-
-    values: Tensor
-    scale: Tensor | None
-    dtype: torch.dtype
+_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *GATED.values())
+_WEIGHT_BUFFERS = STORED_NAMES[1:]
+_BUFFERS = (*_WEIGHT_BUFFERS, GROUP_SIZE, "format_version")
 
 
 class Linear(loading.Loading, torch.nn.Linear):
@@ -34,6 +27,10 @@ class Linear(loading.Loading, torch.nn.Linear):
     Args:
         precision: None keeps the weight in `dtype`. "fp8" and "int8" store it with a scale for each output channel,
             and quantise each row of the input. "fp8_block" has one for each 128x128 block, and for 1x128 of the input.
+            "int8_weight", "fp8_weight", "int4_weight", "mxfp4_weight" and "nvfp4_weight" leave the input in 16 bits.
+            "int4_fp8" is "int4_weight" with the input of "fp8".
+        group_size: How many inputs share a scale in the last six, or 0 for all. By default 128 for int4, and 0 for
+            8 bits. mxfp4's is 32 and nvfp4's 16.
         activation: As `gemm`'s. With a gated one the weight has `2 * out_features` rows, the gate's first.
         batch_invariant: Give a row the same bits whatever other rows are in the call.
     """
@@ -53,8 +50,9 @@ class Linear(loading.Loading, torch.nn.Linear):
         precision: str | None = None,
         activation: str | None = None,
         batch_invariant: bool = False,
+        group_size: int | None = None,
     ) -> None:
-        eight_bit.check_precision(precision)
+        self.group_size = format_named(precision).checked_group_size(group_size)
         if activation not in (None, *_ACTIVATIONS):
             raise ValueError(f"tgemm: activation is {activation!r}, expected None or one of {', '.join(_ACTIVATIONS)}")
         self.activation = activation
@@ -67,10 +65,9 @@ class Linear(loading.Loading, torch.nn.Linear):
         self._dtype = self.weight.dtype
         # A tuple keeps it from becoming a child.
         self._fed: tuple[Linear, ...] = ()
-        for name in ("weight_scale", "channel_scale", "format_version"):
+        for name in _BUFFERS:
             self.register_buffer(name, None)
-        if precision is not None:
-            self._store(*eight_bit.quantize_weight(self.weight, precision), self.bias)
+        self._store(self.format.quantize(self.weight, self.group_size), self.bias)
 
     @classmethod
     def from_float(
@@ -80,9 +77,11 @@ class Linear(loading.Loading, torch.nn.Linear):
         *,
         activation: str | None = None,
         batch_invariant: bool = False,
+        group_size: int | None = None,
     ) -> "Linear":
         """From a `torch.nn.Linear` or GPT-2's `Conv1D`. It shares the bias, and the weight unless it quantises it."""
-        eight_bit.check_precision(precision)
+        format = format_named(precision)
+        group_size = format.checked_group_size(group_size)
         if not is_linear(layer) or isinstance(layer, Linear):
             raise TypeError(f"tgemm: layer is {layer}, expected a torch.nn.Linear or Conv1D that is not converted yet")
         weight: Any = layer.weight
@@ -90,41 +89,46 @@ class Linear(loading.Loading, torch.nn.Linear):
         if not weight.is_floating_point() or weight.element_size() == 1:
             raise ValueError(f"tgemm: the weight is {weight.dtype}, expected 16 bits or more. Use from_quantized")
         options: dict[str, Any] = {"dtype": weight.dtype, "activation": activation, "batch_invariant": batch_invariant}
-        if precision is None:
-            return cls._of(weight, None, bias, transposed=is_conv1d(layer), **options).train(layer.training)
-        values, scale = eight_bit.quantize_weight(weight.t() if is_conv1d(layer) else weight, precision)
-        return cls._of(values, scale, bias, precision=precision, **options).train(layer.training)
+        transposed = is_conv1d(layer) and precision is None
+        stored = format.quantize(weight.t() if is_conv1d(layer) and not transposed else weight, group_size)
+        return cls._of(format, stored, bias, transposed, **options).train(layer.training)
 
     @classmethod
     def from_quantized(
         cls,
-        weight: Tensor,
+        weight: Tensor | None = None,
         weight_scale: Tensor | None = None,
         bias: Tensor | None = None,
         *,
+        precision: str | None = None,
+        group_size: int | None = None,
+        checkpoint_format: str | None = None,
         dtype: torch.dtype = torch.bfloat16,
         activation: str | None = None,
         batch_invariant: bool = False,
         **published: Tensor,
     ) -> "Linear":
-        """From an `[N, K]` float8_e4m3fn or int8 weight, with its tensors named as a checkpoint names them.
+        """From one layer's tensors, named as a checkpoint names them. It keeps their values.
 
-        `weight_scale`, or `weight_scale_inv`, multiplies the weight. It has one element, one for each output channel
-        or, for fp8, one for each 128x128 block. `dtype` is the input type that `warmup` prepares for.
+        Args:
+            precision: By default the one that the tensors imply. An 8-bit `weight` implies 8-bit inputs.
+            group_size: The checkpoint's, where a short last group leaves its tensors ambiguous.
+            checkpoint_format: "gptq" (the default) or "gptq_v2", as a GPTQ checkpoint's config says.
+            dtype: The input type that `warmup` prepares for, and that groups' scales take if that is exact.
         """
-        tensors = loading.with_own_names({"weight_scale": weight_scale, **published})
-        if tensors.keys() != {"weight_scale"}:
-            raise ValueError(
-                f"tgemm: beside weight and bias there are {sorted(tensors)}, expected weight_scale or weight_scale_inv"
-            )
-        scale = tensors["weight_scale"]
+        if checkpoint_format not in (None, *CHECKPOINT_FORMATS):
+            raise ValueError(f"tgemm: checkpoint_format is {checkpoint_format!r}, expected None, 'gptq' or 'gptq_v2'")
+        tensors = loading.with_own_names({"weight": weight, "weight_scale": weight_scale, **published})
+        if others := [name for name, value in tensors.items() if not isinstance(value, Tensor)]:
+            raise TypeError(f"tgemm: {others[0]} is a {type(tensors[others[0]]).__name__}, expected a tensor")
+        format = format_implied_by(tensors) if precision is None else format_named(precision)
         options: dict[str, Any] = {"dtype": dtype, "activation": activation, "batch_invariant": batch_invariant}
-        return cls._of(weight, scale, bias, precision=eight_bit.precision_of(weight, scale), **options)
+        return cls._of(format, format.read(tensors, group_size, checkpoint_format), bias, **options)
 
     @classmethod
     def join(cls, gate: "Linear", up: "Linear", activation: str = "swiglu") -> "Linear":
         """One layer for `act(gate(x)) * up(x)`. `activation` is "swiglu", "geglu" or "geglu_tanh"."""
-        if activation not in eight_bit.GATED.values():
+        if activation not in GATED.values():
             raise ValueError(f"tgemm: activation is {activation!r}, expected 'swiglu', 'geglu' or 'geglu_tanh'")
         if any(not isinstance(half, Linear) or half.activation for half in (gate, up)) or (
             gate.precision != up.precision or any(half.transposed or half.calibrated for half in (gate, up))
@@ -134,13 +138,13 @@ class Linear(loading.Loading, torch.nn.Linear):
                 "[N, K] weights, no activation and no calibration"
             )
         halves = [loading.with_own_names(half.state_dict()) for half in (gate, up)]
-        joined = eight_bit.join_halves(halves[0], halves[1], gate.precision)
+        joined: dict[str, Any] = gate.format.join(halves[0], halves[1], gate.group_size)
+        stored: list[Any] = [joined.get(name) for name in STORED_NAMES]
         return cls._of(
-            joined["weight"],
-            joined.get("weight_scale"),
+            gate.format,
+            Weight(*stored)._replace(group_size=gate.group_size),
             joined.get("bias"),
             dtype=gate.input_dtype,
-            precision=gate.precision,
             activation=activation,
             batch_invariant=gate.batch_invariant or up.batch_invariant,
         ).train(gate.training)
@@ -150,9 +154,15 @@ class Linear(loading.Loading, torch.nn.Linear):
 
         "fp8_block" does that at once, and "fp8" and "int8" after `calibrate`.
         """
-        if self.precision is None or self.precision != getattr(second, "precision", None):
-            raise ValueError(f"tgemm: the layers are {self} and {second}, expected one 8-bit precision")
+        if not self.format.feeds or self.precision != getattr(second, "precision", None):
+            raise ValueError(
+                f"tgemm: the layers are {self} and {second}, expected one 8-bit precision: 'fp8', 'int8' or 'fp8_block'"
+            )
         self._fed = (second,)
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.precision]
 
     @property
     def fed(self) -> "Linear | None":
@@ -161,7 +171,7 @@ class Linear(loading.Loading, torch.nn.Linear):
 
     @property
     def gated(self) -> bool:
-        return self.activation in eight_bit.GATED.values()
+        return self.activation in GATED.values()
 
     @property
     def calibrated(self) -> bool:
@@ -178,87 +188,87 @@ class Linear(loading.Loading, torch.nn.Linear):
 
     def dequantized(self) -> Tensor:
         """The `[N, K]` weight that the layer multiplies by, as a new float32 tensor."""
-        weight = (self.weight.t() if self.transposed else self.weight).detach().to(torch.float32, copy=True)
-        if self.weight_scale is None:
-            return weight
-        scale = self.weight_scale
-        if self.precision == "fp8_block":
-            scale = eight_bit.scale_of_each_row(scale, len(weight)).repeat_interleave(eight_bit.SCALE_BLOCK, 1)
-        weight *= scale[:, : self.in_features]
-        return weight if self.channel_scale is None else weight.div_(self.channel_scale)
+        return self.format.dequantize(self._stored())
 
     def forward(self, input: Tensor | Quantized) -> Any:
-        tensors: list[Any] = [self.weight, self.weight_scale, self.bias]
-        if self.weight.dim() == 2:
-            return self._multiply(input, *tensors)
+        weight = self._stored()
+        if weight.values.dim() == 2:
+            return self._multiply(input, weight, self.bias)
         # ColwiseParallel keeps a gated layer's tensors as [gate or up, row, ...], so each rank has a gated layer.
         x: Any = input
-        local: list[Any] = [tensor if tensor is None else tensor.to_local().flatten(0, 1) for tensor in tensors]
-        result = self._multiply(local_shard(x, [Replicate()]), *local)
+        bias = None if self.bias is None else _local_rows(self.bias)
+        result = self._multiply(local_shard(x, [Replicate()]), weight.map(_local_rows), bias)
         return from_shard(result, x, [Shard(x.dim() - 1)], (*x.shape[:-1], self.out_features))
 
     def extra_repr(self) -> str:
-        options = {name: getattr(self, name) for name in ("precision", "activation", "batch_invariant", "transposed")}
+        names = "precision", "group_size", "activation", "batch_invariant", "transposed"
+        options = {name: getattr(self, name) for name in names}
         return ", ".join([super().extra_repr(), *(f"{name}={value}" for name, value in options.items() if value)])
 
-    def _multiply(self, x: Tensor | Quantized, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Any:
-        b = weight if self.transposed else weight.t()
-        options: dict[str, Any] = {"bias": bias, "activation": self.activation, "batch_invariant": self.batch_invariant}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 had neither groups nor their buffers."""
+        super().__setstate__({"group_size": None, **state})  # type: ignore[no-untyped-call]
+        for name in _BUFFERS:
+            self._buffers.setdefault(name, None)
+        self._align_rows()
+
+    def _multiply(self, x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Any:
+        format, fed = self.format, self.fed
         if not isinstance(x, Quantized):
-            # One layout of the input bounds the kernels that a layer can need.
-            x = x.contiguous()
-            if scale is None:
-                return gemm(x, b, **options)
-            x = self._quantized(x)
-        if scale is None:
-            raise TypeError(f"tgemm: the input is quantised, expected a tensor for {self}, which is not")
+            x = x.contiguous()  # one layout of the input bounds the kernels that a layer can need
+        elif not format.feeds:
+            raise TypeError(f"tgemm: the input is quantised, expected a tensor for {self}")
+        arguments = format.arguments(x, weight)
+        arguments.update(bias=bias, activation=self.activation, batch_invariant=self.batch_invariant)
+        if fed is not None and (fed.calibrated or not format.calibrates):
+            return format.feed(arguments, fed.channel_scale)
+        return gemm(**arguments)
 
-        in_blocks = self.precision == "fp8_block"
-        options |= {"scale_a": x.scale, "scale_b": scale.t(), "scale_block": eight_bit.SCALE_BLOCK if in_blocks else 0}
-        if in_blocks and self.fed is not None:
-            return Quantized(*gemm_quant(x.values, b, **options), x.dtype)
-        if self.fed is not None and self.fed.calibrated:
-            values = gemm(x.values, b, out_scale=self.fed.channel_scale, out_dtype=weight.dtype, **options)
-            # int8 has no NaN, so a row's scale carries it: 1, or NaN where the input's is not finite.
-            return Quantized(
-                values, x.scale / x.scale if x.scale is not None and weight.dtype == torch.int8 else None, x.dtype
-            )
-        return gemm(x.values, b, out_dtype=x.dtype, **options)
-
-    def _quantized(self, x: Tensor) -> Quantized:
-        if torch.compiler.is_compiling():
-            from torch_gemm.compile import shared_inputs  # noqa: F401  (it imports Inductor, which takes seconds)
-        dtype, device = x.dtype, x.device.type
-        if dtype == torch.float64:
-            x = x.float()
-        elif device != "meta" and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
-        if self.channel_scale is not None:
-            x = x / self.channel_scale
-        return Quantized(*quantize(x, self.weight.dtype, "block" if self.precision == "fp8_block" else "row"), dtype)
+    def _stored(self) -> Weight:
+        buffers = self._buffers  # far quicker than attributes
+        return Weight(
+            self.weight.t() if self.transposed else self.weight,
+            buffers["weight_scale"],
+            buffers["weight_zero_point"],
+            buffers["weight_scale_2"],
+            buffers["channel_scale"],
+            buffers["input_order"],
+            self.group_size,
+        )
 
     @classmethod
     def _of(
-        cls, weight: Tensor, scale: Tensor | None, bias: Tensor | None, transposed: bool = False, **options: Any
+        cls, format: Format, weight: Weight, bias: Tensor | None, transposed: bool = False, **options: Any
     ) -> "Linear":
-        rows, columns = weight.shape[::-1] if transposed else weight.shape
-        halves = 2 if options["activation"] in eight_bit.GATED.values() else 1
+        rows, columns = weight.values.shape[::-1] if transposed else (len(weight.values), format.inputs_of(weight))
+        halves = 2 if options["activation"] in GATED.values() else 1
         if rows % halves:
             raise ValueError(f"tgemm: the weight has {rows} outputs, expected an even number for a gated activation")
         if bias is not None and bias.shape != (rows,):
             raise ValueError(f"tgemm: bias has shape {list(bias.shape)}, expected [{rows}]")
-        layer = cls(columns, rows // halves, device="meta", **options)
+        layer = cls(columns, rows // halves, device="meta", precision=format.precision, **options)
         layer.transposed = transposed
-        layer._store(weight, scale, bias)
+        layer._store(weight, bias)
         return layer
 
-    def _store(self, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
-        if scale is not None and self.precision is not None:
-            shape = eight_bit.scale_shape(self.precision, weight.size(0), weight.size(1), self.gated)
-            self.weight_scale = eight_bit.fit_scale(scale, self.precision, weight.shape, shape).to(weight.device)
-            self.format_version = loading.format_version(weight.device)
-        self.weight = _as_parameter(weight)
+    def _store(self, weight: Weight, bias: Tensor | None) -> None:
+        weight = self.format.fit(weight, self._dtype, self.gated)
+        device, tensors = weight.values.device, weight.by_name()
+        for name in _WEIGHT_BUFFERS:
+            setattr(self, name, tensors[name].to(device).contiguous() if name in tensors else None)
+        self.group_size = weight.group_size
+        if weight.group_size is not None:
+            setattr(self, GROUP_SIZE, torch.tensor(weight.group_size, dtype=torch.int32, device=device))
+        if self.precision is not None:
+            self.format_version = loading.format_version(device)
+        self.weight = _as_parameter(weight.values)
         self.register_parameter("bias", None if bias is None else _as_parameter(bias))
+        self._align_rows()
+
+    def _align_rows(self) -> None:
+        """Copies and moves close the gaps between a weight's rows, so each is followed by this."""
+        if not self.sharded and (aligned := self.format.with_aligned_rows(self.weight)) is not self.weight:
+            self.weight.data = aligned
 
     def _set_channel_scale(self, channel_scale: Tensor) -> None:
         """From now on the input counts in these units, and the weight's columns make up for them."""
@@ -266,12 +276,11 @@ class Linear(loading.Loading, torch.nn.Linear):
         if self.weight_scale is not None and (factors == factors[0]).all():
             self.weight_scale = self.weight_scale * factors[0]  # spares the weight a second rounding
         else:
-            weight = self.dequantized().mul_(channel_scale)
-            self._store(*eight_bit.quantize_weight(weight, str(self.precision)), self.bias)
+            self._store(self.format.quantize(self.dequantized().mul_(channel_scale), None), self.bias)
         self.channel_scale = channel_scale
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        """Behind `.to()`, `.half()` and their kin. An 8-bit weight and the scales move, but keep their types."""
+        """Behind `.to()`, `.half()` and their kin. A quantised weight and its scales move, but keep their types."""
         fixed = [self.weight, *self.buffers(recurse=False)] if self.precision else []
         device = self.weight.device
 
@@ -282,39 +291,65 @@ class Linear(loading.Loading, torch.nn.Linear):
 
         super()._apply(keeping_fixed_types, recurse)  # type: ignore[no-untyped-call]
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=device)).dtype
+        self._align_rows()
         return self
 
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         own = loading.with_own_names(tensors)
         if "weight" in own and own["weight"].dim() > self.weight.dim():  # gathered from ColwiseParallel's gated layer
             own = {name: tensor.flatten(0, 1) if tensor.dim() > 1 else tensor for name, tensor in own.items()}
-        if "channel_scale" in own and self.precision not in ("fp8", "int8"):
+        if "channel_scale" in own and not self.format.calibrates:
             raise ValueError(f"tgemm: the checkpoint is calibrated, expected a layer in 'fp8' or 'int8', not {self}")
         # A weight that came later would pass for an uncalibrated one.
         if "channel_scale" in own and "weight" not in own:
             raise ValueError("tgemm: channel_scale comes without its weight. Load all the files as one dictionary")
-        if self.weight_scale is None or self.precision is None:
-            return own
-        if "weight" in own:
+        own = self.format.load(own, self._stored(), self._dtype)
+        if "weight" in own and self.precision is not None:
             own["weight"] = own["weight"].contiguous()
-            marker = self.format_version if self.sharded else loading.format_version(own["weight"].device)
+            marker: Any = self.format_version if self.sharded else loading.format_version(own["weight"].device)
             own["format_version"] = marker
-        if "weight_scale" in own and not self.sharded:
-            shapes = self.weight.shape, self.weight_scale.shape
-            own["weight_scale"] = eight_bit.fit_scale(own["weight_scale"], self.precision, *shapes)
         return own
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.precision is not None and not keep_vars:  # safetensors refuses gaps between rows
+            destination[prefix + "weight"] = destination[prefix + "weight"].contiguous()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         loading.adapt(self, state_dict, prefix)
-        before = self.channel_scale
-        # The layer ends up calibrated exactly if the checkpoint's was.
-        if prefix + "channel_scale" not in state_dict:
-            self.channel_scale = None if prefix + "weight" in state_dict else self.channel_scale
-        elif self.channel_scale is None and self.weight_scale is not None:
-            self.channel_scale = self.weight_scale.new_ones(self.in_features)
+        before = self._form()
+        if prefix + "weight" in state_dict and self.precision is not None:
+            self._make_room_for(loading.below(state_dict, prefix))
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-        if self.channel_scale is not before:
+        self._align_rows()
+        if any(old is not new for old, new in zip(before, self._form(), strict=True)):
             warn_of_stale_graphs(self.weight.device)
+
+    def _form(self) -> list[object]:
+        """The buffers that loading may add, drop or replace, even without `assign`."""
+        return [self.channel_scale] if self.group_size is None else [self._buffers[name] for name in _WEIGHT_BUFFERS]
+
+    def _make_room_for(self, tensors: Mapping[str, Tensor]) -> None:
+        """The layer ends up calibrated exactly if the checkpoint's was, and with its groups, zero points and order."""
+        assert self.weight_scale is not None
+        if "channel_scale" not in tensors:
+            self.channel_scale = None
+        elif self.channel_scale is None:
+            self.channel_scale = self.weight_scale.new_ones(self.in_features)
+        if self.group_size is None or self.sharded:
+            return
+        size = self.group_size if tensors[GROUP_SIZE].is_meta else int(tensors[GROUP_SIZE])
+        if size != self.group_size:
+            self.group_size, self.weight_scale = size, None
+        for name in _WEIGHT_BUFFERS:
+            new, old = tensors.get(name), self._buffers[name]
+            if new is None or old is None or (new.shape, new.dtype) != (old.shape, old.dtype):
+                setattr(self, name, None if new is None else torch.empty_like(new, device=self.weight.device))
+
+
+def _local_rows(tensor: Any) -> Tensor:
+    local: Tensor = tensor.to_local()
+    return local.flatten(0, 1) if local.dim() > 1 else local
 
 
 def is_conv1d(layer: torch.nn.Module) -> bool:

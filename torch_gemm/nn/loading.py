@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_gemm.formats import published
+from torch_gemm.formats.base import refuse_casts
+
 # Raise it only if a stored name changes its meaning, and go on reading every earlier version.
 FORMAT_VERSION = 1
 
@@ -30,24 +33,13 @@ def adapt(module: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> N
     """Rewrites the module's part of `state_dict`, which is `load_state_dict`'s own copy."""
     given = below(state_dict, prefix)
     try:
-        _refuse_8_bit_casts(module, given)
         stored = module._as_stored(given) if isinstance(module, Loading) else given
+        refuse_casts(stored, dict(module.named_parameters(recurse=False)))  # also in a layer that was not converted
     except ValueError as error:
         raise RuntimeError(f"{error} (loading {prefix.removesuffix('.') or 'the layer'})") from None
     for name in given:
         del state_dict[prefix + name]
     state_dict.update({prefix + name: tensor for name, tensor in stored.items()})
-
-
-def _refuse_8_bit_casts(module: torch.nn.Module, tensors: Mapping[str, Any]) -> None:
-    """Loading would cast the values and leave their scale behind, also in a layer that was not converted."""
-    for name, stored in module.named_parameters(recurse=False):
-        given = tensors.get(name)
-        if isinstance(given, Tensor) and given.dtype != stored.dtype and 1 in (given.itemsize, stored.itemsize):
-            raise ValueError(
-                f"tgemm: {name} is {given.dtype} in the checkpoint and {stored.dtype} in the model. Load a float "
-                "checkpoint before convert(), and an 8-bit one after convert() has given the same layers its precision"
-            )
 
 
 def rehearse_loading(module: torch.nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
@@ -66,14 +58,4 @@ def with_own_names(tensors: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(
             f"tgemm: format_version is {int(version)}, expected {FORMAT_VERSION}. A later torch_gemm may read it"
         )
-    if "weight_scale_inv" in own:
-        if "weight_scale" in own:
-            raise ValueError("tgemm: both weight_scale and weight_scale_inv are given, expected one")
-        # In spite of its name, it multiplies the stored weight.
-        own["weight_scale"] = own.pop("weight_scale_inv")
-    if "weight_zero_point" in own and own.pop("weight_zero_point").float().any():
-        raise ValueError("tgemm: weight_zero_point is not all zeros, expected a symmetrically quantised weight")
-    # Each row of the input gets a scale of its own at run time, so a static one has no use.
-    for name in ("input_scale", "input_zero_point", "activation_scale"):
-        own.pop(name, None)
-    return own
+    return published.with_own_names(own)

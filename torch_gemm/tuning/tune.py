@@ -89,6 +89,8 @@ def _operands_like(arguments: Arguments) -> Inputs:
 
 def _copy_of(x: Tensor) -> Tensor:
     """With the same layout, but for the gaps in a slice of a larger tensor."""
+    if x.dim() == 2 and x.stride(0) == 1 and len(x) < x.stride(1) < len(x) + 16:  # a weight's rows, padded to align
+        return x.new_empty_strided(x.shape, x.stride()).copy_(x)
     stored = x[tuple(slice(1 if stride == 0 else None) for stride in x.stride())]
     return stored.clone().expand_as(x)
 
