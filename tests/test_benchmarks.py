@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from support import each, tf32
 
-from benchmarks import low_bit, measure
+from benchmarks import measure
 from benchmarks.cases import BARS, EXTRAS, SUITE, Case, Shape, read_cases
 from benchmarks.isolation import Crash, Worker, suspect
 from benchmarks.results import OURS, Result, Run, merged, verdicts
@@ -37,7 +37,7 @@ def test_every_case_has_a_kind_and_every_bar_has_cases():
     assert set(BARS) <= {case.group for case in CASES}
 
 
-@each("kind", [kind for kind in KINDS if kind not in low_bit.KINDS])
+@each("kind", KINDS)
 def test_our_call_passes_the_check_and_a_wrong_one_does_not(kind):
     work = KINDS[kind](Shape(1, 32, 256, 256))
     inputs = work.inputs("cpu")

@@ -57,7 +57,7 @@ def constants_in(header):
     return [float(value) for _, value in CONSTANT.findall(header.read_text())]
 
 
-@each("kind", [kind for kind, header in COSTS.items() if header.exists()])
+@each("kind", COSTS)
 def test_a_header_lists_the_constants_of_its_kind_s_model(kind):
     sample = draw(kind, 1, 1)[0]
     assert sample.modelled(constants_in(COSTS[kind])) == sample.modelled()
