@@ -103,7 +103,8 @@ def test_export_with_a_dynamic_batch_and_length(device, precision):
 class EveryDtypeArgument(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.mlps = torch.nn.ModuleList(convert(GatedMlp(), precision) for precision in ("int8", "fp8_block", None))
+        precisions = "int8", "fp8_block", None, "nvfp4_weight", "int4_fp8"
+        self.mlps = torch.nn.ModuleList(convert(GatedMlp(hidden=328), precision) for precision in precisions)
         calibrate(self.mlps[0], [rows(8)])
 
     def forward(self, x):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from small_models import GatedMlp, converted_layers, each_precision, rows
+from small_models import PRECISIONS, GatedMlp, converted_layers, each_precision, rows
 from support import assert_same, each, finish, start_python
 
 from torch_gemm import calibrate, convert, warmup
@@ -51,7 +51,7 @@ print(before.compiled + before.loaded > 0, torch_gemm.cache_info() == before)
 
 
 @pytest.mark.gpu
-@each_precision
+@each("precision", [*PRECISIONS, "int4_weight"])
 def test_no_request_meets_a_compile(precision):
     output, errors = finish(start_python(REQUESTS, PRECISION=precision or ""))
     assert output == "True True\n"
