@@ -11,7 +11,7 @@ bool continues(const BatchDim& inner, const BatchDim& outer) {
       [&](int64_t inner_stride, int64_t outer_stride) { return inner_stride * inner.size == outer_stride; });
 }
 
-// These tensors have one value for all rows of the product. The rows of b, and of its block scales, go along K.
+// These tensors are the same for every row of the product. Their own rows, if they have any, run along K.
 bool belongs_to_columns(int slot) {
   return slot == kB || slot == kBias || slot == kScaleB || slot == kScaleB2 || slot == kZeroB || slot == kBSums;
 }

@@ -46,7 +46,7 @@ struct BatchDim {
 
 constexpr int64_t kMaxIndex = (1L << 31) - 1;
 
-// A batch of M x N sums, wherever they come from, and the epilogue that finishes them.
+// A batch of M x N accumulators, from a product or from partial sums, and the epilogue that finishes them.
 struct Call {
   int64_t m = 0;
   int64_t n = 0;  // before a gate halves it
@@ -59,7 +59,7 @@ struct Call {
   int64_t matrices() const;
   int64_t out_columns() const { return n / epilogue.halves(); }
 
-  // Merges the batch dimensions that every tensor steps through evenly, and makes rows of one that b does not have.
+  // Merges batch dimensions where all strides allow it, and folds the innermost into M if b is broadcast along it.
   void simplify();
 
   // Whether the tensor, and each of its matrices and rows, starts on a multiple of `bytes`.
@@ -68,7 +68,7 @@ struct Call {
   // The call with only the batch dimensions along which `slot` changes.
   Call along(Slot slot) const;
 
-  // Lays a new tensor's matrices, of `elements` each, one after another along the dimensions where `like` changes.
+  // Sets the batch strides of `slot`: packed matrices of `elements` each, broadcast wherever `like` is.
   void stack(Slot slot, Slot like, int64_t elements);
 
   // Keeps one half of the outermost dimension, which must be long enough to have two.

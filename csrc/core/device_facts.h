@@ -15,7 +15,7 @@ struct DeviceFacts {
   double cycles_per_microsecond = 0;  // at the highest clock
   double bytes_per_microsecond = 0;   // device memory's nominal bandwidth
   // How many clusters of each size run at once, if a CTA takes a whole SM, and 0 if none fits. A cluster cannot span
-  // two of the GPU's groups of SMs, so sizes above 2 leave some idle.
+  // two GPCs, so sizes above 2 leave some SMs idle.
   std::array<int, kMaxCluster + 1> resident_clusters{};
 
   bool operator==(const DeviceFacts&) const = default;

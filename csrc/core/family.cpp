@@ -57,7 +57,7 @@ Operands class_of(Type a, Type b) {
   return a == Type::f64 ? kF64 : a == Type::f32 ? kF32 : a == Type::f16 ? kF16 : kBf16;
 }
 
-// Null if there is none.
+// Why the family cannot run the call on any GPU, or null if it can.
 const char* obstacle(Family family, const Needs& needs, const Request& request) {
   if (!takes(family, needs.a, needs.b)) return "has no instructions for these operands";
   if (needs.a == Type::f32 && family != Family::simt && !request.tf32) {
@@ -72,7 +72,7 @@ bool has_instructions(const FamilyFacts& facts, Operands operands, int architect
   return facts.oldest.at(operands) <= architecture && architecture <= facts.newest;
 }
 
-// For float32 and float64, simt is the GPU's full speed.
+// float32 and float64 get no warning, as simt is their usual path.
 void warn_of_simt(const Needs& needs, int architecture) {
   static std::array<std::atomic<bool>, kOperandClasses> warned{};
   const Operands operands = class_of(needs.a, needs.b);

@@ -1,5 +1,4 @@
-// The table of kernel kinds. A kind is a folder of kernels/, and its row is all that the rest of the library knows of
-// it.
+// The table of kernel kinds. A kind lives in a folder of kernels/, and the rest of the library knows only its row.
 #pragma once
 
 #include <span>
@@ -23,13 +22,14 @@ struct MenuEntry {
   bool batched = false;
 };
 
+// Whether one weight needs at most 20 kernels, whatever M is.
 constexpr bool is_short(std::span<const MenuEntry> menu) {
   int kernels = 1;  // reduce
   for (const MenuEntry& entry : menu) {
     if (entry.niche != Niche::quantizing)
       kernels += int{entry.niche == Niche::any} + int{entry.cluster} + int{entry.batched};
   }
-  // A niche's own tiles do not count: many of the others cannot run its problems.
+  // A niche's tiles do not count unsplit: on its problems they stand in for others that cannot run there.
   return kernels <= 20;
 }
 
@@ -37,7 +37,7 @@ struct KernelKind {
   const char* name;
   bool (*serves)(Family family);
   std::span<const MenuEntry> (*menu)();
-  bool swapped;     // its operands
+  bool swapped;     // b is the instruction's first operand
   bool multicasts;  // the CTAs of a cluster can share their operands
 
   // The widest copy in which the kernel reads an operand as it lies, or 0.

@@ -51,7 +51,7 @@ struct Problem {
 
   bool operator==(const Problem&) const = default;
 
-  // Against a low-bit weight, fp8 has no way to scale but by promoting, so fast_accum gains it nothing.
+  // With fp8 inputs, a low-bit weight's group scales are applied by promoting, so fast_accum cannot skip that.
   bool promotes() const {
     const bool fast = request.fast_accum && !is_low_bit(a.type, b.type);
     return block_scales.any() || (is_fp8(a.type) && !fast && !is_scalar(family));

@@ -13,7 +13,7 @@ constexpr int kMaxTileSide = 1024;
 constexpr int kMaxSlices = 8;
 constexpr size_t kMaxQuoted = 120;
 
-// By the number of consumers, less one.
+// Indexed by the number of consumers, less one.
 constexpr std::array kScheduleNames{"cooperative", "pingpong"};
 
 // What stands before and after the first `separator`.

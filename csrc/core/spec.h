@@ -15,7 +15,7 @@ constexpr int k_tile_of(Type a, Type b) { return 8 * kCacheLine / (is_low_bit(a,
 constexpr bool is_scalar(Family family) { return family == Family::simt || family == Family::dp4a; }
 constexpr int word_bytes(Type type) { return max(4, bytes_of(type)); }
 
-// The scalar families transpose a K-major operand on its way, a word at a time.
+// The scalar families transpose a K-major operand as they copy it to shared memory, a word at a time.
 constexpr int widest_copy(Type type, Family family, Major major) {
   return is_scalar(family) && major == Major::k ? word_bytes(type) : kVectorBytes;
 }
@@ -49,7 +49,7 @@ struct OperandSpec {
   X(bool, interleaved, false)                                        \
   X(Type, scale, Type::none) /* of each group of a low-bit weight */ \
   X(Type, zero, Type::none)                                          \
-  X(uint8_t, group, kScaleBlock) /* its values of K. A longer group counts as several. */
+  X(uint8_t, group, kScaleBlock) /* values of K. A group above 128 is read as several of 128. */
   TGEMM_SPEC(OperandSpec, TGEMM_OPERAND_FIELDS)
 
   constexpr int bytes(int values) const { return values * bits_of(type) / 8; }
@@ -78,7 +78,7 @@ struct GemmSpec {
     return {static_cast<uint32_t>(tile.m), static_cast<uint32_t>(out_columns())};
   }
 
-  // Of what leaves the kernel. Under batched split-K it has no epilogue.
+  // The type that the kernel writes. Under batched split-K that is partial sums, as the epilogue runs later.
   constexpr Type stored_type() const { return split_mode == SplitMode::batched ? epilogue.accumulator : epilogue.out; }
 
   // One block of K has a float for each row of the tile, then one for each segment of its columns.
@@ -108,7 +108,7 @@ struct GemmParams {
   EpilogueParams epilogue;
   uint32_t k;
   Divisor scale_b_columns;  // how many columns share a block scale
-  Divisor group_repeats;    // a weight's group is this many of its spec's
+  Divisor group_repeats;    // how many of the spec's groups share one of the weight's scales
   GroupSource group_scales, group_zeros;
   Partials partials;   // the workspace of a split
   uint32_t* counters;  // for serial split-K: how many splits of each tile have arrived

@@ -12,7 +12,7 @@ struct OperandReuse {
 
 struct Waves {
   int64_t count;        // as if the last were not split
-  int64_t tail_units;   // the clusters' worth of tiles that a split last wave has, or 0
+  int64_t tail_units;   // the leftover units that the last wave splits, or 0
   int64_t tail_rounds;  // how many of their splits a cluster takes, one after another
   OperandReuse a, b;
   int64_t raster_tiles;  // the height of a raster group

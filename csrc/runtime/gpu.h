@@ -68,7 +68,7 @@ class Gpu {
     Kernel kernel;
   };
 
-  // A handle may be used again for a later context, and an id may be shared with green ones.
+  // Neither is unique alone: a later context can get the same handle, and green contexts can share an id.
   using ContextName = std::pair<CUcontext, unsigned long long>;
 
   explicit Gpu(int index);
@@ -80,7 +80,7 @@ class Gpu {
   CUdevice device_ = 0;
   std::string name_;
   Output output_ = Output::cubin;
-  DeviceFacts whole_;  // but for clusters
+  DeviceFacts whole_;  // without the counts of clusters, which depend on the context
   std::shared_mutex mutex_;
   std::map<ContextName, DeviceFacts> contexts_;
   std::unordered_map<Key, Entry, HashKey> kernels_;

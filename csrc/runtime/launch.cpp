@@ -75,7 +75,7 @@ void run_split(Stream& stream, const GemmCall& call, const Plan& plan, GemmParam
 }
 
 // The workspace is [leftover tiles, splits, tile rows, tile columns]. A second kernel adds the splits, as it can spread
-// that over all SMs and needs no counters, whose memset would stop the first from launching early.
+// that over all SMs and needs no counters, whose memset would rule out a programmatic dependent launch.
 void run_with_tail(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params) {
   const GemmSpec& spec = plan.kernel;
   const int64_t splits = params.schedule.splits;

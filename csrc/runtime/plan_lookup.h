@@ -13,7 +13,7 @@ struct TunedPlans {
   std::map<std::string, std::map<std::string, Request>> by_gpu_and_problem;
 };
 
-// Replaces those of before, on every thread.
+// Replaces the earlier tuned plans, on every thread.
 void use_tuned_plans(TunedPlans plans);
 
 // `device` must live as long as the process. Each thread remembers at least its last kRememberedPlans.

@@ -38,8 +38,8 @@ void Stream::launch(const Kernel& kernel, const Grid& grid, void* params) {
   const auto narrow = [](int64_t value) { return static_cast<unsigned>(value); };
   const bool has_dependent_launch = gpu_.architecture() >= 90;
   const std::optional<CUgraphNode> before = has_dependent_launch ? last_captured_node() : std::nullopt;
-  // Every kernel waits for the one before it by itself, which allows a programmatic dependent launch. That is defined
-  // only after a kernel. In a graph it pays only after one of ours, which gives the signal, and otherwise costs time.
+  // Each of our kernels waits for its predecessor in device code, which allows a programmatic dependent launch. That is
+  // defined only after a kernel. In a graph it gains only after one of ours, which signals early, and else loses time.
   const bool follows_own = own_last_node != nullptr && before == own_last_node;
   const bool dependent = !follows_fill_ && (!before || follows_own);
   std::array<CUlaunchAttribute, 2> attributes{

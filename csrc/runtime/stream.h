@@ -33,7 +33,7 @@ class Stream {
   void launch(const Kernel& kernel, const Grid& grid, void* params);
 
  private:
-  // Nothing outside a graph capture, and null unless the next kernel will follow exactly one node.
+  // The node that the next kernel will follow: null unless there is exactly one, and empty outside a graph capture.
   std::optional<CUgraphNode> last_captured_node() const;
 
   Gpu& gpu_;

@@ -30,7 +30,6 @@ inline c10::SymIntArrayRef shown(const c10::SymDimVector& shape) { return shape;
 // Type::none if there is no format. Only a weight can be "fp4".
 Type check_format(const char* name, const Name& format, bool of_weight = false);
 
-// Fills in the rest of `checked`, given its product's shape and its operands' types.
 struct EpilogueContext {
   Type accumulator;
   Type default_out;
@@ -39,6 +38,7 @@ struct EpilogueContext {
   int64_t interleave = 0;
 };
 
+// Fills in the rest of `checked`, given its product's shape and its operands' types.
 void check_epilogue(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked);
 
 }  // namespace tgemm

@@ -148,7 +148,7 @@ at::Tensor to_float_rounding_to_odd(const at::Tensor& y) {
   return toward_zero.bitwise_or(nearest != y).view(at::kFloat);
 }
 
-// Values that copy_ turns into `out` with no further rounding than the contract's.
+// Values that copy_ turns into `out` with just the one documented rounding.
 at::Tensor convertible(const at::Tensor& y, Type out, const at::Tensor& zero = {}) {
   if (is_integer(out)) return to_integers(y, out, zero);
   const at::Tensor narrow = y.scalar_type() == at::kDouble && bits_of(out) < 32 ? to_float_rounding_to_odd(y) : y;

@@ -1,4 +1,4 @@
-// The CPU implementation: a plain composition of ATen ops with the contract's rounding.
+// The CPU implementation: a plain composition of ATen ops, with the rounding of docs/operators.md.
 #pragma once
 
 #include "torch/matrices.h"

@@ -36,7 +36,7 @@ inline Type scale_type_of(at::ScalarType dtype) {
   return Type::none;
 }
 
-// The same, but for a dtype that only scales have.
+// Also Type::none for e8m0, which only a scale may have.
 inline Type type_of(at::ScalarType dtype) {
   const Type type = scale_type_of(dtype);
   return facts_of(type).encoding == Encoding::power_of_two ? Type::none : type;

@@ -66,7 +66,7 @@ Terms byte_terms(const at::Tensor& tensor) {
 
 int64_t address_of(const at::Tensor& tensor) { return reinterpret_cast<intptr_t>(tensor.const_data_ptr()); }
 
-// A byte counted from the start of x is a byte counted back from the end of y.
+// They overlap if an offset into x and one back from y's last byte add up to that byte's distance from x.
 bool overlap(const at::Tensor& x, const at::Tensor& y) {
   Terms terms = byte_terms(y);
   const int64_t end_of_y = address_of(y) + reach(terms);

@@ -1,5 +1,5 @@
 // Proves, for every multistage kernel, that the copies fill each byte of a stage once, that fragments are read from
-// where they were put, that every sum has one owner, and that no access to a stage has a bank conflict.
+// where they were put, that every accumulator has one owner, and that no access to a stage has a bank conflict.
 #include <set>
 
 #include "banks.h"
@@ -27,8 +27,7 @@ void check_copies(const GemmSpec& spec, bool is_b, const StageLayout& layout, co
         expect(offset == layout.offset(map.start(thread) + delta) && offset % bytes == 0, "misplaced copy", name);
         ++writes.at(offset / bytes);
       }
-      // wmma's lines, and others that are shorter than the banks and not swizzled whole, do not spread over all of
-      // them.
+      // wmma's lines cannot spread over all banks, nor can lines under 128 bytes that are not fully swizzled.
       const bool short_lines = map.operand.major == Major::mn
                                    ? map.rows * bytes_of(map.operand.type) < 128
                                    : spec.family == Family::sm80 && layout.padding > 0 && layout.k_bytes < 128;

@@ -1,5 +1,4 @@
-// Proves that the stores into an output staging buffer are free of bank conflicts and put each value where TMA expects
-// it.
+// Proves that stores into a staging buffer have no bank conflict, and put each value where TMA expects it.
 #include <set>
 
 #include "banks.h"

@@ -96,7 +96,7 @@ TGEMM_DEVICE PairBits<kOut> convert_pair(Value low, Value high, int32_t zero = 0
 // Magnitudes compare as their bits do, which puts NaN above infinity and keeps both visible.
 TGEMM_DEVICE uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & 0x7FFFFFFFU; }
 
-// Of each kLanes neighbouring lanes. The whole warp calls it.
+// The maximum over each kLanes neighbouring lanes. The whole warp calls it.
 template <int kLanes>
 TGEMM_DEVICE uint32_t max_of_lanes(uint32_t value) {
 #pragma unroll

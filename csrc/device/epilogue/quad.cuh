@@ -38,7 +38,7 @@ TGEMM_DEVICE void store_quad(const EpilogueParams& params, const Coord& coord, c
   }
 }
 
-// A warp's quads are one block of a row.
+// A warp's 32 quads are the 128 columns of a row that share one scale.
 template <EpilogueSpec kSpec>
 TGEMM_DEVICE QuadBits<kSpec> quantize_quad(const EpilogueParams& params, const OutCoord& coord,
                                            const float (&values)[kQuad]) {
@@ -50,8 +50,8 @@ TGEMM_DEVICE QuadBits<kSpec> quantize_quad(const EpilogueParams& params, const O
   return {{scale.quantize(values[0], values[1]), scale.quantize(values[2], values[3])}};
 }
 
-// `accumulators` has a quad for each half. `column_terms(i, half)` gives the broadcasts of the quad's column i. An
-// epilogue that quantises needs the whole warp, also the lanes that are past the last column.
+// `accumulators` has a quad for each half. `column_broadcasts(i, half)` gives those of the quad's column i. An epilogue
+// that quantises needs the whole warp, also the lanes that are past the last column.
 template <EpilogueSpec kSpec, class Columns>
 TGEMM_DEVICE void finish_quad(const EpilogueParams& params, const OutCoord& coord, const Quad<kSpec>* accumulators,
                               const RowBroadcasts<kSpec>& row_broadcasts, Columns column_broadcasts) {

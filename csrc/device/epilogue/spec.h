@@ -5,7 +5,7 @@
 
 namespace tgemm {
 
-// The steps that an epilogue is compiled with. A tensor of Type::none is absent.
+// The operations that an epilogue is compiled with. A tensor of Type::none is absent.
 struct EpilogueSpec {
 #define TGEMM_EPILOGUE_FIELDS(X)                                                     \
   X(Type, accumulator, Type::none)                                                   \
@@ -36,7 +36,7 @@ struct EpilogueSpec {
   constexpr bool has_row_out_scale() const { return out_scale != Type::none && !out_scale_by_column; }
   constexpr bool has_column_out_scale() const { return out_scale != Type::none && out_scale_by_column; }
 
-  // Steps that take special functions or a pass across lanes.
+  // How many of its operations need special functions, or a reduction across lanes.
   constexpr int heavy_steps() const {
     return int{activation != Activation::none && activation != Activation::relu} + int{quantize};
   }
@@ -91,8 +91,7 @@ struct Partials {
   bool in_quads;  // every quad is contiguous and aligned
 };
 
-// A warp takes its accumulators to memory a subtile of 16 rows at a time, in staging buffers of at most 128 bytes a
-// row.
+// A warp stores a subtile of 16 rows at a time, through staging buffers whose rows are at most 128 bytes.
 constexpr int kSubtileRows = 16;
 constexpr int kStagingBytes = kSubtileRows * 128;
 

@@ -41,7 +41,7 @@ struct StagingLayout {
     return moved_to(offset(fragment_row(lane, 0), fragment_column(lane, 0)), group, lower);
   }
 
-  // Where a lane's pair goes in the store that most lanes use for `group`.
+  // Where a lane writes in store number `group`: that group's pair, or the other group's if the lane swaps them.
   static constexpr int store_offset(int lane, int group, int lower) {
     const int first = swaps_groups(lane) ? pair_offset(lane, kGroupSwap, 0) : pair_offset(lane, 0, 0);
     return moved_to(first, group, lower);

@@ -6,8 +6,7 @@
 // NOLINTBEGIN(readability-non-const-parameter): it does not see what asm writes
 namespace tgemm::ptx {
 
-// A type is split of an instruction's name. This emits the one for kA and kB, which are each `type` or else its
-// sibling.
+// The types are part of an instruction's name. This emits the one for kA and kB, each `type` or else its sibling.
 #define TGEMM_MIXED(emit, before, type, name, sibling, after)               \
   if constexpr (kA == (type) && kB == (type)) emit(before name name after); \
   else if constexpr (kA == (type)) emit(before name sibling after);         \

@@ -19,7 +19,7 @@ TGEMM_DEVICE void wgmma_wait() {
 TGEMM_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 TGEMM_DEVICE void fence_operand(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// Keeps it from moving the making of a register operand below the wgmma_fence before its use.
+// Makes the compiler finish computing a register operand before the wgmma_fence that precedes its use.
 TGEMM_DEVICE void fence_operand(Bytes16& fragment) {
 #pragma unroll
   for (uint32_t& value : fragment.at) asm volatile("" : "+r"(value)::"memory");

@@ -7,7 +7,7 @@
 
 namespace tgemm {
 
-// Adds `load(split, i)` into sums[i], in the order of the splits: every split mode gives the same bits. The
+// Adds `load(split, i)` into sums[i] in the order of the splits, so that every split mode gives the same bits. The
 // loads of kSplitsAtOnce splits are in flight together.
 template <int kSplitsAtOnce, class Accum, int kCount, class Load>
 TGEMM_DEVICE void sum_splits(Vector<Accum, kQuad> (&sums)[kCount], uint32_t splits, Load load) {
@@ -50,7 +50,7 @@ TGEMM_DEVICE PartialTile<Accum<kSpec.epilogue>, int64_t> in_workspace(const OutT
           partials.view.row_stride, partials.half_stride};
 }
 
-// How many splits there are to add, and which of how many equal shares of the adding is this CTA's.
+// There are `splits` to add. `shares` CTAs divide the tile's quads among them, and this one is number `share`.
 struct Share {
   uint32_t splits = 1;
   uint32_t share = 0;

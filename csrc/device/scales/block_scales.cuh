@@ -34,8 +34,8 @@ class ScaleTable {
   float* scales_;
 };
 
-// Where one of kThreads finds its share of a tile's scales, for one block of K after another. Moving on takes only
-// additions, because on Hopper every instruction here holds up a warp that weighs partial sums.
+// One thread's pointers to its share of a tile's scales. They move to the next block of K by additions alone, because
+// on Hopper the loader shares a warp scheduler with consumers, and each of its instructions holds one up.
 template <GemmSpec kSpec, int kThreads>
 class ScaleSource {
  public:

@@ -28,7 +28,7 @@ struct Schedule {
   Divisor cluster_rows;
   uint32_t splits;
   bool splits_adjoin;     // the split is numbered fastest, for a reduction in a cluster
-  Divisor split_divisor;  // separates the split from the tiles
+  Divisor split_divisor;  // takes a unit's index apart, into its split and its tiles
   Divisor per_matrix;
   Divisor per_raster_group;
   Divisor raster_rows;
@@ -55,7 +55,7 @@ struct TileCounts {
   }
 };
 
-// The tiles of the last `units` clusters are each cut into `splits`.
+// Which tiles are split: those of the last `units` units, each into `splits` ranges of K.
 struct Splitting {
   int64_t units = 0;
   int splits = 1;
@@ -112,14 +112,14 @@ struct TileShape {
 // All that a CTA needs to know of one unit of work.
 struct WorkTile {
   uint32_t matrix;
-  uint32_t row;  // the first. It lies past the edge where a cluster overhangs that, as `column` can.
+  uint32_t row;  // the tile's corner, which lies outside the output where a cluster overhangs its edge
   uint32_t column;
   uint32_t row_end;  // no row from here on may be read or written
   uint32_t first_k_tile;
   uint32_t k_tiles;
   uint32_t split;
   uint32_t splits;
-  uint32_t split_tile;  // counts the tiles that are split
+  uint32_t split_tile;  // its index among the tiles that are split
 };
 
 constexpr WorkTile locate(const Schedule& schedule, TileShape shape, uint32_t unit, const CtaRank& rank) {

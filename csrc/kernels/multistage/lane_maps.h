@@ -8,7 +8,7 @@
 namespace tgemm {
 
 // How the threads of a CTA cover an operand's tile, or each half of a gated one: each starts on a coordinate of its
-// own, and all move on by `k-tile`. Neighbouring threads follow the direction that is contiguous in global memory.
+// own, and all move on by `delta`. Neighbouring threads follow the direction that is contiguous in global memory.
 struct CopyMap {
   OperandSpec operand;
   int rows;
@@ -35,7 +35,7 @@ struct CopyMap {
  private:
   constexpr int copies_along_k() const { return ceil_div(k_bytes, delta.k_byte); }
 
-  // Words that are transposed on their way go one sector of four rows at a time, which spreads them over all banks.
+  // A warp that transposes words copies one 32-byte sector from each of four rows, which spreads them over all banks.
   constexpr int line_bytes(Family family) const {
     if (operand.major == Major::mn) return rows * bytes_of(operand.type);
     return is_scalar(family) ? min(32, k_bytes) : k_bytes;

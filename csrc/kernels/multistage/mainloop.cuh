@@ -1,5 +1,5 @@
-// All threads both copy and multiply: k-tiles move through a ring of stages in shared memory, and fragments through
-// two sets of registers, so that each load has math to hide behind.
+// All threads both copy and multiply: operand tiles move through a ring of stages in shared memory, and fragments
+// through two sets of registers, so that each load has math to hide behind.
 #pragma once
 
 #include "device/layout/element.cuh"

@@ -31,7 +31,7 @@ bool is_emulated(const GemmSpec& kernel, int architecture) {
   return bits_of(operand) == 4 || (architecture > 90 && kernel.family == Family::sm75);
 }
 
-// Accumulators may take half of a thread's registers, and less where something else is large.
+// Accumulators may take half of a thread's registers, and fewer where fragments, copies or promotion need many.
 int most_thread_accumulators(const GemmSpec& kernel) {
   const Type operand = kernel.a.type;
   if (kernel.b.is_widened()) return kernel.promote || is_scalar(kernel.family) ? 32 : 64;
@@ -42,7 +42,7 @@ int most_thread_accumulators(const GemmSpec& kernel) {
   return kernel.promote || operand == Type::f64 || narrow_copies || on_tensor_cores_of_volta ? 64 : 128;
 }
 
-// In values of K, as is the next.
+// A stage's length is counted in values of K.
 int shortest_stage(const GemmSpec& kernel) {
   return kernel.tile.slices * 8 * kSmallestStage / bits_of(kernel.a.mma_type);
 }
@@ -109,8 +109,8 @@ std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const 
   if (tile.thread_accumulators() > best_accumulators && tile.warps() < kMostWarps) tile.warps_n *= 2;
   if (tile.thread_accumulators() > most_accumulators) return std::nullopt;
 
-  // A long chain of float32 sums loses more bits than cuBLAS does, which splits a small output's K finely.
-  // Small tiles have the registers to sum each k-tile apart. That changes the order of the sum too.
+  // One long chain of float32 additions loses more bits than cuBLAS, which splits a small output's K finely. Small
+  // tiles have the registers to promote each k-tile. Like slices, that changes the order of the sum.
   const bool exact_float = draft.family == Family::simt && draft.a.type == Type::f32;
   if (exact_float && tile.thread_accumulators() <= 64 && !problem.request.batch_invariant) draft.promote = true;
 

@@ -58,8 +58,7 @@ constexpr StageLayout stage_layout(const GemmSpec& spec, const OperandSpec& oper
   return {rows, k_bytes, operand.major, bytes_of(operand.type), padding};
 }
 
-// Byte offsets: [stages, which later hold the accumulators, a round of rows at a time | scales | broadcast
-// table].
+// Byte offsets: [stages | scales | broadcast table]. The epilogue reuses the stages, for `round_rows` rows at a time.
 struct MultistageMemory {
   StageLayout a, b;
   int stage_bytes;

@@ -51,7 +51,7 @@ class WarpTile {
     }
   }
 
-  // Moves a run of K's accumulators into the total, weighed by its scales if there are any.
+  // Adds the accumulators of a run of K to the total, times its scales if there are any.
   template <class Accum>
   TGEMM_DEVICE void promote(Accums<float>& total, Accums<Accum>& run, const ScaleTable<kSpec>& scales,
                             const GroupTable<kSpec>& groups) const {

@@ -120,7 +120,7 @@ TGEMM_DEVICE void quantize_segments(const QuantizeParams& params) {
   }
 }
 
-// By block: groups of lanes take the blocks in the order of their scales.
+// By block of 128 values: groups of lanes take the blocks in the order of their scales.
 template <QuantizeSpec kSpec>
 TGEMM_DEVICE void quantize_blocks(const QuantizeParams& params) {
   using Line = Segment<kSpec>;

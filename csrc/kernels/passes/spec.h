@@ -38,7 +38,7 @@ struct RepackSpec {
 
 struct RepackJob {
   View source;
-  void* target;  // [matrices, rows, pieces * thread_bytes]
+  void* target;  // [matrices, rows, chunks * thread_bytes]
   BatchShape batch;
   int64_t run_stride;  // from each kRunUnits columns to the next
   uint32_t rows;
@@ -101,8 +101,8 @@ struct QuantizeParams {
   int64_t segment_length;
   int64_t elements;
   Divisor blocks_per_row;
-  Divisor tiles_down;  // a matrix
-  uint32_t rows;       // of a matrix by tile, and of all matrices by block
+  Divisor tiles_down;  // in one matrix
+  uint32_t rows;       // of one matrix for the tile pass, and of all for the block pass
 };
 
 }  // namespace tgemm
