@@ -12,7 +12,7 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 struct Dim3 {
-  unsigned x;
+  unsigned x, y;
 };
 extern const Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -58,15 +58,26 @@ void* memcpy(void* to, const void* from, uint64_t bytes);
 using namespace tgemm;
 
 struct Instruction {
-  template <class Accums>
-  static void start(Accums& accumulators, uint64_t a, uint64_t b, bool accumulate);
+  template <class Accums, class A>
+  static void start(Accums& accumulators, const A& a, uint64_t b, bool accumulate);
 };
 
 constexpr EpilogueSpec kPlain{.accumulator = Type::f32, .out = Type::bf16};
 constexpr EpilogueSpec kExact{.accumulator = Type::i32, .out = Type::i32, .c = Type::i8, .exact = true};
-constexpr EpilogueSpec kEveryBroadcast{
-    Type::i32,        Type::i4, Type::f16, Type::bf16, Type::f32, Type::f32, Type::f32,
-    Activation::gelu, true,     false,     true,       true,      true,      true};
+constexpr EpilogueSpec kEveryBroadcast{.accumulator = Type::i32,
+                                       .out = Type::i4,
+                                       .c = Type::f16,
+                                       .bias = Type::bf16,
+                                       .scale_a = Type::f32,
+                                       .scale_b = Type::f32,
+                                       .scale_b2 = Type::f32,
+                                       .out_scale = Type::f32,
+                                       .activation = Activation::gelu,
+                                       .gated = true,
+                                       .alpha = true,
+                                       .zero_a = true,
+                                       .out_scale_by_column = true,
+                                       .out_zero = true};
 
 constexpr EpilogueSpec kQuantizing{
     .accumulator = Type::f32, .out = Type::e4m3, .out_scale = Type::f32, .quantize = true};
@@ -89,7 +100,23 @@ constexpr GemmSpec spec_of(Family family, Type operand, EpilogueSpec epilogue, S
           .epilogue = epilogue};
 }
 
+constexpr GemmSpec low_bit_spec(Family family, Type inputs, OperandSpec weight) {
+  GemmSpec spec = spec_of(family, inputs, kPlain);
+  weight.mma_type = inputs;
+  spec.b = weight;
+  spec.tile.k = kScaleBlock;
+  spec.swapped = spec.tma_store = family == Family::sm90;
+  if (spec.swapped) spec.tile = {.m = 128, .n = 128, .k = kScaleBlock, .warps_n = 8};
+  return spec;
+}
+
+constexpr OperandSpec kWithZeros{.type = Type::u4, .scale = Type::f16, .zero = Type::u8};
+constexpr OperandSpec kMxfp4{.type = Type::e2m1, .scale = Type::e8m0, .group = 32};
+
 void instantiate() {
+  Sm90Gemm<low_bit_spec(Family::sm90, Type::bf16, kMxfp4), Instruction>::run({});
+  Sm90Gemm<low_bit_spec(Family::sm90, Type::e4m3, kWithZeros), Instruction>::run({});
+  MultistageGemm<low_bit_spec(Family::sm80, Type::bf16, kWithZeros)>::run({});
   Sm90Gemm<spec_of(Family::sm90, Type::e4m3, kQuantizing), Instruction>::run({});
   Sm90Gemm<spec_of(Family::sm90, Type::i8, kEveryBroadcast), Instruction>::run({});
   Sm90Gemm<spec_of(Family::sm90, Type::i8, kExact, SplitMode::serial), Instruction>::run({});

@@ -74,7 +74,7 @@ def compiled(family, operands, architecture, tile="128x256", split_k=1, **argume
         plan = plan_on(architecture, operands, plan=f"{family}:tile={tile}", split_k=split_k, **arguments)
         kernel = assert_clean(plan)
     assert plan.family == family
-    assert 0 < kernel.shared_bytes <= SHARED_KIB[architecture] * 1024
+    assert 0 < kernel.shared_bytes <= (SHARED_KIB | {110: 227})[architecture] * 1024
     return kernel
 
 

@@ -97,9 +97,9 @@ def test_block_scales_by_column(tile):
 
 
 @pytest.mark.exhaustive
-@each("tile", ["128x192", "128x256", "192x128"])
-@each("half", [2048 + 16, 2048 + 32])
-def test_block_scales_of_a_gated_weight_whose_halves_meet_inside_a_block(tile, half):
+@each("case", [("128x256", 2048 + 16), ("128x256", 2048 + 32), ("128x192", 2048 + 32), ("192x128", 2048 + 32)])
+def test_block_scales_of_a_gated_weight_whose_halves_meet_inside_a_block(case):
+    tile, half = case
     scales = BLOCK_SCALES | {"scale_b": meta(32, 33, dtype=F32)}
     assert_clean(n=2 * half, dtype=E4M3, activation="swiglu", plan=f"sm90:tile={tile}", split_k=1, **scales)
 

@@ -51,8 +51,8 @@ def test_a_plan_s_text_gives_the_plan_and_holds_at_any_size(shape):
     [("teams=1,patch=2x1", "schedule=cooperative,cluster=2x1"), ("teams=2,patch=1x2", "schedule=pingpong,cluster=1x2")],
 )
 def test_the_older_keys_of_plan_text_keep_their_meaning(case):
-    plan = explain(4344, 1152, 16960, plan=f"sm90:tile=128x128,{case[0]},patch=1x2,split_k=1")
-    assert str(plan) == f"sm90:tile=128x128,{case[1]},cluster=1x2,split_k=1"
+    plan = explain(4344, 1152, 16960, plan=f"sm90:tile=128x128,{case[0]},split_k=1")
+    assert str(plan) == f"sm90:tile=128x128,{case[1]},split_k=1"
 
 
 def test_a_tile_that_does_not_exist_maps_to_the_nearest():

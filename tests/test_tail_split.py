@@ -60,7 +60,7 @@ def test_the_hint_holds_at_any_size(m, k, splits):
 def test_every_tile(tile):
     rows, columns, _ = tile
     # No whole wave, then one and two, the last with more splits than SMs.
-    for down, across, splits in [(2, 3, 4), (13, 11, 3), (19, 17, 5)]:
+    for down, across, splits in [(2, 3, 4), (13, 11, 3), (21, 15, 5)]:
         a, b = operands(down * rows - 3, across * columns - 8, 440)
         for cluster in CLUSTERS[:4]:
             options = with_tail(tile_hint(tile, cluster), splits)

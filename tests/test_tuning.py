@@ -11,7 +11,7 @@ from torch_gemm.tuning import tuning_file
 from torch_gemm.tuning.timing import race
 
 PROBLEM = "1x16x256x4096 sm90 bf16/k bf16/k bf16"
-ODD_PLAN = "sm90:tile=128x96,teams=1,patch=1x1,split_k=5,split_k_mode=serial"
+ODD_PLAN = "sm90:tile=128x96,schedule=cooperative,cluster=1x1,split_k=5,split_k_mode=serial"
 DAMAGED = [b"{", b"\xff\xfe\x00", b"[]", b'{"format": 2}', b'{"format": 1, "gpus": {"g": []}}', b"[" * 100000]
 DAMAGED += [b'{"format": 1, "gpus": {"g": {"p": %s}}}' % plan for plan in (b"3", b"null", b'"sm91"', b'"\\ud800"')]
 

@@ -79,7 +79,7 @@ void warn_of_simt(const Needs& needs, int architecture) {
   if (bits_of(needs.a) >= 32 || warned.at(operands).exchange(true)) return;
   const bool halves = has_instructions(facts_of(Family::sm70), kF16, architecture);
   const char* const remedy = architecture >= 75                            ? "float16 in place of bfloat16"
-                             : bits_of(needs.b) <= 8 && architecture >= 61 ? "int8 operands"
+                             : bits_of(needs.a) <= 8 && architecture >= 61 ? "int8 operands"
                              : halves                                      ? "float16 operands"
                                                                            : "float32 operands";
   warn("sm_", architecture, " has no tensor cores for ", public_name_of(needs.a), " @ ", public_name_of(needs.b),

@@ -11,8 +11,9 @@ namespace tgemm {
 
 class Stream;
 
-// Some tiles can be the best only for one kind of problem.
-enum class Niche : uint8_t { any, promoted, quantizing };
+// Some tiles can be the best only for one kind of problem. Others gain too little to be worth a compile, and run only
+// where plan text names them.
+enum class Niche : uint8_t { any, promoted, quantizing, hinted };
 
 // A tile, and the split modes that the planner tries on it unasked. Each is a kernel to compile.
 struct MenuEntry {

@@ -122,7 +122,7 @@ Request parse_plan(std::string_view text) {
     hints = rest;
   }
   if (request.split_mode == SplitMode::cluster && request.splits > kMaxCluster)
-    refuse(text, "at most 8 parts in a cluster");
+    refuse(text, "at most 8 splits in a cluster");
   return request;
 }
 

@@ -66,7 +66,8 @@ class Search {
     const bool hinted = request_.tile_m != 0;
     const bool wants_tail = request_.tail_splits > 1 && splits_ == 0;
     for (const MenuEntry& entry : kind_.menu()) {
-      if (entry.niche == Niche::quantizing && !problem_.epilogue.quantize && !hinted) continue;
+      const bool for_others = entry.niche == Niche::quantizing && !problem_.epilogue.quantize;
+      if ((for_others || entry.niche == Niche::hinted) && !hinted) continue;
       if (splits_ <= 1 && (entry.niche != Niche::promoted || problem_.promotes() || hinted))
         try_tile(entry.tile, SplitMode::none);
       if (splits_ == 1 || wants_tail) continue;
@@ -158,10 +159,11 @@ class Search {
     if (splits_ != 0 || mode_ != SplitMode::none || leftover == tiles.units(cluster, 1)) return {1};
     // A few splits gain most of what many do, with fewer partial sums. More than half a wave takes two rounds.
     constexpr int64_t kFew = 4;
-    constexpr int64_t kMany = 12;
+    constexpr int64_t kSome = 12;
+    constexpr int64_t kMany = 24;
     const int64_t filling = min(resident / leftover, k_tiles_ / kShortestSplit);
     const int64_t in_two_rounds = filling == 1 && 3 * leftover <= 2 * resident ? 3 : 1;
-    std::vector<int> counts = worthwhile({min(filling, kFew), min(filling, kMany), in_two_rounds});
+    std::vector<int> counts = worthwhile({min(filling, kFew), min(filling, kSome), min(filling, kMany), in_two_rounds});
     counts.insert(counts.begin(), 1);
     return counts;
   }

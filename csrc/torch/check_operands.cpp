@@ -199,7 +199,7 @@ Checked check_reduce(const ReduceArguments& args) {
   const Type type = type_of(partials);
   TGEMM_REQUIRE(type == Type::f32 || type == Type::i32 || type == Type::f64, "partials is ",
                 name_of(partials.scalar_type()), ", expected float32, int32 or float64");
-  TGEMM_REQUIRE(partials.dim() >= 3, "partials has shape ", partials.sym_sizes(), ", expected [parts, ..., M, N]");
+  TGEMM_REQUIRE(partials.dim() >= 3, "partials has shape ", partials.sym_sizes(), ", expected [splits, ..., M, N]");
   const c10::SymIntArrayRef batch = without_last(partials.sym_sizes(), 2).slice(1);
   Checked checked;
   checked.product = {{batch.begin(), batch.end()}, partials.sym_size(-2), partials.sym_size(-1)};

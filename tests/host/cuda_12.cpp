@@ -9,10 +9,21 @@ void compile_family(Family family, Type type, int architecture) {
                 [&](const Plan& plan) { expect_clean(plan.kind->source(plan.kernel), architecture); });
 }
 
+void compile_int4_weight(Family family, Type inputs, int architecture) {
+  Problem problem = plain_problem(family, inputs);
+  problem.b = {.type = Type::i4, .scale = Type::f16};
+  problem.epilogue.out = Type::f16;
+  for_each_tile(problem, architecture,
+                [&](const Plan& plan) { expect_clean(plan.kind->source(plan.kernel), architecture); });
+}
+
 int main() {
   expect(nvrtc_version() == 1208, "NVRTC is", nvrtc_version());
   compile_family(Family::sm90, Type::bf16, 90);
   compile_family(Family::sm90, Type::i8, 90);
+  compile_int4_weight(Family::sm90, Type::f16, 90);
+  compile_int4_weight(Family::sm90, Type::e4m3, 90);
+  compile_int4_weight(Family::sm80, Type::f16, 86);
   compile_family(Family::sm70, Type::f16, 70);
   compile_family(Family::wmma, Type::f16, 70);
   compile_family(Family::wmma, Type::i8, 72);

@@ -116,7 +116,7 @@ class _E2m1(Element):
         return x.div_(spacing).round_().mul_(spacing)
 
     def _encode(self, levels: Tensor) -> Tensor:
-        codes = torch.bucketize(levels.abs(), levels.new_tensor(_E2M1_MAGNITUDES), out_int32=True)
+        codes = torch.bucketize(levels.abs().contiguous(), levels.new_tensor(_E2M1_MAGNITUDES), out_int32=True)
         return pack_nibbles((codes + 8 * (levels < 0)).to(torch.uint8))
 
 

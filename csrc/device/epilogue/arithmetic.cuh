@@ -13,6 +13,7 @@ class Arithmetic {
  public:
   static constexpr int kHalves = kSpec.halves();
   using Row = RowBroadcasts<kSpec>;
+  using Value = Select<kSpec.exact, int64_t, Real<kSpec>>;
 
   // What belongs to one element of the product.
   struct Input {
@@ -36,9 +37,7 @@ class Arithmetic {
     return column < params.n ? static_cast<float>(output(params, row, halves)) : 0;
   }
 
- private:
-  using Value = Select<kSpec.exact, int64_t, Real<kSpec>>;
-
+  // One output, before it is rounded to its type.
   TGEMM_DEVICE static Value output(const EpilogueParams& params, const Row& row, const Input (&halves)[kHalves]) {
     // An up value, or a small scale, would magnify the error of a coarse gate.
     constexpr bool kCoarse =
@@ -50,6 +49,7 @@ class Arithmetic {
     return y;
   }
 
+ private:
   // alpha * scale_a * scale_b * sum + bias + beta * c
   TGEMM_DEVICE static Value affine(const EpilogueParams& params, const Row& row, const Input& input) {
     auto y = static_cast<Value>(without_zero_point(row, input));

@@ -15,8 +15,7 @@ class StagedEpilogue {
   static constexpr int kStagedPitch = kPitch;
   using Value = Accum<kSpec.epilogue>;
 
-  TGEMM_DEVICE StagedEpilogue(uint8_t* staging, Store store)
-      : rows_(reinterpret_cast<Value*>(staging)), store_(store) {}
+  TGEMM_DEVICE StagedEpilogue(void* staging, Store store) : rows_(static_cast<Value*>(staging)), store_(store) {}
 
   template <class Visit>
   TGEMM_DEVICE void stage(const OutTile<kSpec>& tile, Visit visit) const {

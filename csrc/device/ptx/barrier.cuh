@@ -53,6 +53,10 @@ TGEMM_DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
 }
 
+TGEMM_DEVICE void sync_warpgroup(uint32_t barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kWarpgroupThreads) : "memory");
+}
+
 // Also tells every thread whether any of them passed true.
 template <int kBarrier, int kThreads>
 TGEMM_DEVICE bool sync_threads_any(bool vote) {

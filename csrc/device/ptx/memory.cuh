@@ -51,10 +51,15 @@ TGEMM_DEVICE Bytes16 ldmatrix(uint32_t row_address) {
 }
 
 // The reverse of ldmatrix.
+template <bool kTranspose>
 TGEMM_DEVICE void stmatrix(uint32_t row_address, uint32_t m0, uint32_t m1, uint32_t m2, uint32_t m3) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m0), "r"(m1),
-               "r"(m2), "r"(m3)
-               : "memory");
+#define TGEMM_STMATRIX(transpose)                                                                                  \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" transpose ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), \
+               "r"(m0), "r"(m1), "r"(m2), "r"(m3)                                                                  \
+               : "memory")
+  if constexpr (kTranspose) TGEMM_STMATRIX(".trans");
+  else TGEMM_STMATRIX("");
+#undef TGEMM_STMATRIX
 }
 
 // The same shared-memory offset in the cluster's CTA `rank`.

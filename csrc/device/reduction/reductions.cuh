@@ -12,8 +12,15 @@ template <GemmSpec kSpec>
 struct TailReduction {
   template <Epilogue<kSpec> E>
   TGEMM_DEVICE static void complete(E& epilogue, const OutTile<kSpec>& tile) {
+    // In this order the usual path follows the mainloop in the code, and so in the instruction cache.
+    if (tile.work.splits > 1) leave_split(epilogue, tile);
+    else epilogue.finish(tile);
+  }
+
+ private:
+  template <class E>
+  TGEMM_DEVICE static void leave_split(E& epilogue, const OutTile<kSpec>& tile) {
     const WorkTile& work = tile.work;
-    if (work.splits == 1) return epilogue.finish(tile);
     constexpr int kRowStride = kSpec.tile.n;
     constexpr int kHalfStride = kSpec.out_columns();
     constexpr uint32_t kElements = kSpec.tile.m * kSpec.tile.n;

@@ -27,12 +27,26 @@ constexpr uint32_t halves(uint32_t low, uint32_t high) { return low | high << 16
 constexpr uint32_t both_halves(uint32_t bits) { return bits * 0x10001; }
 
 // Four look-ups at once in a table of 16 bytes below 128, by the nibbles in the low half of `codes`. prmt reads 8
-// entries, and gives 0 for a nibble whose top bit is set. The upper 8 entries count kUpperWeight times.
-template <uint64_t kLower, uint64_t kUpper, uint32_t kUpperWeight = 1>
-TGEMM_DEVICE uint32_t look_up(uint32_t codes) {
-  return ptx::permute(static_cast<uint32_t>(kLower), kLower >> 32, codes) +
-         ptx::permute(static_cast<uint32_t>(kUpper), kUpper >> 32, codes ^ 0x8888) * kUpperWeight;
-}
+// entries, and gives 0 for a nibble whose top bit is set. The upper 8 entries count `upper_weight` times.
+struct NibbleTable {
+  uint64_t lower;
+  uint64_t upper;
+  uint32_t upper_weight = 1;
+};
+
+template <NibbleTable kTable>
+class LookUp {
+ public:
+  TGEMM_DEVICE uint32_t operator()(uint32_t codes) const {
+    return ptx::permute(lower_, kTable.lower >> 32, codes) +
+           ptx::permute(upper_, kTable.upper >> 32, codes ^ 0x8888) * kTable.upper_weight;
+  }
+
+ private:
+  // prmt takes one constant. ptxas would load a second one anew for each use, so it is hidden behind an unknown 0.
+  uint32_t lower_ = static_cast<uint32_t>(kTable.lower) + threadIdx.y;
+  uint32_t upper_ = static_cast<uint32_t>(kTable.upper) + threadIdx.y;
+};
 
 // To float16 or bfloat16. With kScaled it gives (value - zero) * scale, rounded once, and otherwise value - zero.
 // All results are too small by the power of two kUnbias, which the accumulators make up for.
@@ -160,9 +174,7 @@ class HalfDequantizer {
   TGEMM_DEVICE RowFragment unscaled(const Stored& stored, const Group& group) const {
     RowFragment values;
     if constexpr (kStored == Type::e2m1) {
-      // 16 + twice the value
-      const uint32_t codes =
-          look_up<0x1C18161413121110, 0x04080A0C0D0E0F10>(ptx::permute(stored.at[0], stored.at[1], selector_));
+      const uint32_t codes = e2m1_codes_(ptx::permute(stored.at[0], stored.at[1], selector_));
       constexpr uint32_t kOriginByte = kOrigin >> 8 & 0xFF;
       values = {{ptx::permute(codes, kOriginByte, 0x4140), ptx::permute(codes, kOriginByte, 0x4342)}};
     }
@@ -212,6 +224,7 @@ class HalfDequantizer {
   }
 
   uint32_t selector_;
+  LookUp<NibbleTable{0x1C18161413121110, 0x04080A0C0D0E0F10}> e2m1_codes_;  // 16 + twice the value
 };
 
 // From 4 bits to e4m3, exactly, so never with a scale. A register is four neighbouring values, which are prmt's four
@@ -251,21 +264,24 @@ class Fp8Dequantizer {
   static constexpr uint32_t kSigns = 0x80 * kEveryByte;
 
   // A negative value's pattern is even, so the table holds half of it.
-  TGEMM_DEVICE static uint32_t convert(uint32_t codes, const Group& group) {
+  static constexpr NibbleTable table() {
     constexpr uint64_t kZeroToSeven = 0x4E4C4A4844403800;
+    if (kHasRemainder) return {0x0706050403020100, 0x0F0E0D0C0B0A0908};
+    if (kOperand.type == Type::i4) return {kZeroToSeven, 0x5C60626465666768, 2};
+    if (kOperand.type == Type::u4) return {kZeroToSeven, 0x5756555453525150};
+    return {0x4C4844403C383000, 0x666462605E5C5840, 2};
+  }
+
+  TGEMM_DEVICE uint32_t convert(uint32_t codes, const Group& group) const {
     if constexpr (kHasRemainder) {
-      const uint32_t values =
-          look_up<0x0706050403020100, 0x0F0E0D0C0B0A0908>(kOperand.type == Type::i4 ? codes ^ 0x8888 : codes);
+      const uint32_t values = look_up_(kOperand.type == Type::i4 ? codes ^ 0x8888 : codes);
       return ptx::byte_distances(values, group.low_nibbles) | (~((values | kSigns) - group.low_nibbles) & kSigns);
-    } else if constexpr (kOperand.type == Type::i4) {
-      return look_up<kZeroToSeven, 0x5C60626465666768, 2>(codes);
-    } else if constexpr (kOperand.type == Type::u4) {
-      return look_up<kZeroToSeven, 0x5756555453525150>(codes);
     } else {
-      return look_up<0x4C4844403C383000, 0x666462605E5C5840, 2>(codes);
+      return look_up_(codes);
     }
   }
 
+  LookUp<table()> look_up_;
   uint32_t selector_ = lane_index() % 4 * 0x22 + 0x10;  // bytes 2c and 2c + 1
 };
 

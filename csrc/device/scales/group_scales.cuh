@@ -20,53 +20,63 @@ class GroupWindows {
     return reinterpret_cast<const Element*>(shared_memory + offset_)[column * kWindow + in_window];
   }
 
-  // Columns past the edge repeat the last. Groups past it are finite, so that the zeros of a there cancel them.
+  // Where the groups start of each column that one of kThreads fills.
+  template <int kThreads>
+  struct Columns {
+    const Bits<kType>* at[ceil_div(kSpec.tile.n, kThreads)];
+
+    TGEMM_DEVICE static Columns of(const GemmParams& params, const View& view, const OutCoord& tile, int thread) {
+      Columns columns;
+      for_each_column<kThreads, kAll>(
+          thread, [&](uint32_t i, uint32_t in_tile) { columns.at[i] = column_of(params, view, tile, in_tile); });
+      return columns;
+    }
+  };
+
+  // Only for a source that is in_windows.
+  template <int kThreads>
+  TGEMM_DEVICE void copy(const Columns<kThreads>& columns, uint32_t k, int thread) const {
+    for_each_column<kThreads, kAll>(thread,
+                                    [&](uint32_t i, uint32_t in_tile) { copy_window(columns.at[i], in_tile, k); });
+  }
+
+  template <int kThreads>
+  TGEMM_DEVICE void prefetch(const Columns<kThreads>& columns, int thread) const {
+    for_each_column<kThreads, kAll>(
+        thread, [&](uint32_t i, uint32_t /*in_tile*/) { ptx::prefetch_to_l2(columns.at[i] + first_in_window()); });
+  }
+
+  // For any source. Groups past the edge are finite, so that the zeros of a there cancel them.
   template <int kThreads, bool kAsync>
   TGEMM_DEVICE void fill(const GemmParams& params, const GroupSource& source, const OutCoord& tile, int thread) const {
-    constexpr uint32_t kColumns = kSpec.tile.n;
-    constexpr uint32_t kOutColumns = kSpec.out_columns();
-    const uint32_t n = params.epilogue.n;
-    const uint32_t first = first_group_ / kWindow * kWindow;
-    const uint32_t groups = ceil_div(params.k, kGroup);
-    const auto for_each_column = [&]<int kAtOnce>(auto visit) {
-#pragma unroll kAtOnce
-      for (uint32_t i = 0; i < ceil_div(kColumns, kThreads); ++i) {
-        const uint32_t in_tile = i * kThreads + thread;
-        if (kColumns % kThreads != 0 && in_tile >= kColumns) break;
-        const uint32_t column = min(tile.column + in_tile % kOutColumns, n - 1) + in_tile / kOutColumns * n;
-        const Coord coord{tile.batch, 0, params.scale_b_columns.divide(column).quotient};
-        visit(coord.in<const Element>(source.view), shared_memory + offset_ + in_tile * kWindowBytes);
+    if constexpr (kAsync) {
+      if (source.in_windows) {
+        return for_each_column<kThreads, 4>(thread, [&](uint32_t /*i*/, uint32_t in_tile) {
+          copy_window(column_of(params, source.view, tile, in_tile), in_tile, params.k);
+        });
       }
-    };
-    if (kAsync && source.in_windows) {
-      const uint32_t bytes = min(groups - first, kWindow) * sizeof(Element);
-      for_each_column.template operator()<4>([&](const Element* column, uint8_t* window) {
-#pragma unroll
-        for (uint32_t byte = 0; byte < kWindowBytes; byte += kCopyBytes) {
-          if constexpr (kAsync) {
-            ptx::copy_async_prefix<kCopyBytes>(shared_address(window + byte), column + first + byte / sizeof(Element),
-                                               min(bytes - min(bytes, byte), kCopyBytes));
-          }
-        }
-      });
-    } else {
-      const auto offset_of = [&](uint32_t group) {
-        return params.group_repeats.divide(min(group, groups - 1)).quotient * source.view.row_stride;
-      };
-      for_each_column.template operator()<(kWindow <= 4 ? 2 : 1)>([&](const Element* column, uint8_t* window) {
-        constexpr uint32_t kAtOnce = min(kWindow, 8U);
-#pragma unroll 1
-        for (uint32_t done = 0; done < kWindow; done += kAtOnce) {
-          Element values[kAtOnce];
-#pragma unroll
-          for (uint32_t i = 0; i < kAtOnce; ++i) values[i] = column[offset_of(first + done + i)];
-#pragma unroll
-          for (uint32_t i = 0; i < kAtOnce; ++i) reinterpret_cast<Element*>(window)[done + i] = values[i];
-        }
-        // These loads hold up their warp, so later ones should not have to go to device memory.
-        ptx::prefetch_to_l2(column + offset_of(first + kPrefetchWindows * kWindow));
-      });
     }
+    const uint32_t first = first_in_window();
+    const uint32_t last = ceil_div(params.k, kGroup) - 1;
+    const auto offset_of = [&](uint32_t group) {
+      return params.group_repeats.divide(min(group, last)).quotient * source.view.row_stride;
+    };
+    for_each_column<kThreads, (kWindow <= 4 && kThreads == kWarpThreads ? 2 : 1)>(
+        thread, [&](uint32_t /*i*/, uint32_t in_tile) {
+          constexpr uint32_t kAtOnce = min(kWindow, 8U);
+          const Element* const column = column_of(params, source.view, tile, in_tile);
+          auto* const window = reinterpret_cast<Element*>(shared_memory + offset_ + in_tile * kWindowBytes);
+#pragma unroll 1
+          for (uint32_t done = 0; done < kWindow; done += kAtOnce) {
+            Element values[kAtOnce];
+#pragma unroll
+            for (uint32_t i = 0; i < kAtOnce; ++i) values[i] = column[offset_of(first + done + i)];
+#pragma unroll
+            for (uint32_t i = 0; i < kAtOnce; ++i) window[done + i] = values[i];
+          }
+          // These loads hold up their warp, so later ones should not have to go to device memory.
+          ptx::prefetch_to_l2(column + offset_of(first + kPrefetchWindows * kWindow));
+        });
   }
 
  private:
@@ -77,6 +87,39 @@ class GroupWindows {
   static constexpr uint32_t kWindow = kWindowBytes / sizeof(Element);
   static constexpr uint32_t kCopyBytes = min<uint32_t>(kWindowBytes, kVectorBytes);
   static constexpr uint32_t kPrefetchWindows = 4;
+  static constexpr int kAll = kSpec.tile.n;
+
+  TGEMM_DEVICE uint32_t first_in_window() const { return first_group_ / kWindow * kWindow; }
+
+  template <int kThreads, int kAtOnce, class Visit>
+  TGEMM_DEVICE static void for_each_column(int thread, Visit visit) {
+    constexpr uint32_t kColumns = kSpec.tile.n;
+#pragma unroll kAtOnce
+    for (uint32_t i = 0; i < ceil_div(kColumns, kThreads); ++i) {
+      const uint32_t in_tile = i * kThreads + thread;
+      if (kColumns % kThreads == 0 || in_tile < kColumns) visit(i, in_tile);
+    }
+  }
+
+  // Columns past the edge repeat the last.
+  TGEMM_DEVICE static const Element* column_of(const GemmParams& params, const View& view, const OutCoord& tile,
+                                               uint32_t in_tile) {
+    constexpr uint32_t kOutColumns = kSpec.out_columns();
+    const uint32_t n = params.epilogue.n;
+    const uint32_t column = min(tile.column + in_tile % kOutColumns, n - 1) + in_tile / kOutColumns * n;
+    return Coord{tile.batch, 0, params.scale_b_columns.divide(column).quotient}.in<const Element>(view);
+  }
+
+  TGEMM_DEVICE void copy_window(const Element* column, uint32_t in_tile, uint32_t k) const {
+    const uint32_t first = first_in_window();
+    const uint32_t bytes = min(ceil_div(k, kGroup) - first, kWindow) * sizeof(Element);
+    const uint32_t window = shared_address(shared_memory) + offset_ + in_tile * kWindowBytes;
+#pragma unroll
+    for (uint32_t byte = 0; byte < kWindowBytes; byte += kCopyBytes) {
+      ptx::copy_async_prefix<kCopyBytes>(window + byte, column + first + byte / sizeof(Element),
+                                         min(bytes - min(bytes, byte), kCopyBytes));
+    }
+  }
 
   int offset_;
   uint32_t first_group_;
@@ -94,12 +137,12 @@ class GroupTable {
 
   TGEMM_DEVICE uint32_t scale_bits(int column, int group) const {
     if constexpr (kScale == Type::none) return 0;
-    else return GroupWindows<kSpec, kScale>(offset_, first_k_).at(column, group);
+    else return scales().at(column, group);
   }
 
   TGEMM_DEVICE uint32_t zero_bits(int column, int group) const {
     if constexpr (kZero == Type::none) return 0;
-    else return GroupWindows<kSpec, kZero>(offset_ + kScaleBytes, first_k_).at(column, group);
+    else return zeros().at(column, group);
   }
 
   TGEMM_DEVICE float scale(int column, int group) const {
@@ -109,21 +152,20 @@ class GroupTable {
 
   template <int kThreads, bool kAsync>
   TGEMM_DEVICE void fill(const GemmParams& params, const OutCoord& tile, int thread) const {
-    if constexpr (kScale != Type::none) {
-      GroupWindows<kSpec, kScale>(offset_, first_k_)
-          .template fill<kThreads, kAsync>(params, params.group_scales, tile, thread);
-    }
-    if constexpr (kZero != Type::none) {
-      GroupWindows<kSpec, kZero>(offset_ + kScaleBytes, first_k_)
-          .template fill<kThreads, kAsync>(params, params.group_zeros, tile, thread);
-    }
+    if constexpr (kScale != Type::none)
+      scales().template fill<kThreads, kAsync>(params, params.group_scales, tile, thread);
+    if constexpr (kZero != Type::none)
+      zeros().template fill<kThreads, kAsync>(params, params.group_zeros, tile, thread);
   }
 
-  // Otherwise `fill` also makes plain stores.
-  TGEMM_DEVICE static bool fills_asynchronously(const GemmParams& params) {
+  // Whether a GroupCopier can take the place of `fill`.
+  TGEMM_DEVICE static bool in_windows(const GemmParams& params) {
     return (kScale == Type::none || params.group_scales.in_windows) &&
            (kZero == Type::none || params.group_zeros.in_windows);
   }
+
+  TGEMM_DEVICE GroupWindows<kSpec, kScale> scales() const { return {offset_, first_k_}; }
+  TGEMM_DEVICE GroupWindows<kSpec, kZero> zeros() const { return {offset_ + kScaleBytes, first_k_}; }
 
  private:
   static constexpr int kBlockScaleBytes = kSpec.block_scale_bytes();
@@ -131,6 +173,40 @@ class GroupTable {
 
   int offset_;
   uint32_t first_k_;
+};
+
+// Fills the tables of one tile's stages by cp.async alone. A lone warp that worked out its addresses for each stage
+// would fall behind the consumers, so they are kept.
+template <GemmSpec kSpec, int kThreads>
+class GroupCopier {
+ public:
+  static constexpr bool kScaled = kSpec.b.scale != Type::none;
+  static constexpr bool kHasZeros = kSpec.b.zero != Type::none;
+  static constexpr int kAddresses = ceil_div(kSpec.tile.n, kThreads) * (int{kScaled} + int{kHasZeros});
+
+  TGEMM_DEVICE GroupCopier(const GemmParams& params, const OutCoord& tile, int thread) : k_(params.k), thread_(thread) {
+    if constexpr (kScaled) scales_ = Columns<kSpec.b.scale>::of(params, params.group_scales.view, tile, thread);
+    if constexpr (kHasZeros) zeros_ = Columns<kSpec.b.zero>::of(params, params.group_zeros.view, tile, thread);
+  }
+
+  TGEMM_DEVICE void prefetch(const GroupTable<kSpec>& table) const {
+    if constexpr (kScaled) table.scales().prefetch(scales_, thread_);
+    if constexpr (kHasZeros) table.zeros().prefetch(zeros_, thread_);
+  }
+
+  TGEMM_DEVICE void copy_to(const GroupTable<kSpec>& table) const {
+    if constexpr (kScaled) table.scales().copy(scales_, k_, thread_);
+    if constexpr (kHasZeros) table.zeros().copy(zeros_, k_, thread_);
+  }
+
+ private:
+  template <Type kType>
+  using Columns = typename GroupWindows<kSpec, kType == Type::none ? Type::u8 : kType>::template Columns<kThreads>;
+
+  Columns<kSpec.b.scale> scales_;
+  Columns<kSpec.b.zero> zeros_;
+  uint32_t k_;
+  int thread_;
 };
 
 }  // namespace tgemm

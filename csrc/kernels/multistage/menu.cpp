@@ -47,12 +47,17 @@ int shortest_stage(const GemmSpec& kernel) {
   return kernel.tile.slices * 8 * kSmallestStage / bits_of(kernel.a.mma_type);
 }
 
-int longest_stage(const GemmSpec& kernel, bool asynchronous) {
+int longest_stage(const GemmSpec& kernel, int architecture) {
   const bool short_stages = is_scalar(kernel.family) && kernel.a.type != Type::f64;
-  if (short_stages) return shortest_stage(kernel);
+  const bool crowded = is_fp8(kernel.a.mma_type) && !kernel.promote && is_emulated(kernel, architecture);
+  if (short_stages || crowded) return shortest_stage(kernel);
   // Few rows of a against a low-bit weight leave room for more of the weight.
   if (kernel.b.is_widened() && kernel.tile.m <= 32) return kScaleBlock;
-  return shortest_stage(kernel) * (asynchronous && kernel.tile.slices == 1 ? 2 : 1);
+  // Bytes whose scales must first be converted leave no registers for a long stage.
+  const OperandSpec& b = kernel.b;
+  if (bits_of(b.type) == 8 && b.scale != Type::none && b.scale != b.mma_type) return shortest_stage(kernel);
+  return shortest_stage(kernel) *
+         (copies_asynchronously(kernel.family, architecture) && kernel.tile.slices == 1 ? 2 : 1);
 }
 
 // Tensor cores that lack fp8, or cannot mix it with a low-bit weight, take it as float16, whose sums need no promoting.
@@ -118,7 +123,7 @@ std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const 
   const int share = device.shared_bytes_for(tile.warps() < kMostWarps ? 2 : 1);
   const bool asynchronous = copies_asynchronously(draft.family, device.architecture);
   for (const int capacity : {share, device.shared_bytes}) {
-    for (int k = longest_stage(draft, asynchronous); k >= shortest_stage(draft); k /= 2) {
+    for (int k = longest_stage(draft, device.architecture); k >= shortest_stage(draft); k /= 2) {
       tile.k = static_cast<int16_t>(k);
       for (draft.stages = asynchronous ? kMostStages : 2; draft.stages >= (asynchronous ? 3 : 2); --draft.stages) {
         if (MultistageMemory(draft).total <= capacity) return draft;

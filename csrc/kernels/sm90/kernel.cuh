@@ -25,8 +25,7 @@ class Sm90Gemm {
         join_cta(params);
         load_broadcasts(params);
       } else if (kSpec.has_scales() && warp == kConsumerWarps + kProducerWarps) {
-        join_cta(params);
-        if constexpr (kSpec.has_scales()) load_scales<kSpec>(params.gemm);
+        if constexpr (kSpec.has_scales()) load_scales<kSpec>(params);
       } else if (warp == kConsumerWarps) {
         produce<kSpec, true>(params);
       } else {
@@ -51,7 +50,7 @@ class Sm90Gemm {
   static constexpr int kFirstBroadcastLoader = kConsumerWarps + kProducerWarps + scale_loader_warps(kSpec);
   static constexpr bool kHasBroadcasts = kMemory.table_bytes > 0 || kEpilogue.has_c();
 
-  static constexpr bool kMovesRegisters = moves_registers(kTile);
+  static constexpr bool kMovesRegisters = moves_registers(kSpec);
   static constexpr int kConsumerRegisters = consumer_registers(kSpec);
   static constexpr int kProducerRegisters = producer_registers(kSpec);
 

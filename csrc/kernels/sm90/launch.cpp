@@ -1,6 +1,7 @@
 // The Hopper kernel's arguments: its tensor maps, which are encoded for each launch so that none can go stale, and what
 // it prefetches.
 #include <bit>
+#include <cmath>
 
 #include "core/operands.h"
 #include "core/waves.h"
@@ -53,6 +54,8 @@ Call into_workspace(const Call& product, const Partials& partials) {
 }
 
 TensorMap out_map(const Call& call, const GemmSpec& spec) {
+  if (spec.swapped)
+    return encode(call, kOut, out_lines(call), 2 * kWgmmaRows / spec.epilogue.halves(), swapped_box_tokens(spec.tile));
   return encode(call, kOut, out_lines(call), staging_row_bytes(spec.stored_type(), spec.out_columns()), kSubtileRows);
 }
 
@@ -91,7 +94,7 @@ class OperandSetup {
   }
 
   // The start of what the first wave reads. All of it lies inside the operand.
-  L2Prefetch prefetch(const Schedule& schedule) const {
+  L2Prefetch prefetch(const Schedule& schedule, const DeviceFacts& device) const {
     const GemmSpec& kernel = plan_.kernel;
     const bool split = schedule.whole_units == 0;
     const int64_t splits = split ? schedule.splits : 1;
@@ -118,8 +121,12 @@ class OperandSetup {
       plane_stride = call_.batch[0].stride[slot_];
     }
 
-    // More than half of the pipeline, or of a short K, would hold up the first stage.
-    const int64_t stages = min<int64_t>(kernel.stages / 2, ceil_div(split_k / kernel.tile.k, 2));
+    // Memory has about a microsecond before the first load. More, or more than half of the pipeline or of a short K,
+    // would hold up the first stage.
+    const int64_t stage_bytes = planes * rows * spec_.bytes(kernel.tile.k);
+    const int64_t in_time = std::llround(device.bytes_per_microsecond / static_cast<double>(stage_bytes));
+    const int64_t stages =
+        std::clamp<int64_t>(in_time, 1, min<int64_t>(kernel.stages / 2, ceil_div(split_k / kernel.tile.k, 2)));
     const int64_t units = min(stages * kernel.tile.k, call_.k - (splits - 1) * split_k + per_unit - 1) / per_unit;
     const int64_t size = bytes_of(spec_.type);
     const bool k_major = spec_.major == Major::k;
@@ -159,7 +166,7 @@ void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams p
   const OperandSetup b(call, kB, plan);
   Sm90Params sm90{.a_maps = a.maps(),
                   .b_maps = b.maps(),
-                  .prefetches = {b.prefetch(schedule), a.prefetch(schedule)},
+                  .prefetches = {b.prefetch(schedule, device), a.prefetch(schedule, device)},
                   .a = a.params(waves.a),
                   .b = b.params(waves.b),
                   .matrices = static_cast<uint32_t>(call.matrices()),

@@ -147,25 +147,51 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
   }
 }
 
-// One warp adds each stage's block scales, and its groups' scales and zero points. With block scales a stage is a
-// block.
+// One warp adds the scales and zero points to each stage. With block scales, a stage is one block of K.
 template <GemmSpec kSpec>
-TGEMM_DEVICE void load_scales(const GemmParams& params) {
+TGEMM_DEVICE void load_scales(const Sm90Params& sm90) {
+  const GemmParams& params = sm90.gemm;
+  using Copier = GroupCopier<kSpec, kWarpThreads>;
+  constexpr bool kHasRegisters = Copier::kAddresses <= (producer_registers(kSpec) - 24) / 4;
+  const bool by_copier = kHasRegisters && GroupTable<kSpec>::in_windows(params);
   Pipeline<kSpec> pipeline;
-  ptx::wait_for_previous_kernel();
+  bool joined = false;
+  const auto join = [&] {
+    join_cta(sm90);
+    ptx::wait_for_previous_kernel();
+    joined = true;
+  };
+  if constexpr (!kSpec.b.has_groups()) join();
   for (const WorkTile work : PersistentScheduler<kSpec>(params.schedule)) {
     const OutCoord tile = origin_of(params.epilogue, work);
     const StageRange stages = stages_of<kSpec>(params, work);
     ScaleSource<kSpec, kWarpThreads> blocks(params, tile, stages.first, lane_index());
+    const Copier groups(params, tile, lane_index());
+    // Like the operands, the first groups' scales are on their way to L2 while the CTA is set up.
+    if (!joined) {
+      if (by_copier) groups.prefetch(pipeline.groups(stages.first));
+      join();
+    }
+    const auto for_each_stage = [&](auto add_groups) {
 #pragma unroll 1
-    for (uint32_t stage = stages.first; stage < stages.end; ++stage) {
-      const uint32_t barrier = pipeline.acquire();
-      blocks.template copy_to<true>(pipeline.scales());
-      pipeline.groups(stage).template fill<kWarpThreads, true>(params, tile, lane_index());
-      if (GroupTable<kSpec>::fills_asynchronously(params)) ptx::mbarrier_arrive_after_copies(barrier);
-      else ptx::mbarrier_arrive_after_copies_and_stores(barrier);
-      blocks.next_block();
-      pipeline.advance();
+      for (uint32_t stage = stages.first; stage < stages.end; ++stage) {
+        const uint32_t barrier = pipeline.acquire();
+        blocks.template copy_to<true>(pipeline.scales());
+        add_groups(pipeline.groups(stage), barrier);
+        blocks.next_block();
+        pipeline.advance();
+      }
+    };
+    if (by_copier) {
+      for_each_stage([&](const GroupTable<kSpec>& table, uint32_t barrier) {
+        groups.copy_to(table);
+        ptx::mbarrier_arrive_after_copies(barrier);
+      });
+    } else {
+      for_each_stage([&](const GroupTable<kSpec>& table, uint32_t barrier) {
+        table.template fill<kWarpThreads, true>(params, tile, lane_index());
+        ptx::mbarrier_arrive_after_copies_and_stores(barrier);
+      });
     }
   }
   ptx::commit_copies();

@@ -14,16 +14,18 @@ constexpr int consumer_warpgroups(const Tile& tile) { return tile.consumers * ti
 constexpr int sm90_threads(const Tile& tile) { return (consumer_warpgroups(tile) + 1) * kWarpgroupThreads; }
 
 // An SM has 512 registers for each thread of a warpgroup. The producers' warpgroup gives up what it can spare, unless
-// one consumer has enough at launch, or four leave it little to give.
-constexpr bool moves_registers(const Tile& tile) {
-  return consumer_warpgroups(tile) == 2 || consumer_warpgroups(tile) == 3;
+// one consumer has enough at launch. It has little to give to four, and only promoted sums need that.
+constexpr bool moves_registers(const GemmSpec& spec) {
+  const int warpgroups = consumer_warpgroups(spec.tile);
+  return warpgroups == 4 ? spec.promote : warpgroups > 1;
 }
 constexpr int producer_registers(const GemmSpec& spec) {
-  return consumer_warpgroups(spec.tile) == 2 && !spec.swapped ? 40 : 56;
+  return consumer_warpgroups(spec.tile) == 2 && (!spec.swapped || spec.promote) ? 40 : 56;
 }
 constexpr int consumer_registers(const GemmSpec& spec) {
   const int warpgroups = consumer_warpgroups(spec.tile);
-  return warpgroups == 4 ? 96 : warpgroups == 3 ? 152 : spec.swapped ? 224 : 232;
+  if (warpgroups == 4) return moves_registers(spec) ? 104 : 96;
+  return warpgroups == 3 ? 152 : (504 - producer_registers(spec)) / 2;
 }
 
 // How many instructions, of 64 rows each, a warpgroup's rows take.
@@ -31,7 +33,7 @@ constexpr int mma_rows(const Tile& tile) { return tile.warp_rows() / kSubtileRow
 
 // A promoted sum needs registers of its own, so the widest tile takes several instructions across.
 constexpr int wgmma_columns(const GemmSpec& spec) {
-  if (spec.swapped) return spec.tile.m;
+  if (spec.swapped) return spec.promote && spec.tile.m > 128 ? spec.tile.m / 2 : spec.tile.m;
   if (!spec.promote || spec.tile.n < 256) return spec.tile.n;
   return spec.block_scales.segment == 1 ? 64 : 128;
 }
@@ -43,16 +45,16 @@ constexpr int held_segments(const GemmSpec& spec) {
 }
 
 // With swapped operands: how many instructions a warpgroup's rows of the weight take, how many along K it issues at a
-// time, and the pitch of the staged accumulators, whose lanes lie two rows apart.
+// time, the pitch of the staged accumulators, whose lanes lie two rows apart, and the tokens in a box of the output.
 constexpr int swapped_mmas(const Tile& tile) { return tile.warp_columns() / kSubtileRows; }
 constexpr int swapped_batch(const GemmSpec& spec) {
   const bool has_room = swapped_mmas(spec.tile) == 1 && spec.a.bytes(spec.tile.k) > kSwizzleBytes;
   return has_room ? 4 : 2;
 }
 constexpr int swapped_pitch(const Tile& tile) { return tile.n + 4; }
+constexpr int swapped_box_tokens(const Tile& tile) { return tile.m % 128 == 0 && tile.n <= 128 ? tile.m / 4 : 32; }
 
-// Byte offsets: [stages | staging buffers | each stage's scales | each consumer's broadcast table |
-// barriers].
+// Byte offsets: [stages | staging buffers | each stage's scales | each consumer's broadcast table | barriers].
 struct Sm90Memory {
   static constexpr int kCapacity = 227 * 1024;
   static constexpr int kMaxStages = 24;
@@ -98,7 +100,8 @@ struct Sm90Memory {
   constexpr int staging_bytes(const GemmSpec& spec) const {
     if (spec.swapped) {
       const int bytes = round_bytes(spec.tile, round_rows);
-      return spec.split_mode == SplitMode::cluster ? max(0, bytes - staging) : bytes;
+      const int two_boxes = spec.tma_store ? 2 * swapped_box_tokens(spec.tile) * spec.out_columns() * 2 : 0;
+      return spec.split_mode == SplitMode::cluster ? max(0, bytes - staging) : max(bytes, two_boxes);
     }
     const bool stores = spec.split_mode == SplitMode::none || spec.tma_store;
     return stores ? spec.tile.consumers * spec.tile.warps() * warp_buffers * kStagingBytes : 0;

@@ -9,8 +9,7 @@
 namespace tgemm {
 
 // A warp's way from fragments to the output. A fragment holds a few bytes of many rows, so it goes through a
-// swizzled staging buffer, which leaves as whole rows. The staging buffers are the warp's own: it waits for no other
-// warp.
+// swizzled staging buffer, which leaves as whole rows. The buffers are the warp's own: it waits for no other warp.
 template <Type kOut, int kTileColumns, int kMemoryBytes, bool kTma>
 class OutStaging {
  public:
@@ -48,8 +47,8 @@ class OutStaging {
     if constexpr (bits_of(kOut) == 16) {
 #pragma unroll
       for (int group = 0; group < Layout::kGroups; group += 2) {
-        ptx::stmatrix(shared_address(buffer) + Layout::stmatrix_offset(lane, group), pairs[group][0], pairs[group][1],
-                      pairs[group + 1][0], pairs[group + 1][1]);
+        ptx::stmatrix<false>(shared_address(buffer) + Layout::stmatrix_offset(lane, group), pairs[group][0],
+                             pairs[group][1], pairs[group + 1][0], pairs[group + 1][1]);
       }
     } else {
 #pragma unroll
@@ -90,8 +89,7 @@ class OutStaging {
   uint32_t& stored_;
 };
 
-// The output's trip in reverse: a warp reads whole rows of c into a staging buffer, and each lane picks its fragment
-// there.
+// The output's trip in reverse: a warp reads whole rows of c into a buffer, where each lane picks its fragment.
 template <Type kC, int kTileColumns>
 class CStaging {
  public:

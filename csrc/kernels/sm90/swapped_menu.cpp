@@ -16,36 +16,39 @@ constexpr Tile tile(int16_t tokens, int16_t weight_rows, int16_t k, int warpgrou
 }
 
 constexpr MenuEntry kMenu[] = {
-    {.tile = tile(16, 64, 256, 1, 2), .cluster = true},
+    // Few tokens: slices give an SM enough warps to dequantise.
+    {.tile = tile(8, 64, 256, 1, 4), .cluster = true},
     {.tile = tile(16, 64, 256, 1, 4), .cluster = true},
-    {.tile = tile(16, 128, 256, 2, 2), .cluster = true, .batched = true},
-    {.tile = tile(16, 128, 256, 2), .cluster = true},
-    {.tile = tile(16, 192, 256, 3)},
-    {.tile = tile(16, 256, 256, 4), .cluster = true, .batched = true},
-    {.tile = tile(16, 256, 256, 2, 2)},
-    {.tile = tile(32, 64, 256, 1, 2), .cluster = true},
-    {.tile = tile(32, 128, 256, 2, 2), .cluster = true},
-    {.tile = tile(32, 256, 256, 4), .batched = true},
+    {.tile = tile(32, 64, 256, 1, 4), .cluster = true},
+    {.tile = tile(32, 128, 256, 2, 2)},
+    {.tile = tile(32, 256, 256, 4)},
     {.tile = tile(64, 64, 128, 1, 2), .cluster = true},
-    {.tile = tile(64, 128, 128, 2, 2), .cluster = true},
-    {.tile = tile(64, 128, 256, 2), .cluster = true},
-    {.tile = tile(64, 256, 128, 2), .cluster = true, .batched = true},
-    {.tile = tile(128, 64, 128, 1, 2), .cluster = true},
-    {.tile = tile(128, 128, 256, 2), .cluster = true, .batched = true},
+    {.tile = tile(64, 128, 256, 2), .cluster = true, .batched = true},
+    // Many: each weight is dequantised once for all tokens of a tile.
+    {.tile = tile(96, 256, 128, 2), .niche = Niche::quantizing},
+    {.tile = tile(128, 128, 256, 2), .cluster = true},
     {.tile = tile(128, 192, 128, 3), .cluster = true},
-    {.tile = tile(128, 256, 128, 2), .cluster = true},
     {.tile = tile(192, 128, 128, 2)},
-    {.tile = tile(256, 128, 64, 2), .cluster = true},
+    {.tile = tile(256, 128, 64, 2)},
 };
 
-// More stages than this only lengthen the set-up.
-constexpr int kMostStages = 8;
+static_assert(is_short(kMenu), "every kernel is a compile that a user waits for");
+
+// More k-tiles in flight than this only lengthen the set-up, unless a slice would have fewer than three stages.
+constexpr int kMostKTiles = 8;
+
+// With few tokens, the staged epilogue is as quick.
+bool finishes_in_registers(const GemmSpec& kernel) {
+  const Tile& tile = kernel.tile;
+  return kernel.split_mode == SplitMode::none && tile.m >= 64 && tile.slices == 1 && swapped_mmas(tile) == 1 &&
+         bits_of(kernel.epilogue.out) == 16 && !kernel.epilogue.has_c();
+}
 
 bool fits_in_registers(const GemmSpec& kernel) {
   const int mmas = swapped_mmas(kernel.tile);
   const int block_registers = kScaleBlock * bits_of(kernel.b.mma_type) / 64;
   const bool reads_ahead = kernel.tile.k > kScaleBlock || mmas > 1;
-  const int beside = kernel.promote ? kernel.tile.m / 2 + block_registers * (reads_ahead ? 2 : 1)
+  const int beside = kernel.promote ? wgmma_columns(kernel) / 2 + block_registers * (reads_ahead ? 2 : 1)
                                     : 2 * 4 * mmas * swapped_batch(kernel);
   const int for_the_loop = 24 + (kernel.b.zero != Type::none ? 8 : 0) + (kernel.block_scales.a ? 16 : 0);
   return kernel.tile.thread_accumulators() + beside + for_the_loop <= consumer_registers(kernel);
@@ -64,6 +67,7 @@ std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem
   // To this mainloop, a dense weight's block scales are those of groups.
   if (std::exchange(draft.block_scales.b, false)) draft.b.scale = Type::f32;
   draft.block_scales.segment = kScaleBlock;
+  draft.tma_store = problem.out_takes_tma && finishes_in_registers(draft);
 
   // A row of the weight is one box of TMA. A stage holds at least a box of a, and whole blocks if they are promoted.
   const int box_of_b = 8 * kSwizzleBytes / bits_of(draft.b.type);
@@ -71,9 +75,9 @@ std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem
   const int longest = draft.block_scales.a ? kScaleBlock : min(box_of_b, max<int>(tile.k, shortest));
   for (int k = longest; k >= shortest; k /= 2) {
     tile.k = static_cast<int16_t>(k);
-    const int wanted = max(kMostStages * draft.k_tile() / k, 3 * tile.slices);
+    const int wanted = max(kMostKTiles * draft.k_tile() / k, 3 * tile.slices);
     draft.stages = static_cast<uint8_t>(min(Sm90Memory::most_stages(draft), wanted) / tile.slices * tile.slices);
-    if (draft.stages >= 2 + 2 * tile.slices && fits_in_registers(draft)) return draft;
+    if (draft.stages >= max(4, 2 * tile.slices) && fits_in_registers(draft)) return draft;
   }
   return std::nullopt;
 }

@@ -1,0 +1,133 @@
+// With swapped operands, the weight's way from a stage to the registers of wgmma.
+#pragma once
+
+#include "device/layout/fragment.h"
+#include "device/scales/dequantize.cuh"
+#include "kernels/sm90/pipeline.cuh"
+
+namespace tgemm {
+
+// Which rows of the weight's tile a warp multiplies: for each instruction, 8 upper and 8 lower ones. Under a gated
+// activation the lower rows are in the tile's up half, so that one thread holds both sums of an output.
+template <GemmSpec kSpec>
+struct WeightRows {
+  static constexpr int kToNextMma = kSubtileRows / kSpec.epilogue.halves();
+  static constexpr int kToLower = kSpec.epilogue.gated ? kSpec.out_columns() : kSubtileRows / 2;
+
+  int first;
+
+  TGEMM_DEVICE static WeightRows of_warp(int warp) { return {warp * swapped_mmas(kSpec.tile) * kToNextMma}; }
+  TGEMM_DEVICE int of_lane(int mma, int lower) const {
+    return first + fragment_row(lane_index(), 0) + mma * kToNextMma + lower * kToLower;
+  }
+};
+
+// One lane's registers of the weight.
+template <GemmSpec kSpec>
+class WeightReader {
+  static constexpr OperandSpec kWeight = kSpec.b;
+  static constexpr bool kDense = kWeight.type == kWeight.mma_type;
+  // A dense weight has no use for one, and takes that of any other.
+  using Convert = Dequantizer<kDense ? OperandSpec{Type::i4, Type::e4m3} : kWeight, !kSpec.promote>;
+
+  using Rows = WeightRows<kSpec>;
+
+ public:
+  static constexpr int kMmaK = 8 * kWgmmaKBytes / bits_of(kWeight.mma_type);
+  static constexpr float kUnbias = Convert::kUnbias;
+  static constexpr bool kHasRemainder = Convert::kHasRemainder;
+
+  // For ldmatrix, a lane names one row of one of four 8x8 matrices.
+  TGEMM_DEVICE explicit WeightReader(const Rows& rows)
+      : row_(rows.of_lane(0, 0)),
+        offset_(kDense
+                    ? swizzled(rows.first + lane_index() % 8 + lane_index() / 8 % 2 * Rows::kToLower, lane_index() / 16)
+                    : swizzled(row_, 0)) {}
+
+  // In the tile.
+  TGEMM_DEVICE int row(int mma, int lower) const { return row_ + mma * Rows::kToNextMma + lower * Rows::kToLower; }
+
+  // What one instruction needs from the stage, before it is converted.
+  struct Fetched {
+    Bytes16 vectors[2];
+    uint32_t scale_bits[2], zero_bits[2];
+  };
+
+  // For instruction `base + index` along the stage's K. `index` is a constant, and `base` a multiple of a larger power
+  // of two. Neighbouring instructions may share a vector or a group, which only the first of them reads.
+  template <int kCount>
+  TGEMM_DEVICE void fetch(Fetched (&fetched)[kCount], const Pipeline<kSpec>& at, const GroupTable<kSpec>& groups,
+                          int mma, uint32_t base, int index) const {
+    if constexpr (!kDense) {
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        if (index % kPerVector == 0) {
+          const auto* const vector =
+              shared_memory + offset_of(at, mma, base, index) + lower * Rows::kToLower * kRowBytes;
+          fetched[index].vectors[lower] = *reinterpret_cast<const Bytes16*>(vector);
+        }
+        if (starts_group(index)) {
+          const uint32_t group = base * kMmaK / kGroup + index * kMmaK / kGroup;
+          fetched[index].scale_bits[lower] = groups.scale_bits(row(mma, lower), group);
+          fetched[index].zero_bits[lower] = groups.zero_bits(row(mma, lower), group);
+        }
+      }
+    }
+  }
+
+  // In the order of K.
+  template <int kCount>
+  TGEMM_DEVICE Bytes16 fragment(const Fetched (&fetched)[kCount], const Pipeline<kSpec>& at, int mma, uint32_t base,
+                                int index) {
+    if constexpr (kDense) {
+      return ptx::ldmatrix<false>(shared_address(shared_memory) + offset_of(at, mma, base, index));
+    } else {
+      Bytes16 fragment;
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        auto& group = groups_[mma][lower];
+        if (starts_group(index))
+          group = Convert::group(fetched[index].scale_bits[lower], fetched[index].zero_bits[lower]);
+        const Bytes16& vector = fetched[index - index % kPerVector].vectors[lower];
+        const RowFragment values =
+            convert_(bit_cast<Vector<typename Convert::Stored, kPerVector>>(vector).at[index % kPerVector], group);
+        fragment.at[lower] = values.at[0];
+        fragment.at[2 + lower] = values.at[1];
+      }
+      return fragment;
+    }
+  }
+
+  // What is still to be added to every value that was read last.
+  TGEMM_DEVICE Bytes16 remainder(int mma) const {
+    if constexpr (!kHasRemainder) return {};
+    else
+      return {
+          {groups_[mma][0].remainder, groups_[mma][1].remainder, groups_[mma][0].remainder, groups_[mma][1].remainder}};
+  }
+
+ private:
+  static constexpr int kRowBytes = kWeight.bytes(kSpec.tile.k);
+  static constexpr int kStoredBytes = kWeight.bytes(kMmaK);  // of a row, for one instruction
+  static constexpr int kGroup = kWeight.group;
+  static constexpr int kPerVector = ceil_div(kVectorBytes, kStoredBytes);
+
+  TGEMM_DEVICE static bool starts_group(int index) { return index * kMmaK % kGroup == 0; }
+
+  TGEMM_DEVICE int offset_of(const Pipeline<kSpec>& at, int mma, uint32_t base, int index) const {
+    return ((at.b_offset() + offset_) ^ base * kStoredBytes ^ index * kStoredBytes) +
+           mma * Rows::kToNextMma * kRowBytes;
+  }
+
+  // TMA's swizzle is the same in rows that are 8 apart.
+  TGEMM_DEVICE static int swizzled(int row, int vector) {
+    return StagingLayout<8, kRowBytes>::byte_offset(row, vector * kVectorBytes);
+  }
+
+  Convert convert_;
+  int row_;
+  int offset_;
+  typename Convert::Group groups_[swapped_mmas(kSpec.tile)][2];
+};
+
+}  // namespace tgemm
