@@ -55,6 +55,7 @@ cuda-tools: $(ENVIRONMENT)
 
 tools: $(ENVIRONMENT)
 	$(RUN) -m pip install -q -r .ci/requirements.txt
+	$(RUN) -m pip install -q --no-deps -r .ci/requirements-no-deps.txt
 
 lint: tools
 	$(RUN) -m ruff check .

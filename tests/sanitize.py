@@ -42,6 +42,10 @@ def calls(tool):
     yield gemm, layer(I8, 70, 131, 1301) | {"zero_a": whole(1, dtype=torch.int32), "split_k": 1}
     yield gemm, layer(torch.uint8) | {"a_format": "int4", "b_format": "int4", "out_format": "int4", "split_k": 1}
     yield gemm, {"a": whole(4, 70, 32, dtype=I8), "b": whole(4, 96, 32, dtype=I8), "interleave": 32, "split_k": 1}
+    for plan in ("sm80:tile=32x64", "sm90:tile=16x64,slices=4", "sm90:tile=128x128", "sm90:tile=64x64,split_k=2"):
+        groups = {"scale_b": whole(n, 4, dtype=F16).t(), "zero_b": whole(n, 4, dtype=I8).t(), "scale_block": 128}
+        weight = {"b": whole(n, 200, dtype=torch.uint8).t(), "b_format": "int4", "plan": plan}
+        yield gemm, layer(F16) | groups | weight
     hopper = [("64x128", 3), ("64x128", 11), ("128x256", 3), ("128x128", 11)]
     for plan, k_tiles in [("sm80", 11), *((f"sm90:tile={tile}", k_tiles) for tile, k_tiles in hopper)]:
         if tool == "racecheck" and plan.startswith("sm90") and k_tiles > 3:

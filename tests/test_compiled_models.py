@@ -25,6 +25,7 @@ def small_llama(precision):
     return calibrate(model, [tokens()]) if precision == "int8" else model
 
 
+@pytest.mark.exhaustive
 @each_precision
 def test_a_transformer_is_one_graph_at_every_length(device, precision):
     model = small_llama(precision)
@@ -45,6 +46,7 @@ WITH_A_FACTOR = {
 }
 
 
+@pytest.mark.exhaustive
 @each("name", WITH_A_FACTOR)
 def test_a_factor_that_the_graph_computes_is_not_stale(name):
     compiled = torch.compile(WITH_A_FACTOR[name], fullgraph=True)
@@ -114,6 +116,7 @@ class EveryDtypeArgument(torch.nn.Module):
         return *(mlp(x) for mlp in self.mlps), *products, reduced, *blocks, *torch_gemm.quantize(x, E4M3)
 
 
+@pytest.mark.exhaustive
 def test_aot_inductor_gets_each_dtype_right(tmp_path):
     model, x = EveryDtypeArgument(), whole(19, 256)
     with torch.no_grad():

@@ -8,6 +8,7 @@ from support import finish, start_python
 
 
 # One test, because starting the processes takes longer than all the checks.
+@pytest.mark.exhaustive
 def test_sharded_results_are_the_whole_ones(tmp_path):
     code = "import os, sharded_checks; sharded_checks.main(int(os.environ['RANK']), os.environ['STORE'])"
     environment = {"STORE": str(tmp_path / "store"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
