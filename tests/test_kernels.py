@@ -90,10 +90,11 @@ def test_every_type_of_c(dtype):
 
 
 @pytest.mark.exhaustive
-@each("tile", ["64x48", "128x128", "128x256", "256x128"])
-def test_block_scales_by_column(tile):
+@each("case", [*product(["64x48", "128x128", "128x192", "256x128"], [I8]), ("128x256", E4M3)])
+def test_block_scales_by_column(case):
+    tile, dtype = case
     scales = BLOCK_SCALES | {"scale_b": meta(32, SIZE, dtype=F32)}
-    assert_clean(dtype=I8, plan=f"sm90:tile={tile}", split_k=1, **scales)
+    assert_clean(dtype=dtype, plan=f"sm90:tile={tile}", split_k=1, **scales)
 
 
 @pytest.mark.exhaustive

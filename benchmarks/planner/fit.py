@@ -28,8 +28,9 @@ DIFFERENCE, RADIUS, STEPS = 0.03, 0.5, 6
 class Fit:
     """Tensors of times have an entry for each candidate of each sample. Tables have them in a row for each sample."""
 
-    def __init__(self, samples: list[Sample], start: list[float]) -> None:
+    def __init__(self, samples: list[Sample], start: list[float], most: list[float]) -> None:
         self.samples, self.start = samples, torch.tensor(start, dtype=torch.float64)
+        self.most_changes = (torch.tensor(most) / self.start).log()
         self.first = [sample.modelled(start) for sample in samples]
         counts = torch.tensor([len(plans) for plans in self.first])
         self.is_candidate = torch.arange(int(counts.max())) < counts[:, None]
@@ -74,7 +75,8 @@ class Fit:
             loss = self.loss(self.times + step @ slopes, self.changes + step, counted)
             return loss.item(), torch.autograd.grad(loss, step)[0].double().numpy()
 
-        start, bounds = [0.0] * len(slopes), [(-radius, radius)] * len(slopes)
+        room = (self.most_changes - self.changes).clamp(0, radius)
+        start, bounds = [0.0] * len(slopes), [(-radius, most) for most in room.tolist()]
         found = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": 40})
         return torch.tensor(found.x, dtype=torch.float32)
 
@@ -96,13 +98,15 @@ def fit(kernel_kind: str, stored: list[Sample], header: Path, rounds: int) -> No
     """Rewrites the header. All rounds but the last leave out a fifth of the samples, which then judge the fit."""
     text = header.read_text()
     start = [float(value) for _, value in CONSTANT.findall(text)]
+    # The samples come from one GPU. A share above 1 could fit them, and would mislead on another.
+    most = [1 if name.endswith("_share = ") else torch.inf for name, _ in CONSTANT.findall(text)]
     own = [sample for sample in stored if kernel_kind_of(next(iter(sample.modelled()))) == kernel_kind]
     samples = [choice.sample for choice in choices(own, start)]
     if len(samples) < 5:
         raise SystemExit(
             f"{len(samples)} of {len(stored)} samples have a candidate of {kernel_kind}, expected 5 or more"
         )
-    problem, held_out = Fit(samples, start), samples[4::5]
+    problem, held_out = Fit(samples, start, most), samples[4::5]
     print(f"Before: {Regret.of(choices(samples, start))}")
     print(f"Before, on the held-out fifth: {Regret.of(choices(held_out, start))}", flush=True)
     for _ in range(rounds - 1):

@@ -20,8 +20,9 @@ class Model : CostModel<MultistageCosts> {
 
   // A wave is one CTA on each SM, though several waves may run at once.
   double microseconds() const {
-    const double count = real(waves_.count);
-    const double together = real(min(waves_.count, resident_ctas()));
+    // The splits of a last wave are too short to hide a whole tile's waits.
+    const double count = real(waves_.count - (has_tail() && waves_.count > 1 ? 1 : 0));
+    const double together = min(count, real(resident_ctas()));
     const double k_tile = k_tile_cycles(together);
     const double empty_places = std::ceil(count / together) * together - count;
     const double last_round = costs_.last_round_cost * (1 - saturating(k_tiles_, costs_.last_round_k_tiles));

@@ -18,7 +18,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(64, 128, 1), .batched = true},
     {.tile = tile(64, 256, 1), .niche = Niche::quantizing, .cluster = true},
     // Cooperative: sizes that fit a problem into whole waves.
-    {.tile = tile(128, 64, 2)},
+    {.tile = tile(128, 64, 2), .niche = Niche::hinted},
     {.tile = tile(128, 96, 2)},
     {.tile = tile(128, 128, 2)},
     {.tile = tile(128, 192, 2), .niche = Niche::promoted, .batched = true},
@@ -26,7 +26,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(128, 256, 2)},
     {.tile = tile(192, 112, 3)},
     {.tile = tile(192, 128, 3)},
-    {.tile = tile(192, 192, 3), .niche = Niche::hinted},
+    {.tile = tile(192, 192, 3)},
     {.tile = tile(256, 128, 2)},
     // Ping-pong: the epilogue hides behind the next tile.
     {.tile = tile(128, 128, 1, 2)},
@@ -47,9 +47,12 @@ bool fits_in_registers(const GemmSpec& kernel) {
   const int accumulators = kernel.tile.thread_accumulators();
   const int k_tile_accumulators = kernel.promote ? wgmma_columns(kernel) / 2 : 0;
   const int weights = kernel.block_scales.b ? 3 * held_segments(kernel) : 0;  // of two rows, and the next wgmma's scale
+  // Integer sums are converted while the scales of their columns are on their way.
+  const bool by_column = kernel.block_scales.b && kernel.block_scales.segment == 1;
+  const int converted = by_column && is_integer(kernel.a.type) && kernel.tile.n == 256 ? 2 * k_tile_accumulators : 0;
   constexpr int kForTheLoop = 12;
   constexpr int kMostBesideAnyEpilogue = 160;
-  return accumulators + k_tile_accumulators + weights + kForTheLoop <= consumer_registers(kernel) &&
+  return accumulators + k_tile_accumulators + weights + converted + kForTheLoop <= consumer_registers(kernel) &&
          (accumulators <= kMostBesideAnyEpilogue || kernel.split_mode == SplitMode::batched ||
           is_lean(kernel.epilogue));
 }

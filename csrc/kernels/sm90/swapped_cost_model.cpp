@@ -12,9 +12,7 @@ class Model : CostModel<SwappedCosts> {
 
   double microseconds() const {
     const double k_tile = k_tile_cycles();
-    const double rounds = std::ceil(rows() / Sm90Memory(kernel_).round_rows);
-    const double staging = costs_.epilogue + costs_.per_round * rounds + costs_.per_slice * (tile_.slices - 1) +
-                           costs_.per_element * rows() * tile_.n;
+    const double staging = epilogue_cycles();
     const double running = in_waves(k_tiles_ * k_tile + staging, tail_k_tiles_ * k_tile + staging,
                                     soft_max(3, {device_memory(), l2(), power()}));
     const double syncing = costs_.cluster_sync * saturating(running, costs_.cluster_sync_time);
@@ -22,6 +20,13 @@ class Model : CostModel<SwappedCosts> {
   }
 
  private:
+  double epilogue_cycles() const {
+    if (kernel_.tma_store) return costs_.epilogue_in_registers + costs_.per_element_in_registers * rows() * tile_.n;
+    const double rounds = std::ceil(rows() / Sm90Memory(kernel_).round_rows);
+    return costs_.epilogue + costs_.per_round * rounds + costs_.per_slice * (tile_.slices - 1) +
+           costs_.per_element * rows() * tile_.n;
+  }
+
   double instructions() const { return 1.0 * tile_.n / kWgmmaRows * kernel_.a.bytes(kernel_.k_tile()) / kWgmmaKBytes; }
 
   double math_cycles() const { return instructions() * soft_max(2, {tile_.m / 2.0, costs_.shortest_wgmma}); }
