@@ -32,10 +32,7 @@ def tf32_restored():
 
 @each("kind", COSTS)
 def test_the_choice_is_near_the_best_of_the_stored_times(kind):
-    file = SampleFile(kind)
-    if not file.path.exists():
-        pytest.skip(f"needs samples: run `python -m benchmarks.planner sample {kind}` on an H100")
-    samples = file.read().samples
+    samples = SampleFile(kind).read().samples
     regret = Regret.of(choices(samples))
     mean, worst, untimed = BOUNDS[kind]
     assert regret.shapes >= 0.95 * len(samples), "the samples are of plans that no longer exist"
