@@ -110,7 +110,7 @@ constexpr GemmSpec low_bit_spec(Family family, Type inputs, OperandSpec weight) 
   return spec;
 }
 
-constexpr OperandSpec kWithZeros{.type = Type::u4, .scale = Type::f16, .zero = Type::u8};
+constexpr OperandSpec kWithZeros{.type = Type::u4, .scale = Type::f16, .zero = Type::u8, .zero_major = Major::mn};
 constexpr OperandSpec kMxfp4{.type = Type::e2m1, .scale = Type::e8m0, .group = 32};
 
 void instantiate() {

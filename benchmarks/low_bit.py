@@ -47,7 +47,7 @@ class LowBitLayer(Work):
             "scale_block": self.weights.group,
         }
         if zeros:
-            arguments["zero_b"] = torch.zeros_like(scale, dtype=torch.int8).T
+            arguments["zero_b"] = scale.new_zeros(scale.T.shape, dtype=torch.int8)
         if self.precision == "int4_fp8":
             arguments |= {"a": x.to(FP8), "scale_a": x.new_ones(len(x), 1, dtype=torch.float32)}
         return arguments

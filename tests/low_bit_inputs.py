@@ -79,6 +79,11 @@ def with_zeros(arguments, dtype=U8, low=0, high=15, shape=None):
     return arguments | {"zero_b": in_poison(zeros) if zeros.dim() > 1 else zeros}
 
 
+def n_major(arguments, names=("scale_b", "zero_b")):
+    """With each group's columns contiguous, as GPTQ and AWQ store them."""
+    return arguments | {name: in_poison(arguments[name], transposed=False) for name in names if name in arguments}
+
+
 def values_of(arguments):
     return reference.dequantized(**{name: value for name, value in arguments.items() if name != "a"})
 

@@ -126,6 +126,18 @@ def test_aot_inductor_gets_each_dtype_right(tmp_path):
         assert_same(actual, expected)
 
 
+@each("precision", [None, *torch_gemm.formats.PRECISIONS])
+def test_a_layer_is_exported_by_itself(precision):
+    layer, x = Linear(256, 32, dtype=BF16, precision=precision), rows(3)
+    assert_same(export(layer, (x,)).module()(x), layer(x))
+
+
+def test_a_calibrated_layer_is_exported_by_itself():
+    model = convert(torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 32)), "int8")
+    calibrate(model, [x := rows(3)])
+    assert_same(export(model[2], (x,)).module()(x), model[2](x))
+
+
 def flops(function, *arguments, **options):
     with FlopCounterMode(display=False) as counter:
         function(*arguments, **options)

@@ -13,10 +13,12 @@ from low_bit_inputs import (
     gptq,
     in_poison,
     layer,
+    n_major,
     pinned,
     plain_int4,
     signed_powers,
     weight,
+    with_zeros,
 )
 from support import (
     BF16,
@@ -71,6 +73,31 @@ def test_any_strides(device, family, format):
         names = [name for name, value in arguments.items() if torch.is_tensor(value)]
         for view, changed in itertools.product(VIEWS.values(), [*([name] for name in names), names]):
             check(**arguments | {name: view(arguments[name]) for name in changed}, **pinned(family))
+
+
+@each("route", [("sm90", E4M3), *USUAL.items()])
+@each("case", [(0, F32), (16, E4M3), (64, F32), (128, BF16), (384, F16)])
+def test_n_major_scales_and_zero_points(device, route, case):
+    (family, dtype), (group, scale) = route, case
+    group = 128 if dtype == E4M3 and group else group
+    for m, n, k in [(1, 16, 2), (9, 80, 400), (37, 208, 2880)]:
+        check_out(**n_major(with_zeros(layer(m, n, k, "uint4", dtype, group, scale, (2,)))), **pinned(family))
+
+
+@each("family", USUAL)
+@each("mode", SPLIT_MODES)
+def test_n_major_zero_points_of_a_gated_weight_that_is_split(device, family, mode):
+    for n in (32, 224, 208):  # the last one's up half starts inside a vector
+        arguments = n_major(gptq(9, n, 1160, USUAL[family]), ["zero_b"])
+        check_out(**arguments, **gates(n), **pinned(family, split_k=3, split_k_mode=mode))
+
+
+def test_only_whole_vectors_take_the_n_major_kernel():
+    def kernels(n):
+        arguments = gptq(9, n, 512, BF16) | pinned("sm90")
+        return {torch_gemm.explain(**each, arch="sm_90").compile().cubin for each in (arguments, n_major(arguments))}
+
+    assert [len(kernels(n)) for n in (80, 84)] == [2, 1]
 
 
 @each("family", USUAL)

@@ -165,6 +165,29 @@ def test_every_kind_of_copy_gives_the_same_bits_and_keeps_rows_aligned(precision
         assert all(layer.weight.stride(0) % 16 == 0 for layer in converted_layers(other).values())
 
 
+def test_zero_points_are_n_major_in_every_copy_of_a_layer_and_contiguous_in_its_state_dict(device, tmp_path):
+    zeros = torch.randint(-8, 8, (48, 3), dtype=I8)
+    given = Linear.from_float(torch.nn.Linear(384, 48), "int4_weight").state_dict() | {"weight_zero_point": zeros}
+    first, loaded, assigned = (Linear(384, 48, precision="int4_weight") for _ in range(3))
+    first.load_state_dict(given)
+    safetensors.torch.save_model(first, tmp_path / "layer.safetensors")
+    safetensors.torch.load_model(loaded, tmp_path / "layer.safetensors")
+    assigned.load_state_dict(given, assign=True)
+    x = rows(3, width=384)
+    for layer in (first, loaded, assigned, copy.deepcopy(first).cpu().to(device)):
+        assert layer.weight_zero_point.stride() == (1, 48)
+        assert_same(layer.state_dict()["weight_zero_point"], zeros)
+        assert_same(layer(x), first(x))
+    assert zeros.is_contiguous()
+
+
+def test_zero_points_survive_a_saved_program(tmp_path):
+    layer, x = Linear(384, 48, precision="int4_weight"), rows(3, width=384)
+    layer.load_state_dict(layer.state_dict() | {"weight_zero_point": torch.randint(-8, 8, (48, 3), dtype=I8)})
+    torch.export.save(export(layer, (x,)), tmp_path / "layer.pt2")
+    assert_same(torch.export.load(tmp_path / "layer.pt2").module()(x), layer(x))
+
+
 # Files in this form exist. A change here needs a new format_version, and a reader for the old one.
 def test_version_1_keeps_its_meaning():
     stored = {"weight": torch.tensor([[0x9F] * 16], dtype=U8), "weight_group_size": torch.tensor(16, dtype=I32)}

@@ -10,6 +10,7 @@ from low_bit_inputs import (
     gates,
     gptq,
     in_poison,
+    n_major,
     pinned,
     plain_int4,
     weight,
@@ -96,6 +97,16 @@ def test_gate_and_up_meet_in_every_swapped_tile(hint):
 
 
 @needs_gpu
+@each("hint", [hint for hint, kind in TILE_CASES if kind == "int4"])
+@each("gated", [False, True])
+def test_n_major_groups_in_every_tile(hint, gated):
+    rows, columns, _ = plan_of(for_tile(hint, "int4", 1, 8, 2)).tile
+    for m, n, k in [(1, 32, 130), (2 * rows + 1, 70 * columns + 32, 1160)]:
+        arguments = n_major(gptq(m, n, k, BF16)) | (gates(n) if gated else {})
+        check_out(**arguments, plan=hint, split_k=1, out_dtype=F32)
+
+
+@needs_gpu
 @each("tile", ["64x128", "128x192", "192x128", "256x128"])
 @each("case", [("swiglu", BF16), ("gelu", F16)])
 def test_outputs_that_leave_by_tma_have_the_bits_of_staged_ones(tile, case):
@@ -140,6 +151,15 @@ def test_every_swapped_tile_compiles_cleanly(hint, case):
     """Or else a tile near it, where this one lacks the registers."""
     format, dtype = case
     assert_clean(plan_of(on_meta(FORMATS[format], dtype, plan=hint, split_k=1, activation="swiglu")))
+
+
+@pytest.mark.exhaustive
+@each("case", [*((hint, 90) for hint in SWAPPED), ("sm80:tile=16x64", 86), ("sm75:tile=128x128", 75)])
+def test_n_major_groups_compile_cleanly(case):
+    hint, architecture = case
+    with torch.device("meta"):
+        arguments = n_major(gptq(4096, 4096, 4096, F16))
+    assert_clean(torch_gemm.explain(**arguments, plan=hint, split_k=1, arch=f"sm_{architecture}"))
 
 
 @pytest.mark.exhaustive

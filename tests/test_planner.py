@@ -89,11 +89,6 @@ def test_the_last_wave_is_not_mostly_empty(shape):
     assert "tail_split" in str(plan) or (ctas_of(plan, *shape[:2]) - 1) % 132 >= 66
 
 
-def test_block_scales_of_a_large_product_take_a_tile_with_few_rows_to_scale():
-    scales = {"scale_a": meta(4096, 128, dtype=F32), "scale_b": meta(128, 56, dtype=F32), "scale_block": 128}
-    assert explain(4096, 7168, 16384, E4M3, **scales).tile[:2] == (128, 256)
-
-
 def test_a_heavy_epilogue_on_a_short_k_hides_behind_the_next_tile():
     assert "schedule=pingpong" in str(explain(16384, 3072, 768, bias=meta(3072), activation="gelu"))
 

@@ -19,10 +19,20 @@ OperandSpec repacked_layout(Type type, Family family) {
   return {.type = type, .copy_bytes = static_cast<uint8_t>(widest_copy(type, family, Major::k))};
 }
 
+Major major_of_groups(const GemmCall& call, Slot slot) {
+  const Matrix& matrix = call.tensors[slot];
+  const bool in_vectors = matrix.column_stride == 1 && call.block_scales.segment == 1 &&
+                          call.out_columns() * bytes_of(matrix.type) % kVectorBytes == 0 &&
+                          call.rows_aligned(slot, kVectorBytes);
+  return in_vectors ? Major::mn : Major::k;
+}
+
 OperandSpec with_groups(OperandSpec b, const GemmCall& call) {
   b.zero = call.tensors[kZeroB].type;
+  b.zero_major = major_of_groups(call, kZeroB);
   if (call.group == 0) return b;
   b.scale = call.tensors[kScaleB].type;
+  b.scale_major = major_of_groups(call, kScaleB);
   b.group = static_cast<uint8_t>(min<int64_t>(call.group, kScaleBlock));
   return b;
 }

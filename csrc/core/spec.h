@@ -41,14 +41,16 @@ struct Tile {
 
 // An operand as it lies in global memory, and as the instructions take it.
 struct OperandSpec {
-#define TGEMM_OPERAND_FIELDS(X)                                      \
-  X(Type, type, Type::none)                                          \
-  X(Type, mma_type, type)                                            \
-  X(Major, major, Major::k)                                          \
-  X(uint8_t, copy_bytes, kVectorBytes)                               \
-  X(bool, interleaved, false)                                        \
-  X(Type, scale, Type::none) /* of each group of a low-bit weight */ \
-  X(Type, zero, Type::none)                                          \
+#define TGEMM_OPERAND_FIELDS(X)                                           \
+  X(Type, type, Type::none)                                               \
+  X(Type, mma_type, type)                                                 \
+  X(Major, major, Major::k)                                               \
+  X(uint8_t, copy_bytes, kVectorBytes)                                    \
+  X(bool, interleaved, false)                                             \
+  X(Type, scale, Type::none) /* of each group of a low-bit weight */      \
+  X(Type, zero, Type::none)                                               \
+  X(Major, scale_major, Major::k) /* mn only in whole, aligned vectors */ \
+  X(Major, zero_major, Major::k)                                          \
   X(uint8_t, group, kScaleBlock) /* values of K. A group above 128 is read as several of 128. */
   TGEMM_SPEC(OperandSpec, TGEMM_OPERAND_FIELDS)
 
@@ -100,7 +102,7 @@ struct GemmSpec {
 // A weight's scales or zero points: [groups, N].
 struct GroupSource {
   View view;
-  bool in_windows;  // a column's groups are contiguous, and each window of them is aligned
+  bool copyable;  // by cp.async: it is N-major, or a column's groups are contiguous and each window of them is aligned
 };
 
 struct GemmParams {

@@ -32,8 +32,10 @@ struct WorkspaceShape {
         bytes(plan.splits * split_stride * bytes_of(call.epilogue.accumulator)) {}
 };
 
-GroupSource group_source(const GemmCall& call, Slot slot, const GemmSpec& spec, Type type) {
+GroupSource group_source(const GemmCall& call, Slot slot, const GemmSpec& spec) {
+  const Type type = slot == kScaleB ? spec.b.scale : spec.b.zero;
   if (type == Type::none) return {};
+  if ((slot == kScaleB ? spec.b.scale_major : spec.b.zero_major) == Major::mn) return {call.view(slot), true};
   const Matrix& matrix = call.tensors[slot];
   const int64_t bytes = min(spec.window_bytes(type), kVectorBytes);
   const auto aligned = [&](int64_t stride) { return stride * bytes_of(type) % bytes == 0; };
@@ -49,8 +51,8 @@ GemmParams params_of(const GemmCall& call, const Plan& plan, const DeviceFacts& 
                     .k = static_cast<uint32_t>(call.k),
                     .scale_b_columns = Divisor::of(call.block_scales.segment),
                     .group_repeats = Divisor::of(max<int64_t>(1, call.group / kScaleBlock)),
-                    .group_scales = group_source(call, kScaleB, plan.kernel, plan.kernel.b.scale),
-                    .group_zeros = group_source(call, kZeroB, plan.kernel, plan.kernel.b.zero)};
+                    .group_scales = group_source(call, kScaleB, plan.kernel),
+                    .group_zeros = group_source(call, kZeroB, plan.kernel)};
   // A kernel that leaves the epilogue to `reduce` covers the whole product, gated or not.
   params.epilogue.n = static_cast<uint32_t>(call.n / plan.kernel.epilogue.halves());
   return params;

@@ -103,6 +103,10 @@ class Format:
         """`values` itself, or a copy that the kernels read faster."""
         return values
 
+    def with_adjoining_outputs(self, zero_point: Tensor, outputs: int) -> Tensor:
+        """The same for a weight's zero points."""
+        return zero_point
+
     # Sharding
 
     def for_column_shards(self, weight: Weight, outputs: int, shards: int) -> Weight:

@@ -119,6 +119,12 @@ class LowBit(Format):
             return values
         return values.new_zeros(rows, pitch)[:, :size].copy_(values)
 
+    def with_adjoining_outputs(self, zero_point: Tensor, outputs: int) -> Tensor:
+        """A tile's zero points for one group are then a single cache line."""
+        if outputs % _ROW_ALIGNMENT or zero_point.t().is_contiguous():
+            return zero_point
+        return zero_point.t().contiguous().t()
+
     def scale_block(self, weight: Weight) -> int:
         assert weight.scale is not None
         return (weight.group_size or 0) if weight.scale.size(-1) > 1 else 0

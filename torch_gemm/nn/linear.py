@@ -36,6 +36,7 @@ class Linear(loading.Loading, torch.nn.Linear):
     """
 
     weight_scale: Tensor | None
+    weight_zero_point: Tensor | None
     channel_scale: Tensor | None
     format_version: Tensor | None
 
@@ -210,7 +211,7 @@ class Linear(loading.Loading, torch.nn.Linear):
         super().__setstate__({"group_size": None, **state})  # type: ignore[no-untyped-call]
         for name in _BUFFERS:
             self._buffers.setdefault(name, None)
-        self._align_rows()
+        self._lay_out()
 
     def _multiply(self, x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Any:
         format, fed = self.format, self.fed
@@ -263,12 +264,19 @@ class Linear(loading.Loading, torch.nn.Linear):
             self.format_version = loading.format_version(device)
         self.weight = _as_parameter(weight.values)
         self.register_parameter("bias", None if bias is None else _as_parameter(bias))
-        self._align_rows()
+        self._lay_out()
 
-    def _align_rows(self) -> None:
-        """Copies and moves close the gaps between a weight's rows, so each is followed by this."""
-        if not self.sharded and (aligned := self.format.with_aligned_rows(self.weight)) is not self.weight:
+    def _lay_out(self) -> None:
+        """Gives the tensors their fastest strides. Copies and moves may lose those, so each is followed by this."""
+        # torch.export counts a root module's absent buffers among its inputs, unless they come last.
+        for name in [name for name, buffer in self._buffers.items() if buffer is None]:
+            self._buffers[name] = self._buffers.pop(name)
+        if self.sharded:
+            return
+        if (aligned := self.format.with_aligned_rows(self.weight)) is not self.weight:
             self.weight.data = aligned
+        if self.weight_zero_point is not None:
+            self.weight_zero_point = self.format.with_adjoining_outputs(self.weight_zero_point, self.out_features)
 
     def _set_channel_scale(self, channel_scale: Tensor) -> None:
         """From now on the input counts in these units, and the weight's columns make up for them."""
@@ -278,6 +286,7 @@ class Linear(loading.Loading, torch.nn.Linear):
         else:
             self._store(self.format.quantize(self.dequantized().mul_(channel_scale), None), self.bias)
         self.channel_scale = channel_scale
+        self._lay_out()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         """Behind `.to()`, `.half()` and their kin. A quantised weight and its scales move, but keep their types."""
@@ -291,7 +300,7 @@ class Linear(loading.Loading, torch.nn.Linear):
 
         super()._apply(keeping_fixed_types, recurse)  # type: ignore[no-untyped-call]
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=device)).dtype
-        self._align_rows()
+        self._lay_out()
         return self
 
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -312,8 +321,9 @@ class Linear(loading.Loading, torch.nn.Linear):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.precision is not None and not keep_vars:  # safetensors refuses gaps between rows
-            destination[prefix + "weight"] = destination[prefix + "weight"].contiguous()
+        if self.precision is not None and not keep_vars:  # safetensors takes no other strides
+            for key in {prefix + "weight", prefix + "weight_zero_point"} & destination.keys():
+                destination[key] = destination[key].contiguous()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         loading.adapt(self, state_dict, prefix)
@@ -321,7 +331,7 @@ class Linear(loading.Loading, torch.nn.Linear):
         if prefix + "weight" in state_dict and self.precision is not None:
             self._make_room_for(loading.below(state_dict, prefix))
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-        self._align_rows()
+        self._lay_out()
         if any(old is not new for old, new in zip(before, self._form(), strict=True)):
             warn_of_stale_graphs(self.weight.device)
 

@@ -167,7 +167,8 @@ class HalfDequantizer {
         kBf16 ? both_halves(half_bits(kHalf, kRest, kBias + kUnit))
               : halves(half_bits(kHalf, kRest - 1024, kUnit), half_bits(kHalf, kRest - (1024 >> kHighShift), kUnit));
     constexpr uint32_t kMinusOne = both_halves(half_bits(kHalf, -1, kLift));
-    if constexpr (!kReads) return kConstant;
+    // The FMA takes one constant, its factor. As in LookUp, an unknown 0 keeps the other in a register.
+    if constexpr (!kReads) return kConstant + (kRoute == Route::fused ? 0 : threadIdx.y);
     else return ptx::fma<kHalf>(both_halves(zero_bits) ^ (both_halves(kZeroOffset) | kOrigin), kMinusOne, kConstant);
   }
 

@@ -153,7 +153,7 @@ TGEMM_DEVICE void load_scales(const Sm90Params& sm90) {
   const GemmParams& params = sm90.gemm;
   using Copier = GroupCopier<kSpec, kWarpThreads>;
   constexpr bool kHasRegisters = Copier::kAddresses <= (producer_registers(kSpec) - 24) / 4;
-  const bool by_copier = kHasRegisters && GroupTable<kSpec>::in_windows(params);
+  const bool by_copier = kHasRegisters && GroupTable<kSpec>::copyable(params);
   Pipeline<kSpec> pipeline;
   bool joined = false;
   const auto join = [&] {
