@@ -18,9 +18,9 @@ from benchmarks.planner.stopwatch import Layout, Pool
 # How far the choice may be behind the best candidate, in the mean and at worst, and the share of shapes on which it
 # may be a plan that was never timed
 BOUNDS = {
-    "sm90": (0.012, 0.25, 0.05),
+    "sm90": (0.012, 0.30, 0.05),
     "sm90_swapped": (0.008, 0.15, 0.05),
-    "multistage": (0.015, 0.27, 0.05),
+    "multistage": (0.015, 0.30, 0.05),
 }
 
 

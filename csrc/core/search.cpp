@@ -157,6 +157,9 @@ class Search {
     if (request_.tail_splits != 0) return {static_cast<int>(min<int64_t>(request_.tail_splits, k_tiles_))};
     // With no whole wave at all, that is the other modes' work.
     if (splits_ != 0 || mode_ != SplitMode::none || leftover == tiles.units(cluster, 1)) return {1};
+    // After many waves the last is a small share, and at the power limit its idle SMs lend their power to the others.
+    constexpr int64_t kMostWaves = 16;
+    if (tiles.units(cluster, 1) > kMostWaves * resident) return {1};
     // A few splits gain most of what many do, with fewer partial sums. More than half a wave takes two rounds.
     constexpr int64_t kFew = 4;
     constexpr int64_t kSome = 12;

@@ -101,21 +101,24 @@ class Sm90Gemm {
 
   TGEMM_DEVICE static void consume(const Sm90Params& params, int consumer, int consumer_warp) {
     Mainloop mainloop(params.gemm, consumer, consumer_warp);
-    uint32_t tiles_seen = 0;
     ptx::wait_for_previous_kernel();
 
-    for (const WorkTile work : scheduler(params)) {
-      const uint32_t count = tiles_seen++;
+    auto next = scheduler(params).begin();
+    const auto leave_to_other_consumer = [&] {
       if constexpr (kConsumers > 1) {
-        if (count % kConsumers != consumer) {
-          mainloop.skip(work);
-          continue;
-        }
+        if (next != EndOfWork{}) mainloop.skip(*next);
+        ++next;
       }
+    };
+    if (consumer > 0) leave_to_other_consumer();
+    for (uint32_t count = 0; next != EndOfWork{}; ++count) {
+      const WorkTile work = *next;
+      ++next;
       typename Mainloop::Accumulator accumulator;
       mainloop.multiply(accumulator, work);
+      leave_to_other_consumer();  // here, where its arithmetic overlaps the epilogue
 
-      if constexpr (kHasBroadcasts) ptx::mbarrier_wait(Barrier::broadcasts_full(consumer), count / kConsumers % 2);
+      if constexpr (kHasBroadcasts) ptx::mbarrier_wait(Barrier::broadcasts_full(consumer), count % 2);
       auto epilogue = mainloop.epilogue(accumulator, params);
       static_assert(Reduction<ReductionOf<kSpec>, decltype(epilogue), kSpec>);
       ReductionOf<kSpec>::complete(epilogue, OutTile<kSpec>(params.gemm, work, table_of(consumer)));
