@@ -10,8 +10,17 @@ from support import finish, start_python
 import torch_gemm
 
 
-def test_the_import_does_not_initialise_cuda():
-    assert finish(start_python("import torch, torch_gemm; print(torch.cuda.is_initialized())"))[0] == "False\n"
+def test_the_import_starts_no_cuda_and_loads_nothing_slow():
+    code = """
+import sys, torch, torch_gemm
+slow = {"torch.distributed.tensor", "torch._dynamo", "torch._inductor", "sympy", "triton", "transformers", "peft"}
+print(torch.cuda.is_initialized(), *slow & sys.modules.keys())
+from torch.utils.flop_counter import FlopCounterMode
+with FlopCounterMode(display=False) as flops:
+    torch_gemm.gemm(torch.ones(2, 3), torch.ones(3, 5))
+print(flops.get_total_flops(), torch_gemm.distributed.ColwiseParallel.__name__)
+"""
+    assert finish(start_python(code))[0] == "False\n60 ColwiseParallel\n"
 
 
 def test_a_library_built_for_another_pytorch_says_how_to_rebuild(tmp_path):

@@ -1,10 +1,14 @@
 """Matrix multiplication for PyTorch inference. Importing the package registers `torch.ops.tgemm`."""
 
+import importlib
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
-from torch_gemm import _library, distributed, nn  # noqa: F401
+from torch_gemm import _library, nn  # noqa: F401
+from torch_gemm._dtensors import register_sharding_rules
+from torch_gemm._imports import when_imported
 from torch_gemm._ops import gemm, gemm_quant, quantize, reduce
 from torch_gemm._packing import deinterleave, interleave, pack_int4, unpack_int4
 from torch_gemm._pickles import alias_moved_modules
@@ -12,7 +16,6 @@ from torch_gemm.compile.aot_inductor import pass_dtypes_by_name
 from torch_gemm.compile.flops import register_flop_formulas
 from torch_gemm.convert.calibration import calibrate
 from torch_gemm.convert.conversion import convert
-from torch_gemm.distributed.rules import register_sharding_rules
 from torch_gemm.tuning.plans import CacheInfo, CompiledKernel, Plan, cache_info, explain
 from torch_gemm.tuning.tune import Tuned, tune
 from torch_gemm.tuning.tuning_file import load_plans_or_warn
@@ -49,6 +52,12 @@ cmake_prefix_path = f"{Path(__file__).parent};{Path(torch.__file__).parent}"
 
 alias_moved_modules()
 load_plans_or_warn()
-register_flop_formulas()
-register_sharding_rules()
 pass_dtypes_by_name()
+when_imported("torch.utils.flop_counter", register_flop_formulas)
+when_imported("torch.distributed.tensor", register_sharding_rules)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "distributed":  # it imports DTensor
+        return importlib.import_module("torch_gemm.distributed")
+    raise AttributeError(f"module 'torch_gemm' has no attribute {name!r}")

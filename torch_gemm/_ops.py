@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 # Each gated activation, by what it applies to the gate.
 GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
@@ -148,5 +147,7 @@ def quantize(x: Tensor, dtype: torch.dtype, granularity: str = "row") -> tuple[T
 def _guarded(factor: float) -> float:
     """Inductor bakes a float that the graph computes into its code, and leaves the value out of its cache key."""
     if torch.compiler.is_compiling() and isinstance(factor, (float, torch.SymFloat)):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # it imports sympy
+
         return guard_scalar(factor)
     return factor

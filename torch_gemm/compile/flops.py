@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import register_flop_formula
 
 
-def register_flop_formulas() -> None:
+def register_flop_formulas(flop_counter: Any) -> None:
+    register_flop_formula = flop_counter.register_flop_formula
     register_flop_formula([torch.ops.tgemm.gemm, torch.ops.tgemm.gemm_quant])(_flops)
     register_flop_formula(torch.ops.tgemm.gemm_out)(lambda _, *shapes, **options: _flops(*shapes, **options))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from torch_gemm._ops import GATED
-from torch_gemm._shards import from_shard, local_shard
+from torch_gemm.distributed.shards import from_shard, local_shard
 from torch_gemm.formats.eight_bit import SCALE_BLOCK, scale_of_each_row
 
 ops = torch.ops.tgemm
@@ -28,18 +28,14 @@ _PRODUCT_OPTIONS = ("b_format", "scale_block", "split_k", "split_k_mode", "fast_
 _MAGNITUDE_COLUMNS = 16
 
 
-def register_sharding_rules() -> None:
-    for name, rule in {"gemm": _gemm, "gemm_quant": _gemm_quant, "quantize": _quantize}.items():
-
-        def dispatch(_: type, op: Any, types: Any, args: Any, kwargs: Any, rule: Any = rule) -> Any:
-            named = zip(op._schema.arguments, args, strict=False)
-            arguments = {parameter.name: value for parameter, value in named} | kwargs
-            # On the whole shapes, so that a bad call gets the usual message on every rank.
-            whole = op(**{name: _meta(value) for name, value in arguments.items()})
-            with torch.no_grad():
-                return rule(whole, **{name: value for name, value in arguments.items() if value is not None})
-
-        torch.library.register_torch_dispatch(f"tgemm::{name}", DTensor, dispatch)
+def run_on_shards(op: Any, args: Any, kwargs: Any) -> Any:
+    named = zip(op._schema.arguments, args, strict=False)
+    arguments = {parameter.name: value for parameter, value in named} | kwargs
+    # On the whole shapes, so that a bad call gets the usual message on every rank.
+    whole = op(**{name: _meta(value) for name, value in arguments.items()})
+    rule: Any = {ops.gemm: _gemm, ops.gemm_quant: _gemm_quant, ops.quantize: _quantize}[op.overloadpacket]
+    with torch.no_grad():
+        return rule(whole, **{name: value for name, value in arguments.items() if value is not None})
 
 
 def splits_at_blocks(size: int, shards: int, block: int = SCALE_BLOCK) -> bool:

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from torch_gemm._dtensors import is_dtensor
 from torch_gemm._ops import gemm, gemm_quant, quantize
 from torch_gemm.formats.base import (
     Format,
@@ -103,7 +103,7 @@ class ChannelScaled(Format):
         if "input_order" in tensors:
             raise ValueError(f"tgemm: the checkpoint has input_order, expected none for precision {self.precision!r}")
         own = _without_zero_point(tensors)
-        if "weight_scale" in own and not isinstance(stored.scale, DTensor):
+        if "weight_scale" in own and not is_dtensor(stored.scale):
             rows, columns = stored.values.shape
             own["weight_scale"] = self._fit_scale(own["weight_scale"], rows, columns, stored.scale.shape)
         return own

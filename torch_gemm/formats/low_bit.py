@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from torch_gemm._dtensors import is_dtensor
 from torch_gemm.formats import groups, published
 from torch_gemm.formats.base import Format, Tensors, Weight, described, result_dtype
 from torch_gemm.formats.eight_bit import SCALE_BLOCK, quantize_input
@@ -86,7 +86,7 @@ class LowBit(Format):
         rest = _without_bias(tensors)
         if not rest:
             return dict(tensors)
-        if isinstance(stored.values, DTensor):
+        if is_dtensor(stored.values):
             _check_same_form(rest, stored)
             return dict(tensors)
         weight = self.fit(self._read(rest, None, stored.group_size, None), dtype, gated=False)

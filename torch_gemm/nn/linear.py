@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import Parameter
 
+from torch_gemm._dtensors import is_dtensor
 from torch_gemm._ops import GATED, gemm
-from torch_gemm._shards import from_shard, local_shard
 from torch_gemm.formats import FORMATS, format_implied_by, format_named
 from torch_gemm.formats.base import STORED_NAMES, Format, Quantized, Weight
 from torch_gemm.formats.published import CHECKPOINT_FORMATS, GROUP_SIZE
@@ -180,7 +179,7 @@ class Linear(loading.Loading, torch.nn.Linear):
 
     @property
     def sharded(self) -> bool:
-        return isinstance(self.weight, DTensor)
+        return is_dtensor(self.weight)
 
     @property
     def input_dtype(self) -> torch.dtype:
@@ -195,11 +194,9 @@ class Linear(loading.Loading, torch.nn.Linear):
         weight = self._stored()
         if weight.values.dim() == 2:
             return self._multiply(input, weight, self.bias)
-        # ColwiseParallel keeps a gated layer's tensors as [gate or up, row, ...], so each rank has a gated layer.
-        x: Any = input
-        bias = None if self.bias is None else _local_rows(self.bias)
-        result = self._multiply(local_shard(x, [Replicate()]), weight.map(_local_rows), bias)
-        return from_shard(result, x, [Shard(x.dim() - 1)], (*x.shape[:-1], self.out_features))
+        from torch_gemm.distributed.shards import on_gated_shards
+
+        return on_gated_shards(self._multiply, input, weight, self.bias)
 
     def extra_repr(self) -> str:
         names = "precision", "group_size", "activation", "batch_invariant", "transposed"
@@ -355,11 +352,6 @@ class Linear(loading.Loading, torch.nn.Linear):
             new, old = tensors.get(name), self._buffers[name]
             if new is None or old is None or (new.shape, new.dtype) != (old.shape, old.dtype):
                 setattr(self, name, None if new is None else torch.empty_like(new, device=self.weight.device))
-
-
-def _local_rows(tensor: Any) -> Tensor:
-    local: Tensor = tensor.to_local()
-    return local.flatten(0, 1) if local.dim() > 1 else local
 
 
 def is_conv1d(layer: torch.nn.Module) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm.auto import tqdm
 
+from torch_gemm._dtensors import is_dtensor
 from torch_gemm._ops import gemm, gemm_quant
 from torch_gemm.tuning.plans import Arguments, arguments_by_name, candidates
 from torch_gemm.tuning.timing import STEADY_ROUNDS, Backlog, Contender, Inputs, input_sets, race
@@ -103,7 +103,7 @@ class _Recorder(TorchDispatchMode):
         self.calls: dict[tuple[str, str], Arguments] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types:
+        if any(map(is_dtensor, types)):
             return NotImplemented  # a DTensor comes back here as its local shard
         result = op(*args, **kwargs)
         if op in (_ops.gemm.default, _ops.gemm_out.default, _ops.gemm_quant.default):

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
+from torch_gemm._dtensors import is_dtensor
 from torch_gemm._ops import gemm
 from torch_gemm.nn import Linear
 from torch_gemm.tuning.plans import Plan, arguments_by_name, explain
@@ -112,6 +112,8 @@ def calls_of(layers: list[Linear], max_tokens: int) -> list[Call]:
 
 def _placed_for(layer: Linear, x: Tensor) -> Tensor:
     """As the layer's style places it: split if the weight's inputs are."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
     weight: Any = layer.weight
     inputs = 0 if layer.transposed else weight.dim() - 1
     placements = [Shard(1) if of_weight.is_shard(inputs) else Replicate() for of_weight in weight.placements]
@@ -127,7 +129,7 @@ class _Recorder(TorchDispatchMode):
         self.calls: dict[tuple[Any, ...], Call] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types:
+        if any(map(is_dtensor, types)):
             return NotImplemented  # a DTensor comes back here as its local shard
         if op.namespace != "tgemm" or args[0].is_meta:
             return op(*args, **kwargs)
