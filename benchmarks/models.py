@@ -94,10 +94,10 @@ def in_pytorchs_matmul(model: Any, run: Callable[[], Tensor]) -> Tensor:
 
     def recompute(layer: torch_gemm.nn.Linear, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
         y = torch.nn.functional.linear(inputs[0], layer.dequantized().to(inputs[0].dtype), layer.bias)
-        if layer.gated:
+        if layer.gated and layer.activates:  # under a hook, only a joined layer does
             gate, up = y.float().chunk(2, -1)
             return (torch.nn.functional.silu(gate) * up).to(y.dtype)
-        return torch.nn.functional.gelu(y) if layer.activation else y
+        return y
 
     with ExitStack() as hooks:
         for layer in model.modules():

@@ -29,6 +29,7 @@ CONFIGS = {
     "gpt2": {"n_embd": 128, "n_layer": 2, "n_head": 4},
     "gpt_neox": _SIZES,
     "opt": {"hidden_size": 128, "ffn_dim": 320, "num_hidden_layers": 2, "num_attention_heads": 4},
+    "falcon": {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
     "bert": _SIZES,
     "distilbert": {"dim": 128, "hidden_dim": 320, "n_layers": 2, "n_heads": 4},
 }
@@ -37,7 +38,7 @@ VOCABULARY = 96
 
 def transformer(kind="llama", dtype=BF16, **changes):
     special = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
-    settings = CONFIGS[kind] | special | {"vocab_size": VOCABULARY, "use_cache": False} | changes
+    settings = CONFIGS.get(kind, _DECODER) | special | {"vocab_size": VOCABULARY, "use_cache": False} | changes
     auto = transformers.AutoModelForMaskedLM if "bert" in kind else transformers.AutoModelForCausalLM
     return auto.from_config(transformers.AutoConfig.for_model(kind, **settings), dtype=dtype).eval()
 

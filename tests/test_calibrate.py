@@ -18,7 +18,7 @@ def test_the_first_gemm_writes_8_bits_into_the_second(device, precision, make):
     model, x = make(), rows(64)
     expected = model(x)
     first, second = converted_layers(convert(model, precision)).values()
-    largest = first(x).abs().max().float()
+    largest = first(x, activate=True).abs().max().float()
     assert calibrate(model, [x / 2, x, x[:0]]) is model
     torch.testing.assert_close(second.channel_scale.max(), largest / {"fp8": 448, "int8": 127}[precision])
     assert ops_in(model, x) == ["quantize", "gemm", *["div"] * (precision == "int8"), "gemm"]

@@ -29,7 +29,11 @@ from torch_gemm import convert
 from torch_gemm.nn import Linear
 
 FUSED = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3"), "swiglu")
-FUSED |= {"gemma": "geglu_tanh", "gpt2": "gelu_tanh", "gpt_neox": "gelu", "bert": "gelu", "distilbert": "gelu"}
+FUSED |= {
+    "gemma": "geglu_tanh",
+    "gpt2": "gelu_tanh",
+    **dict.fromkeys(("gpt_neox", "falcon", "bert", "distilbert"), "gelu"),
+}
 
 
 @each("kind", CONFIGS)
@@ -98,6 +102,9 @@ class Doubling(nn.Linear):
         return 2 * super().forward(x)
 
 
+BY_HAND = "(if not, swap it with torch_gemm.nn.Linear.from_float)"
+
+
 def test_it_logs_what_it_leaves_and_why(caplog):
     names = ["plain", "filtered", "hooked", "normalised", "head"]
     model = nn.ModuleDict({name: nn.Linear(8, 8) for name in names} | {"own": Doubling(8, 8)})
@@ -106,13 +113,26 @@ def test_it_logs_what_it_leaves_and_why(caplog):
     with caplog.at_level(logging.INFO, "torch_gemm"):
         convert(model, "int8", filter=lambda name, layer: name != "filtered" and layer.in_features == 8)
     assert {name: layer.precision for name, layer in converted_layers(model).items()} == {"plain": "int8", "head": None}
-    assert caplog.messages == [
-        "tgemm: left alone, as the filter asks: filtered",
-        "tgemm: left alone, because it has hooks, or a forward of its own: hooked",
-        "tgemm: left alone, because it is a ParametrizedLinear, which may compute something else: normalised",
-        "tgemm: not quantised without quantize_head=True: head",
-        "tgemm: left alone, because it is a Doubling, which may compute something else: own",
+    (record,) = caplog.records
+    assert record.levelno == logging.WARNING
+    assert record.getMessage().split("; ") == [
+        "tgemm: converted 14.5% of the weights to int8, 1.76kB before and 1.60kB after",
+        "left alone, as the filter asks: filtered",
+        "left alone, because it has hooks, or a forward of its own: hooked (add them after convert)",
+        f"left alone, because it is a ParametrizedLinear, which may compute something else: normalised {BY_HAND}",
+        "not quantised, as the output head: head (pass quantize_head=True)",
+        f"left alone, because it is a Doubling, which may compute something else: own {BY_HAND}",
     ]
+
+
+def test_it_warns_of_experts_and_not_of_a_model_that_it_takes(caplog):
+    with caplog.at_level(logging.INFO, "torch_gemm"):
+        convert(transformer("mixtral"), "fp8")
+        convert(transformer(), "fp8")
+    experts, dense = caplog.records
+    assert (experts.levelno, dense.levelno) == (logging.WARNING, logging.INFO)
+    assert "converted 4.7% of the weights to fp8" in experts.getMessage()
+    assert "3-D parameter are not supported: 2 of model.layers.*.mlp.experts" in experts.getMessage()
 
 
 class LookAlike(GatedMlp):

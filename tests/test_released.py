@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from fixtures.store import CALLS, GPU, VARIANTS, arguments_of, new_model, parameters_of, problem_of
-from small_models import assert_near, ops_in
+from small_models import assert_near, converted_layers, each_8_bits, logits, ops_in, tokens, transformer
 from support import assert_same, each, explain, finish, start_python
 
 import torch_gemm
@@ -42,10 +42,29 @@ def test_a_pickled_model_opens_whole(variant):
     assert_gives_the_stored_result(model, variant)
     twin = new_model(variant.split()[0])
     twin.load_state_dict(model.state_dict())
-    assert repr(model) == repr(twin)
+    forms = [{name: (x.precision, x.activation) for name, x in converted_layers(one).items()} for one in (model, twin)]
+    assert forms[0] == forms[1]
     assert ops_in(model, RESULTS["input"]) == ops_in(twin, RESULTS["input"])
     model.load_state_dict(twin.state_dict())
     assert_gives_the_stored_result(model.float().bfloat16(), variant)
+
+
+@each_8_bits
+def test_layers_that_the_release_left_in_floats_load_as_floats(precision):
+    """It took none of Falcon's, so its state dict is the original's."""
+    original, model, ids = transformer("falcon"), torch_gemm.convert(transformer("falcon"), precision), tokens()
+    assert {layer.precision for layer in converted_layers(model.transformer).values()} == {precision}
+    model.load_state_dict(original.state_dict())
+    assert_same(logits(model, ids), logits(torch_gemm.convert(original), ids))
+    assert model.state_dict().keys() == original.state_dict().keys()
+
+
+def test_nor_did_it_take_layers_under_accelerate_s_hooks():
+    accelerate = pytest.importorskip("accelerate")
+    original, ids = transformer(), tokens()
+    model = torch_gemm.convert(accelerate.dispatch_model(transformer(), {"": "cpu"}, force_hooks=True), "fp8")
+    model.load_state_dict(original.state_dict())
+    assert_same(logits(model, ids), logits(torch_gemm.convert(original), ids))
 
 
 def test_an_exported_program_runs():

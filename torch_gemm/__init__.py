@@ -16,6 +16,7 @@ from torch_gemm.compile.aot_inductor import pass_dtypes_by_name
 from torch_gemm.compile.flops import register_flop_formulas
 from torch_gemm.convert.calibration import calibrate
 from torch_gemm.convert.conversion import convert
+from torch_gemm.nn.adapters import watch_for_adapters
 from torch_gemm.tuning.plans import CacheInfo, CompiledKernel, Plan, cache_info, explain
 from torch_gemm.tuning.tune import Tuned, tune
 from torch_gemm.tuning.tuning_file import load_plans_or_warn
@@ -55,6 +56,7 @@ load_plans_or_warn()
 pass_dtypes_by_name()
 when_imported("torch.utils.flop_counter", register_flop_formulas)
 when_imported("torch.distributed.tensor", register_sharding_rules)
+when_imported("peft", watch_for_adapters)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from torch_gemm.convert.conversion import Model, logger
+from torch_gemm.convert.conversion import Model
+from torch_gemm.convert.report import logger
 from torch_gemm.nn import Linear
 from torch_gemm.nn.graphs import warn_of_stale_graphs
 
@@ -94,20 +96,21 @@ def _channel_scale(channels: _Channels, second: Linear) -> Tensor:
 def _observe(model: torch.nn.Module, layers: Iterable[Linear], batches: Iterable[Any]) -> dict[Linear, _Channels]:
     seen: dict[Linear, _Channels] = {}
 
-    def note(layer: Linear, _: Any, output: Tensor) -> None:
-        if output.numel():
-            nothing = output.new_zeros(2, layer.out_features, dtype=torch.float32)
-            seen.setdefault(layer, _Channels(nothing[0], nothing[1])).add(output)
+    def note(layer: Linear, _: Linear, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:
+        values = arguments[0] if arguments else options["input"]
+        if values.numel():
+            nothing = values.new_zeros(2, values.size(-1), dtype=torch.float32)
+            seen.setdefault(layer, _Channels(nothing[0], nothing[1])).add(values)
 
     with ExitStack() as undo, torch.no_grad():
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         model.eval()
         for layer in layers:
+            undo.enter_context(layer._fed[0].register_forward_pre_hook(partial(note, layer), with_kwargs=True))
             # So that its result comes as floats, also if it is calibrated already.
             undo.callback(setattr, layer, "_fed", layer._fed)
             layer._fed = ()
-            undo.enter_context(layer.register_forward_hook(note))
         for batch in tqdm(batches, desc="Calibrating"):
             if isinstance(batch, Mapping):
                 model(**batch)

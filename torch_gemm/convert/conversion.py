@@ -9,33 +9,48 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_gemm.convert.fused import JOINED, replace_forward
-from torch_gemm.convert.mlps import Mlp, find_mlps, has_hooks
-from torch_gemm.convert.reads import weight_reader
+from torch_gemm.convert import hooks
+from torch_gemm.convert.fusion import fuse_mlps
+from torch_gemm.convert.reads import ancestors, weight_reader
+from torch_gemm.convert.report import Reason, Report
 from torch_gemm.formats import format_named
+from torch_gemm.nn import adapters
+from torch_gemm.nn.halves import Half
 from torch_gemm.nn.linear import Linear, is_conv1d, is_linear
 from torch_gemm.nn.loading import rehearse_loading
 
 Model = TypeVar("Model", bound=Module)
-
-logger = logging.getLogger("torch_gemm")
+Filter = Callable[[str, Module], bool]
 
 # Children of the model that are its output head, besides what a `get_output_embeddings` method gives.
 _HEADS = {"lm_head", "head", "classifier", "score", "qa_outputs"}
+# What other libraries' quantised layers call their weight.
+_PACKED = ("qweight", "weight_packed", "W_q")
+
+_FILTERED = Reason("left alone, as the filter asks", level=logging.INFO)
+_HEAD = Reason("not quantised, as the output head", "pass quantize_head=True", logging.INFO)
+_TIED = Reason("not quantised, so that the weight stays tied")
+_CONVERTED = Reason("left alone, because it is converted already")
+_HOOKED = Reason("left alone, because it has hooks, or a forward of its own", "add them after convert")
+_OFFLOADED = Reason("left alone, because accelerate offloads it", "load with torch_gemm.from_pretrained")
+_FOREIGN = Reason("left alone, because another library quantised it", "load with torch_gemm.from_pretrained")
+_NO_PARAMETER = Reason("left alone, because its weight is no plain parameter of a 16-, 32- or 64-bit float type")
+_EXPERTS = Reason("left alone, because experts in one 3-D parameter are not supported")
 
 
 def convert(
     model: Model,
     precision: str | None = None,
     *,
-    filter: Callable[[str, Module], bool] | None = None,
+    filter: Filter | None = None,
     quantize_head: bool = False,
     batch_invariant: bool = False,
     group_size: int | None = None,
+    fuse: bool = True,
 ) -> Model:
     """Swap the model's `torch.nn.Linear` and `Conv1D` layers for `torch_gemm.nn.Linear`, and fuse its MLPs.
 
-    It works in place, a layer at a time, and returns the model. What it leaves alone goes to the log `torch_gemm`.
+    It works in place, a layer at a time, and returns the model. One line in the log `torch_gemm` says what it did.
 
     Args:
         precision: None keeps each weight's type. The others of `torch_gemm.nn.Linear` quantise it.
@@ -43,44 +58,34 @@ def convert(
         quantize_head: Quantise the output head too, unless its weight is tied to the embedding.
         batch_invariant: Give a row the same bits whatever other rows are in the batch.
         group_size: How many inputs share a scale of a low-bit weight, or 0 for all.
+        fuse: Move each MLP's activation into its first layer, and join a gate to its up layer.
     """
     format_named(precision).checked_group_size(group_size)
     if is_linear(model):
         raise TypeError("tgemm: a single layer cannot be swapped in place. Use torch_gemm.nn.Linear.from_float")
-    conversion = _Conversion(model, batch_invariant, group_size)
+    conversion = Conversion(model, batch_invariant, group_size)
     conversion.choose_layers(precision, filter, quantize_head)
-    mlps = conversion.choose_mlps()
-    # Each step leaves a working model, so that running out of memory breaks nothing.
-    firsts = [conversion.fuse(mlp) for mlp in mlps]
-    while conversion.precisions:
-        conversion.swap(next(iter(conversion.precisions)))
-    for mlp, first in zip(mlps, firsts, strict=True):
-        _link(mlp, first)
-    model.register_load_state_dict_pre_hook(rehearse_loading)  # type: ignore[no-untyped-call]
+    conversion.finish(fuse)
+    conversion.report.log(precision)
     return model
-
-
-def _link(mlp: Mlp, first: Linear) -> None:
-    second = mlp.second and mlp.owner.get_submodule(mlp.second)
-    if isinstance(second, Linear) and first.format.feeds and second.precision == first.precision:
-        _remove(mlp.owner, mlp.dropouts)
-        first.feed(second)
 
 
 def _inputs_of(layer: Module) -> int:
     return cast(Tensor, layer.weight).size(0 if is_conv1d(layer) else 1)
 
 
-def _remove(owner: Module, names: tuple[str, ...]) -> None:
-    for name in names:
-        owner.set_submodule(name, torch.nn.Identity().train(owner.training))
+def _is_falcon_s(layer: Module) -> bool:
+    """It adds the bias after the product is rounded, and is otherwise a `torch.nn.Linear`."""
+    return type(layer).__name__ == "FalconLinear" and type(layer).__module__.startswith("transformers.")
 
 
-class _Conversion:
+class Conversion:
     """It forgets each layer as it swaps it, so that the old weight is freed."""
 
     def __init__(self, model: Module, batch_invariant: bool, group_size: int | None) -> None:
         self.model, self.batch_invariant, self.group_size = model, batch_invariant, group_size
+        self.report = Report(model)
+        self.new_layers: set[Module] = set()
         self.precisions: dict[Module, str | None] = {}
         self.paths: dict[Module, list[str]] = defaultdict(list)
         for path, module in model.named_modules(remove_duplicate=False):
@@ -90,23 +95,21 @@ class _Conversion:
             for parameter in module.parameters(recurse=False):
                 self.holders[id(parameter)].append(module)
 
-    def choose_layers(
-        self, precision: str | None, filter: Callable[[str, Module], bool] | None, quantize_head: bool
-    ) -> None:
-        notes: dict[tuple[int, str], list[str]] = defaultdict(list)
+    def choose_layers(self, precision: str | None, filter: Filter | None, quantize_head: bool) -> None:
+        left = self.report.left
         heads = set() if quantize_head else self.heads()
         for layer, paths in self.paths.items():
-            if not is_linear(layer):
-                continue
-            if filter and not all(filter(path, layer) for path in paths):
-                notes[logging.INFO, "left alone, as the filter asks"] += paths
-            elif obstacle := self.obstacle(layer):
-                notes[logging.WARNING, f"left alone, because {obstacle}"] += paths
+            if not is_linear(layer) or isinstance(layer, Half) or self.is_part_of_an_adapter(paths[0]):
+                self.note_other_weights(layer)
+            elif filter and not all(filter(path, layer) for path in paths):
+                left[_FILTERED] += paths
+            elif reason := self.obstacle(layer):
+                left[reason] += paths
             elif precision and layer in heads:
-                notes[logging.INFO, "not quantised without quantize_head=True"] += paths
+                left[_HEAD] += paths
                 self.precisions[layer] = None
             elif obstacle := format_named(precision).obstacle(_inputs_of(layer)):
-                notes[logging.WARNING, f"not quantised, because {obstacle}"] += paths
+                left[Reason(f"not quantised, because {obstacle}")] += paths
                 self.precisions[layer] = None
             else:
                 self.precisions[layer] = precision
@@ -115,10 +118,31 @@ class _Conversion:
         forms = {layer: (chosen, is_conv1d(layer)) for layer, chosen in self.precisions.items() if chosen}
         for layer, form in forms.items():
             if any(forms.get(other) != form for other in self.sharers(layer)):
-                notes[logging.WARNING, "not quantised, so that the weight stays tied"] += self.paths[layer]
+                left[_TIED] += self.paths[layer]
                 self.precisions[layer] = None
-        for (level, note), paths in notes.items():
-            logger.log(level, "tgemm: %s: %s", note, ", ".join(paths))
+        taken = {layer.weight for layer, chosen in self.precisions.items() if chosen == precision}
+        self.report.taken = sum(cast(Tensor, weight).numel() for weight in taken)
+
+    def finish(self, fuse: bool) -> None:
+        # Each step leaves a working model, so that running out of memory breaks nothing.
+        while self.precisions:
+            self.swap(next(iter(self.precisions)))
+        if fuse:
+            fuse_mlps(self.model, self.new_layers)
+        self.model.register_load_state_dict_pre_hook(rehearse_loading)
+
+    def note_other_weights(self, module: Module) -> None:
+        tensors = {**module._parameters, **module._buffers}
+        is_stacked = any(tensor is not None and tensor.dim() == 3 for tensor in tensors.values())
+        if any(name in tensors for name in _PACKED):
+            self.report.left[_FOREIGN] += self.paths[module]
+        elif is_stacked and "expert" in type(module).__name__.lower():
+            self.report.left[_EXPERTS] += self.paths[module]
+
+    def is_part_of_an_adapter(self, path: str) -> bool:
+        """As LoRA's two small layers are."""
+        above = ancestors(self.model, path)
+        return any(adapters.calls_its_base(module) and down != [adapters.BASE] for module, down in above)
 
     def heads(self) -> set[Module]:
         getters = [getattr(module, "get_output_embeddings", None) for module in self.paths]
@@ -128,68 +152,30 @@ class _Conversion:
                 roots.append(child)
         return {module for root in roots if isinstance(root, Module) for module in root.modules()}
 
-    def obstacle(self, layer: Module) -> str | None:
+    def obstacle(self, layer: Module) -> Reason | None:
         if isinstance(layer, Linear):
-            return "it is converted already"
+            return _CONVERTED
+        weight = layer._parameters.get("weight")
+        is_narrow = weight is not None and (weight.element_size() == 1 or not weight.is_floating_point())
+        if is_narrow or any(hasattr(layer, name) for name in (*_PACKED, "quantization_scheme")):
+            return _FOREIGN
         for path in self.paths[layer]:
             if reader := weight_reader(self.model, path):
-                return f"{reader} reads its weight"
-        if type(layer) is not torch.nn.Linear and not is_conv1d(layer):
-            return f"it is a {type(layer).__name__}, which may compute something else"
-        if has_hooks(layer):
-            return "it has hooks, or a forward of its own"
-        weight = layer._parameters.get("weight")
-        if type(weight) is not Parameter or not weight.is_floating_point() or weight.element_size() == 1:
-            return "its weight is no plain parameter of a 16-, 32- or 64-bit float type"
-        return None
+                return Reason(f"left alone, because {reader} reads its weight")
+        if type(layer) is not torch.nn.Linear and not is_conv1d(layer) and not _is_falcon_s(layer):
+            why = f"left alone, because it is a {type(layer).__name__}, which may compute something else"
+            return Reason(why, "if not, swap it with torch_gemm.nn.Linear.from_float")
+        if layer._forward_hooks or layer._forward_pre_hooks or hooks.has_foreign_forward(layer):
+            return _HOOKED
+        if any(hooks.is_offloaded(above) for above in self.around(layer)):
+            return _OFFLOADED
+        return None if type(weight) is Parameter else _NO_PARAMETER
+
+    def around(self, layer: Module) -> list[Module]:
+        return [layer, *(above for path in self.paths[layer] for above, _ in ancestors(self.model, path))]
 
     def sharers(self, layer: Module) -> list[Module]:
         return self.holders[id(layer.weight)]
-
-    def choose_mlps(self) -> list[Mlp]:
-        free = {layer for layer in self.precisions if self.can_change_its_result(layer)}
-        mlps = []
-        for paths in self.paths.values():
-            found = [list(find_mlps(self.model, path, free)) for path in paths]
-            mlps += [mlp for mlp in found[0] if all(mlp in others for others in found) and self.can_join(mlp)]
-            free -= {mlp.owner.get_submodule(mlp.first) for mlp in found[0]}
-        return mlps
-
-    def can_change_its_result(self, layer: Module) -> bool:
-        """Whether one attribute of one module leads to the layer and its weight."""
-        places = {
-            (self.model.get_submodule(path.rpartition(".")[0]), path.split(".")[-1]) for path in self.paths[layer]
-        }
-        return len(places) == 1 and len(self.sharers(layer)) == 1
-
-    def can_join(self, mlp: Mlp) -> bool:
-        if mlp.up is None:
-            return True
-        halves = [mlp.owner.get_submodule(name) for name in (mlp.first, mlp.up)]
-        gate, up = (
-            [self.precisions[half], *((tensor.shape, tensor.dtype, tensor.device) for tensor in half.parameters())]
-            for half in halves
-        )
-        return gate == up and not hasattr(mlp.owner, JOINED) and not any(map(is_conv1d, halves))
-
-    def fuse(self, mlp: Mlp) -> Linear:
-        owner, name = mlp.owner, mlp.first
-        first = owner.get_submodule(name)
-        if mlp.up is None:
-            fused = self.converted(first, mlp.activation)
-        else:
-            up = owner.get_submodule(mlp.up)
-            fused = Linear.join(self.converted(first), self.converted(up), mlp.activation)
-            self.forget(up)
-            name = JOINED
-            modules = {JOINED if key == mlp.first else key: child for key, child in owner._modules.items()}
-            owner._modules = {key: child for key, child in modules.items() if key != mlp.up}
-        self.forget(first)
-        owner.set_submodule(name, fused)
-        _remove(owner, mlp.absorbed)
-        if mlp.rest_of_forward is not None:
-            replace_forward(owner, (name, *mlp.rest_of_forward), (mlp.first, mlp.up) if mlp.up else None)
-        return fused
 
     def swap(self, layer: Module) -> None:
         """Layers that share its weight go with it."""
@@ -197,17 +183,25 @@ class _Conversion:
         new = [self.converted(other) for other in old]
         for before, after in zip(old, new, strict=True):
             after.weight = new[0].weight
-            for path in self.paths[before]:
-                self.model.set_submodule(path, after)
-        for before in old:
-            self.forget(before)
+            self.put(after, before)
 
-    def converted(self, layer: Module, activation: str | None = None) -> Linear:
+    def converted(self, layer: Module) -> Linear:
         precision = self.precisions[layer]
         group_size = self.group_size if precision else None
-        return Linear.from_float(
-            layer, precision, activation=activation, batch_invariant=self.batch_invariant, group_size=group_size
-        )
+        return Linear.from_float(layer, precision, batch_invariant=self.batch_invariant, group_size=group_size)
+
+    def put(self, new: Linear, old: Module) -> None:
+        hooks.place_like(new, old)
+        if new.precision and not is_conv1d(old) and self.was_left(old):
+            new.was_left = True
+        for path in self.paths[old]:
+            self.model.set_submodule(path, new)
+        self.new_layers.add(new)
+        self.forget(old)
+
+    def was_left(self, layer: Module) -> bool:
+        readers = [weight_reader(self.model, path, in_any_method=True) for path in self.paths[layer]]
+        return any(readers) or _is_falcon_s(layer) or "forward" in vars(layer)
 
     def forget(self, layer: Module) -> None:
         del self.precisions[layer], self.paths[layer]

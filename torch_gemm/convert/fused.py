@@ -1,58 +1,82 @@
-"""Giving an MLP a new `forward`, where its own applies the activation or the gate that the first layer now does."""
+"""What a module with a fused MLP becomes."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
-from torch import Tensor
 from torch.nn import Module
 
+from torch_gemm.convert.hooks import change_class
+from torch_gemm.convert.program import Program, Result, Step
+from torch_gemm.convert.tracing import traced_method
+from torch_gemm.formats import FORMATS
 from torch_gemm.nn import loading
 
 JOINED = "gate_up_proj"
 
 
 class FusedMlp(loading.Loading):
-    """Mixed into the MLP's own class, so that the module keeps its identity, hooks, attributes and other methods."""
+    """Mixed into the module's own class, so that it keeps its identity, hooks, attributes and other methods."""
 
-    _steps: tuple[str, ...]
-    _gate_and_up: tuple[str, str] | None
-
-    def forward(self, x: Any = None, **by_name: Tensor) -> Any:
-        if x is None:
-            (x,) = by_name.values()
-        for name in self._steps:
-            x = getattr(self, name)(x)
-        return x
+    _unfused_class: type[Module]
+    # A slice of a Sequential has the class, but no program.
+    _program: Program | None = None
+    _gate_and_up: tuple[str, str] | None = None
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle finds a class by its name, and this one was made at run time.
-        return _new_fused, (type(self).__bases__[1],), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _new_fused, (self._unfused_class,), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 named children to call in turn, of which the first activates by itself."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if names := vars(self).pop("_steps", None):
+            steps = tuple(Step("call_module", name, (Result(i),), {}, (i,)) for i, name in enumerate(names))
+            self._program = Program(steps, Result(len(steps)), (), {}, tuple(self._modules))
 
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """A published checkpoint has gate and up as two layers."""
-        prefixes = tuple(f"{name}." for name in self._gate_and_up or ())
+        layer = self._modules.get(JOINED)
+        if self._gate_and_up is None or layer is None:
+            return dict(tensors)
+        # An adapter's wrapper has a half as its `base_layer`, beside tensors of its own.
+        prefixes = tuple(f"{self._path_of_base(name)}." for name in self._gate_and_up)
         halves = [loading.with_own_names(loading.below(tensors, prefix)) for prefix in prefixes]
-        layer = getattr(self, JOINED, None)
-        joined = layer.format.join(*halves, layer.group_size) if layer is not None and any(halves) else {}
+        path = self._path_of_base(JOINED)
+        base: Any = self.get_submodule(path)
+        format = FORMATS[None] if base._returns_to_floats(halves[0]) else base.format
+        joined = format.join(halves[0], halves[1], base.group_size) if any(halves) else {}
         rest = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefixes)}
-        return rest | {f"{JOINED}.{name}": tensor for name, tensor in joined.items()}
+        return rest | {f"{path}.{name}": tensor for name, tensor in joined.items()}
+
+    def _path_of_base(self, name: str) -> str:
+        return f"{name}.base_layer" if hasattr(self._modules.get(name), "base_layer") else name
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         loading.adapt(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
-def replace_forward(module: Module, steps: tuple[str, ...], gate_and_up: tuple[str, str] | None) -> None:
-    """From now on the module calls these children, one after another."""
-    original: type = type(module)
-    module.__class__ = _fused_class(original)
-    vars(module).update(_steps=steps, _gate_and_up=gate_and_up)
+def give_program(module: Module, program: Program, gate_and_up: tuple[str, str] | None) -> None:
+    if not isinstance(module, FusedMlp):
+        original: type = type(module)
+        change_class(module, _fused_class(original))
+    vars(module).update(_program=program, _gate_and_up=gate_and_up)
 
 
 @cache
 def _fused_class(original: type) -> type[FusedMlp]:
-    return type(original.__name__, (FusedMlp, original), {})
+    name = traced_method(original)
+    own_code = getattr(original, name)
+
+    @wraps(own_code)
+    def fused(self: FusedMlp, /, *arguments: Any, **options: Any) -> Any:
+        inputs, program = (*arguments, *options.values()), self._program
+        if program is not None and len(inputs) == 1 and program.is_valid(self):
+            return program.run(self, inputs[0])
+        return own_code(self, *arguments, **options)
+
+    return type(original.__name__, (FusedMlp, original), {name: fused, "_unfused_class": original})
 
 
 def _new_fused(original: type) -> FusedMlp:

@@ -1,11 +1,8 @@
-"""Finding a model's MLPs, by running each module's code on symbols."""
+"""Finding the MLPs in a module's trace."""
 
-import copy
-import inspect
 from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Collection
+from dataclasses import dataclass
 from operator import getitem, mul
 from typing import Any
 
@@ -13,10 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_gemm._ops import GATED
-from torch_gemm.convert.reads import ancestors, has_branch, reads_of
 
 _ACTIVATION_CLASSES = {
     "torch.nn.modules.activation": {
@@ -43,80 +38,30 @@ _ACTIVATION_FUNCTIONS: dict[Any, str] = {
     torch.sigmoid: "sigmoid",
     torch.tanh: "tanh",
 }
-# BERT and its descendants keep an MLP's layers in two children, which this method calls.
-_ACROSS_CHILDREN = "feed_forward_chunk"
 
 
 @dataclass(frozen=True)
 class Mlp:
-    """`second(activation(first(x)) * up(x))`. Names are relative to `owner`."""
+    """`second(dropouts(activation(first(x)) * up(x)))`."""
 
-    owner: Module
-    first: str
+    first: fx.Node
     activation: str
-    up: str | None
-    second: str | None
-    # The activation's module, if it has one, whose work the first layer takes over.
-    absorbed: tuple[str, ...]
-    # Those between the two layers, which an 8-bit result cannot pass.
-    dropouts: tuple[str, ...]
-    # If the owner's own code cannot stay: the modules that the first layer's result passes through, in order.
-    rest_of_forward: tuple[str, ...] | None
+    up: fx.Node | None
+    # The other nodes whose work the first layer takes over. The last gives the activated value.
+    absorbed: tuple[fx.Node, ...]
+    dropouts: tuple[fx.Node, ...]
+    second: fx.Node | None
+
+    @property
+    def nodes(self) -> list[fx.Node]:
+        """All before the second layer."""
+        return [self.first, *filter(None, [self.up]), *self.absorbed, *self.dropouts]
 
 
-def has_hooks(module: Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in vars(module)
-
-
-def find_mlps(model: Module, path: str, layers: Collection[Module]) -> Iterator[Mlp]:
-    """The MLPs that the module at `path` makes of `layers`, where nothing else can see the values inside them."""
-    owner = model.get_submodule(path)
-    method = _ACROSS_CHILDREN if hasattr(owner, _ACROSS_CHILDREN) else "forward"
-    candidates = owner.modules() if method == _ACROSS_CHILDREN else owner.children()
-    if not any(module in layers for module in candidates) or (graph := _trace(owner, method)) is None:
-        return
+def find_mlps(owner: Module, graph: fx.Graph, layers: Collection[Module]) -> list[Mlp]:
+    """Those that the owner's code makes of `layers`, and whose inner values it uses for nothing else."""
     search = _Search(owner, graph, layers)
-    for node in graph.nodes:
-        mlp = search.starting_at(node)
-        if mlp and (method == "forward" or mlp.rest_of_forward is None) and not _used_elsewhere(model, path, mlp):
-            yield mlp
-
-
-def _trace(owner: Module, method: str) -> fx.Graph | None:
-    code = getattr(owner, method)
-    # A trace would see one side of a branch.
-    if "forward" in vars(owner) or len(inspect.signature(code).parameters) != 1 or has_branch(code):
-        return None
-    tracer = fx.proxy.GraphAppendingTracer(fx.Graph())
-
-    def record(name: str, *arguments: Any, **options: Any) -> fx.Proxy:
-        result: fx.Proxy = tracer.create_proxy("call_module", name, arguments, options)
-        return result
-
-    def stand_in(module: Module, prefix: str) -> Any:
-        twin: Any = copy.copy(module)
-        # The code must not reach anything of the real module that it could change.
-        containers = {name: value for name, value in vars(module).items() if type(value) in (list, dict)}
-        vars(twin).update(tree_map(lambda leaf: leaf, containers), training=False, _modules={}, _buffers={})
-        for name, child in module._modules.items():
-            holds_layers = child is not None and method == _ACROSS_CHILDREN and child._modules
-            if child is not None and holds_layers and not has_hooks(child) and not has_branch(child.forward):
-                twin._modules[name] = stand_in(child, f"{prefix}{name}.").forward
-            else:
-                twin._modules[name] = child and partial(record, prefix + name)
-        states[twin] = tree_leaves(vars(twin))
-        return twin
-
-    states: dict[Module, list[Any]] = {}
-    try:
-        result = getattr(stand_in(owner, ""), method)(tracer.create_proxy("placeholder", "x", (), {}))
-        tracer.graph.output(tracer.create_arg(result))
-    except Exception:  # code that needs a real tensor, or looks inside a child, is no plain MLP
-        return None
-    unchanged = all(list(map(id, tree_leaves(vars(twin)))) == list(map(id, state)) for twin, state in states.items())
-    # A call whose result goes nowhere is made for its effect, as `x.mul_(2)` is.
-    pure = all(node.users for node in tracer.graph.nodes if node.op != "output")
-    return tracer.graph if unchanged and pure else None
+    return list(filter(None, map(search.starting_at, graph.nodes)))
 
 
 class _Search:
@@ -128,45 +73,32 @@ class _Search:
         if self.module_of(first) not in self.layers:
             return None
         gate, up_half = self.halves_of(first)
-        last = self.only_user(gate)
-        if last is None or not (activation := self.activation_of(last)):
+        activated = self.only_user(gate)
+        if activated is None or not (activation := self.activation_of(activated)):
             return None
-        keeps_forward = last.op == "call_module"
-        absorbed = [last] if keeps_forward else []
-        factor = self.other_factor(last) if activation in GATED else None
+        absorbed = [*first.users, gate, up_half, activated] if up_half else [activated]
+        factor = self.other_factor(activated) if activation in GATED else None
         up = factor if factor and self.module_of(factor) in self.layers and factor.args == gate.args else None
         if factor and (up or factor is up_half):
-            activation, (last,), keeps_forward = GATED[activation], factor.users, False
+            activation, absorbed = GATED[activation], [*absorbed, *activated.users]
         elif up_half:
             return None
 
-        second, dropouts = self.only_user(last), []
+        second, dropouts = self.only_user(absorbed[-1]), []
         while second and type(self.module_of(second)) in (torch.nn.Dropout, torch.nn.Identity):
             dropouts.append(second)
             second = self.only_user(second)
-        feeds_layer = second is not None and self.module_of(second) in self.layers
-        mlp = Mlp(
-            self.owner,
-            str(first.target),
-            activation,
-            str(up.target) if up else None,
-            str(second.target) if second and feeds_layer else None,
-            tuple(str(node.target) for node in absorbed),
-            tuple(str(node.target) for node in dropouts if feeds_layer),
-            None,
-        )
-        if keeps_forward:
-            return mlp
-        rest = self.chain_to_output(last) if first.all_input_nodes[0].op == "placeholder" else None
-        whole = rest is not None and self.calls.keys() == {mlp.first, mlp.up, *mlp.absorbed, *rest} - {None}
-        return replace(mlp, rest_of_forward=rest) if whole else None
+        if second is None or self.module_of(second) not in self.layers:
+            second, dropouts = None, []
+        mlp = Mlp(first, activation, up, tuple(absorbed), tuple(dropouts), second)
+        return mlp if up is None or self.is_all_but_a_chain(mlp) else None
 
     def module_of(self, node: fx.Node) -> Module | None:
-        """The module that the node calls, if this is its one call, on one tensor, and no hook watches it."""
+        """The module that the node calls, if this is its one call, on one tensor."""
         if node.op != "call_module" or self.calls[node.target] != 1 or node.kwargs:
             return None
         module = self.owner.get_submodule(str(node.target))
-        return module if list(node.args) == node.all_input_nodes[:1] and node.args and not has_hooks(module) else None
+        return module if list(node.args) == node.all_input_nodes[:1] and node.args else None
 
     @staticmethod
     def only_user(node: fx.Node) -> fx.Node | None:
@@ -198,24 +130,9 @@ class _Search:
         factors = [other for other in product.all_input_nodes if other is not node]
         return factors[0] if len(factors) == 1 and self.only_user(factors[0]) else None
 
-    def chain_to_output(self, node: fx.Node) -> tuple[str, ...] | None:
-        """The modules that take the node's value, one after another, to the result."""
-        user = self.only_user(node)
-        if user is None or user.op == "output":
-            return () if user and user.args[0] is node else None
-        rest = self.chain_to_output(user) if self.module_of(user) is not None else None
-        return None if rest is None else (str(user.target), *rest)
-
-
-def _used_elsewhere(model: Module, path: str, mlp: Mlp) -> bool:
-    """Whether another method, or a module further up, may reach a part whose result would change."""
-    names = {name.split(".")[0] for name in (mlp.first, mlp.up, *mlp.absorbed, *mlp.dropouts) if name}
-    own_reads = reads_of(mlp.owner)
-    if any(len({read.method for read in own_reads if read[1:3] == ("self", name)}) > 1 for name in names):
-        return True
-    sliceable = isinstance(mlp.owner, torch.nn.Sequential)
-    return any(
-        read.attribute == down[-1] and (read.then in names or (sliceable and not read.called))
-        for module, down in ancestors(model, path)
-        for read in reads_of(module)
-    )
+    def is_all_but_a_chain(self, mlp: Mlp) -> bool:
+        """Whether the MLP takes the owner's input, and only modules follow it. Joining gives the owner a new layer."""
+        rest = [node for node in self.graph.nodes if node not in mlp.nodes and node.op not in ("placeholder", "output")]
+        return mlp.first.all_input_nodes[0].op == "placeholder" and all(
+            self.module_of(node) is not None and self.only_user(node) for node in rest
+        )

@@ -3,6 +3,7 @@
 import dis
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
@@ -11,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from torch_gemm.nn import adapters
+
 # Methods that run while a model is built, and never for a request.
 _SET_UP = re.compile(r"(^|_)(init|initialize|reset|tie|resize|prune)(_|$)")
 
@@ -18,45 +21,48 @@ _SET_UP = re.compile(r"(^|_)(init|initialize|reset|tie|resize|prune)(_|$)")
 class Read(NamedTuple):
     """`owner.attribute` in a method. `owner` is "self", the attribute before it, or None for any other value."""
 
-    method: str
     owner: str | None
     attribute: str
-    called: bool
     then: str | None  # the attribute that is read from the result
 
 
-def reads_of(module: object) -> tuple[Read, ...]:
-    kind: type = type(module)
-    return _reads_of_class(kind)
-
-
 @cache
-def _reads_of_class(kind: type) -> tuple[Read, ...]:
+def _reads_by_method(kind: type) -> dict[str, list[Read]]:
     """Base classes count up to the last one that has a `forward`. Those beyond hold a framework's services."""
     bases = [base for base in kind.__mro__ if base is not torch.nn.Module]
     count = max((i + 1 for i, base in enumerate(bases) if "forward" in vars(base)), default=0)
-    reads: list[Read] = []
+    reads: dict[str, list[Read]] = defaultdict(list)
     for base in bases[:count]:
         for name, member in vars(base).items():
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             if inspect.isfunction(function) and not _SET_UP.search(name):
-                reads += _reads_in(getattr(inspect.unwrap(function), "__code__", function.__code__), name)
-    return tuple(reads)
+                reads[name] += _reads_in(getattr(inspect.unwrap(function), "__code__", function.__code__))
+    return dict(reads)
 
 
-def _reads_in(code: CodeType, method: str) -> Iterator[Read]:
+@cache
+def _reads_of(kind: type, in_any_method: bool) -> list[Read]:
+    by_method = _reads_by_method(kind)
+    # A method whose name has "forward" in it may be chosen by that name, or be stored in an attribute.
+    methods = [name for name in by_method if in_any_method or "forward" in name or name == "__call__"]
+    for method in methods:
+        called = dict.fromkeys(read.attribute for read in by_method[method] if read.attribute in by_method)
+        methods += [name for name in called if name not in methods]
+    return [read for method in methods for read in by_method[method]]
+
+
+def _reads_in(code: CodeType) -> Iterator[Read]:
     instructions = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for (before, step), (_, after) in pairwise(pairwise(instructions)):
         if attribute := _attribute_of(step):
             # Python 3.13 loads two variables with one instruction.
             variable = before.argval[-1] if before.opname.count("FAST") == 2 else before.argval
             on_self = before.opname.startswith(("LOAD_", "STORE_FAST_LOAD")) and variable == "self"
-            called = step.opname == "LOAD_METHOD" or "self" in step.argrepr.removeprefix(attribute)
             owner = _attribute_of(before) or ("self" if on_self else None)
-            yield Read(method, owner, attribute, called, _attribute_of(after))
+            yield Read(owner, attribute, _attribute_of(after))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _reads_in(constant, method)
+            yield from _reads_in(constant)
 
 
 def _attribute_of(step: dis.Instruction) -> str | None:
@@ -74,14 +80,17 @@ def ancestors(model: torch.nn.Module, path: str) -> Iterator[tuple[torch.nn.Modu
         yield model.get_submodule(".".join(names[:depth])), names[depth:]
 
 
-def weight_reader(model: torch.nn.Module, path: str) -> str | None:
-    """The class of a module above `path` that may use that layer's weight without calling the layer."""
+def weight_reader(model: torch.nn.Module, path: str, in_any_method: bool = False) -> str | None:
+    """The class of a module above `path` whose `forward` may use that layer's weight without calling the layer."""
     containers = torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict
     above = list(ancestors(model, path))
     for depth, (module, names) in enumerate(above):
+        if adapters.calls_its_base(module) and not in_any_method:
+            continue
         # `layer.weight` on a variable may be that of any child, or of any element of a container.
         within_reach = all(isinstance(between, containers) for between, _ in above[depth + 1 :])
-        for read in reads_of(module):
+        kind: type = type(module)
+        for read in _reads_of(kind, in_any_method):
             if read.attribute != "weight" or read.then == "device":
                 continue
             if read.owner == names[-1] or (read.owner is None and within_reach):

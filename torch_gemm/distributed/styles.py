@@ -17,7 +17,7 @@ class ColwiseParallel(parallel.ColwiseParallel):
         if not isinstance(module, Linear):
             super()._partition_linear_fn(name, module, device_mesh)  # type: ignore[no-untyped-call]
             return
-        weight = module.format.for_column_shards(module._stored(), module.out_features, device_mesh.size())
+        weight = module.format.for_column_shards(module._stored(), module.activated_features, device_mesh.size())
         for key, tensor in (weight.by_name() | {"weight": module.weight, "bias": module.bias}).items():
             if tensor is None or (tensor.dim() == 1 and key != "bias"):
                 continue  # what goes by the inputs is replicated

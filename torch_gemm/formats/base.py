@@ -36,6 +36,10 @@ class Weight(NamedTuple):
         tensors: list[Any] = [None if tensor is None else function(tensor) for tensor in self[:-1]]
         return Weight(*tensors)._replace(group_size=self.group_size)
 
+    def half(self, second: int) -> "Weight":
+        """The gate's rows of a gated layer's weight, or else the up layer's."""
+        return self.map(lambda tensor: tensor.chunk(2)[second] if tensor.dim() == 2 else tensor)
+
 
 class Quantized(NamedTuple):
     """What the first layer of an MLP hands to the second: 8-bit `values` that stand for `values * scale` in `dtype`.

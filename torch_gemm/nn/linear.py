@@ -1,6 +1,7 @@
 """A linear layer on the op. What depends on how its weight is stored is in `torch_gemm.formats`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,17 +11,20 @@ from torch.nn import Parameter
 from torch_gemm._dtensors import is_dtensor
 from torch_gemm._ops import GATED, gemm
 from torch_gemm.formats import FORMATS, format_implied_by, format_named
-from torch_gemm.formats.base import STORED_NAMES, Format, Quantized, Weight
+from torch_gemm.formats.base import STORED_NAMES, Format, Quantized, Weight, refuse_casts
 from torch_gemm.formats.published import CHECKPOINT_FORMATS, GROUP_SIZE
 from torch_gemm.nn import loading
+from torch_gemm.nn.adapters import Adaptable
 from torch_gemm.nn.graphs import warn_of_stale_graphs
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *GATED.values())
 _WEIGHT_BUFFERS = STORED_NAMES[1:]
 _BUFFERS = (*_WEIGHT_BUFFERS, GROUP_SIZE, "format_version")
+# Models take their type from their first parameter. A quantised layer's is this empty one, which no state dict holds.
+_MARKER = "compute_type"
 
 
-class Linear(loading.Loading, torch.nn.Linear):
+class Linear(loading.Loading, Adaptable, torch.nn.Linear):
     """`activation(x @ weight.t() + bias)` in one GEMM.
 
     Args:
@@ -38,6 +42,11 @@ class Linear(loading.Loading, torch.nn.Linear):
     weight_zero_point: Tensor | None
     channel_scale: Tensor | None
     format_version: Tensor | None
+    # Whether a plain call applies `activation`, and hands `fed` 8 bits. In a converted MLP, only the MLP's call does.
+    activates = True
+    feeds = True
+    # Whether release 0.1.0 left this layer in floats, so that its state dicts have it so.
+    was_left = False
 
     def __init__(
         self,
@@ -160,6 +169,12 @@ class Linear(loading.Loading, torch.nn.Linear):
             )
         self._fed = (second,)
 
+    def activate_on_request(self, activation: str) -> None:
+        """A call with `activate=True` applies it. For any other, this stays the plain linear layer that it was."""
+        self.activation, self.activates = activation, False
+        if self.gated and self.precision:
+            self._store(self._stored(), self.bias)
+
     @property
     def format(self) -> Format:
         return FORMATS[self.precision]
@@ -167,11 +182,17 @@ class Linear(loading.Loading, torch.nn.Linear):
     @property
     def fed(self) -> "Linear | None":
         """The layer that takes this one's result in 8 bits. The hooks of a sharded layer pass on nothing but floats."""
-        return self._fed[0] if self._fed and not self.sharded and not self._fed[0].sharded else None
+        if not self._fed or self.sharded or self._fed[0].sharded:
+            return None
+        return self._fed[0] if self._fed[0].precision == self.precision else None
 
     @property
     def gated(self) -> bool:
         return self.activation in GATED.values()
+
+    @property
+    def activated_features(self) -> int:
+        return self.out_features // 2 if self.gated and not self.activates else self.out_features
 
     @property
     def calibrated(self) -> bool:
@@ -190,17 +211,37 @@ class Linear(loading.Loading, torch.nn.Linear):
         """The `[N, K]` weight that the layer multiplies by, as a new float32 tensor."""
         return self.format.dequantize(self._stored())
 
-    def forward(self, input: Tensor | Quantized) -> Any:
-        weight = self._stored()
-        if weight.values.dim() == 2:
-            return self._multiply(input, weight, self.bias)
-        from torch_gemm.distributed.shards import on_gated_shards
+    def forward(
+        self, input: Tensor | Quantized, *, activate: bool = False, feed: bool = False, half: int | None = None
+    ) -> Any:
+        """The keywords are for a converted MLP, and for the halves of its joined layer."""
+        weight, bias = self._stored(), self.bias
+        activation = self.activation if (activate or self.activates) and half is None else None
+        if weight.values.dim() > 2:
+            from torch_gemm.distributed.shards import on_gated_shards
 
-        return on_gated_shards(self._multiply, input, weight, self.bias)
+            if activation is None:
+                raise RuntimeError(
+                    "tgemm: a gated layer that is sharded runs only with its activation, so a hook or an adapter "
+                    "cannot come between them. Convert with fuse=False"
+                )
+            return on_gated_shards(partial(self._multiply, activation=activation), input, weight, bias)
+        if half is not None:
+            return self._multiply(input, weight.half(half), None if bias is None else bias.chunk(2)[half])
+        return self._multiply(input, weight, bias, activation, self.fed if feed or self.feeds else None)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """accelerate looks up each of a layer's own parameters in the state dict."""
+        everything = super().named_parameters(prefix, recurse, remove_duplicate)
+        return ((name, parameter) for name, parameter in everything if recurse or not name.endswith(_MARKER))
 
     def extra_repr(self) -> str:
         names = "precision", "group_size", "activation", "batch_invariant", "transposed"
         options = {name: getattr(self, name) for name in names}
+        if not self.activates:
+            options["activation"] = f"{self.activation} in its MLP"
         return ", ".join([super().extra_repr(), *(f"{name}={value}" for name, value in options.items() if value)])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -210,14 +251,21 @@ class Linear(loading.Loading, torch.nn.Linear):
             self._buffers.setdefault(name, None)
         self._lay_out()
 
-    def _multiply(self, x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Any:
-        format, fed = self.format, self.fed
+    def _multiply(
+        self,
+        x: Tensor | Quantized,
+        weight: Weight,
+        bias: Tensor | None,
+        activation: str | None = None,
+        fed: "Linear | None" = None,
+    ) -> Any:
+        format = self.format
         if not isinstance(x, Quantized):
             x = x.contiguous()  # one layout of the input bounds the kernels that a layer can need
         elif not format.feeds:
             raise TypeError(f"tgemm: the input is quantised, expected a tensor for {self}")
         arguments = format.arguments(x, weight)
-        arguments.update(bias=bias, activation=self.activation, batch_invariant=self.batch_invariant)
+        arguments.update(bias=bias, activation=activation, batch_invariant=self.batch_invariant)
         if fed is not None and (fed.calibrated or not format.calibrates):
             return format.feed(arguments, fed.channel_scale)
         return gemm(**arguments)
@@ -265,6 +313,7 @@ class Linear(loading.Loading, torch.nn.Linear):
 
     def _lay_out(self) -> None:
         """Gives the tensors their fastest strides. Copies and moves may lose those, so each is followed by this."""
+        self._mark_compute_type()
         # torch.export counts a root module's absent buffers among its inputs, unless they come last.
         for name in [name for name, buffer in self._buffers.items() if buffer is None]:
             self._buffers[name] = self._buffers.pop(name)
@@ -273,7 +322,13 @@ class Linear(loading.Loading, torch.nn.Linear):
         if (aligned := self.format.with_aligned_rows(self.weight)) is not self.weight:
             self.weight.data = aligned
         if self.weight_zero_point is not None:
-            self.weight_zero_point = self.format.with_adjoining_outputs(self.weight_zero_point, self.out_features)
+            self.weight_zero_point = self.format.with_adjoining_outputs(self.weight_zero_point, self.activated_features)
+
+    def _mark_compute_type(self) -> None:
+        marker, form = self._parameters.get(_MARKER), (self._dtype, self.weight.device)
+        if self.precision is not None and (marker is None or (marker.dtype, marker.device) != form):
+            empty = Parameter(torch.empty(0, dtype=self._dtype, device=self.weight.device), requires_grad=False)
+            self._parameters = {_MARKER: empty, **{name: self._parameters[name] for name in ("weight", "bias")}}
 
     def _set_channel_scale(self, channel_scale: Tensor) -> None:
         """From now on the input counts in these units, and the weight's columns make up for them."""
@@ -302,6 +357,8 @@ class Linear(loading.Loading, torch.nn.Linear):
 
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         own = loading.with_own_names(tensors)
+        if self._returns_to_floats(own):
+            return own
         if "weight" in own and own["weight"].dim() > self.weight.dim():  # gathered from ColwiseParallel's gated layer
             own = {name: tensor.flatten(0, 1) if tensor.dim() > 1 else tensor for name, tensor in own.items()}
         if "channel_scale" in own and not self.format.calibrates:
@@ -310,23 +367,41 @@ class Linear(loading.Loading, torch.nn.Linear):
         if "channel_scale" in own and "weight" not in own:
             raise ValueError("tgemm: channel_scale comes without its weight. Load all the files as one dictionary")
         own = self.format.load(own, self._stored(), self._dtype)
+        refuse_casts(own, dict(self.named_parameters(recurse=False)))
         if "weight" in own and self.precision is not None:
             own["weight"] = own["weight"].contiguous()
             marker: Any = self.format_version if self.sharded else loading.format_version(own["weight"].device)
             own["format_version"] = marker
         return own
 
+    def _returns_to_floats(self, tensors: Mapping[str, Any]) -> bool:
+        weight = tensors.get("weight")
+        is_float = weight is not None and weight.is_floating_point() and weight.itemsize > 1
+        return self.was_left and is_float and self.precision is not None and not self.sharded
+
+    def _drop_precision(self, weight: Tensor) -> None:
+        self.precision, self.format_version, self._fed = None, None, ()
+        setattr(self, GROUP_SIZE, None)
+        del self._parameters[_MARKER]
+        self._store(Weight(torch.empty_like(weight, dtype=self._dtype, device=self.weight.device)), self.bias)
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(prefix + _MARKER, None)
         if self.precision is not None and not keep_vars:  # safetensors takes no other strides
             for key in {prefix + "weight", prefix + "weight_zero_point"} & destination.keys():
                 destination[key] = destination[key].contiguous()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         loading.adapt(self, state_dict, prefix)
+        if self._returns_to_floats(loading.below(state_dict, prefix)):
+            self._drop_precision(state_dict[prefix + "weight"])
+            warn_of_stale_graphs(self.weight.device)
         before = self._form()
         if prefix + "weight" in state_dict and self.precision is not None:
             self._make_room_for(loading.below(state_dict, prefix))
+        if self.precision is not None:
+            state_dict[prefix + _MARKER] = self._parameters[_MARKER]
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._lay_out()
         if any(old is not new for old, new in zip(before, self._form(), strict=True)):

@@ -33,8 +33,10 @@ def adapt(module: torch.nn.Module, state_dict: dict[str, Any], prefix: str) -> N
     """Rewrites the module's part of `state_dict`, which is `load_state_dict`'s own copy."""
     given = below(state_dict, prefix)
     try:
-        stored = module._as_stored(given) if isinstance(module, Loading) else given
-        refuse_casts(stored, dict(module.named_parameters(recurse=False)))  # also in a layer that was not converted
+        if isinstance(module, Loading):
+            stored = module._as_stored(given)
+        else:
+            refuse_casts(stored := given, dict(module.named_parameters(recurse=False)))
     except ValueError as error:
         raise RuntimeError(f"{error} (loading {prefix.removesuffix('.') or 'the layer'})") from None
     for name in given:
@@ -53,6 +55,7 @@ def rehearse_loading(module: torch.nn.Module, state_dict: Mapping[str, Any], pre
 def with_own_names(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """One layer's tensors under the names that we store, less those that say nothing about its weight."""
     own = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    own.pop("compute_type", None)  # from named_parameters() or an exported program
     version = own.pop("format_version", None)
     if version is not None and not version.is_meta and int(version) != FORMAT_VERSION:
         raise ValueError(

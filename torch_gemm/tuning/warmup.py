@@ -104,7 +104,7 @@ def calls_of(layers: list[Linear], max_tokens: int) -> list[Call]:
         for dtype in dtypes:
             x = torch.zeros(2, layer.in_features, dtype=dtype, device=layer.weight.device)
             with torch.no_grad(), recorder:
-                result = layer.forward(_placed_for(layer, x) if layer.sharded else x)
+                result = layer.forward(_placed_for(layer, x) if layer.sharded else x, activate=True, feed=True)
                 if layer.fed is not None:
                     layer.fed.forward(result)
     return list(recorder.calls.values())

@@ -1,0 +1,159 @@
+"""A fused MLP stays the module that it was: to hooks, to callers of its layers, and to whoever changes it."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from small_models import (
+    GatedMlp,
+    assert_near,
+    converted_layers,
+    each_precision,
+    logits,
+    ops_in,
+    plain_mlp,
+    rows,
+    tokens,
+    transformer,
+)
+from support import F32, assert_same, each
+from torch import nn
+
+from torch_gemm import calibrate, convert
+
+INNER = {
+    "llama": "model.layers.0.mlp",
+    "phi3": "model.layers.0.mlp",
+    "gpt2": "transformer.h.0.mlp",
+    "bert": "bert.encoder.layer.0",
+}
+
+
+def seen_by_a_hook(model, path, ids):
+    seen = []
+    with model.get_submodule(path).register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output))):
+        return logits(model, ids), *seen[0]
+
+
+@each("kind", INNER)
+@each("precision", [None, "fp8_block"])
+def test_a_later_hook_sees_the_original_s_values(device, kind, precision):
+    original, ids = transformer(kind, num_hidden_layers=1, initializer_range=0.05), tokens()
+    model = convert(copy.deepcopy(original), precision)
+    fused = ops_in(model, ids)
+    for path, _ in original.get_submodule(INNER[kind]).named_modules(prefix=INNER[kind]):
+        if "attention" not in path:
+            for value, expected in zip(*(seen_by_a_hook(one, path, ids) for one in (model, original)), strict=True):
+                assert_near(value, expected, precision)
+    assert ops_in(model, ids) == fused
+
+
+def test_a_hook_on_all_modules_sees_them_too():
+    model, x, seen = plain_mlp(), rows(4), []
+    expected = model[0](x)
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, output: seen.append(output)):
+        convert(model)(x)
+    assert_near(seen[0], expected)
+
+
+@each_precision
+def test_each_layer_and_slice_computes_what_it_did(device, precision):
+    plain, gated, x = plain_mlp(), GatedMlp(), rows(4)
+
+    def parts():
+        return plain[0](x), plain[:1](x), plain[:2](x), nn.Sequential(*plain)(x), gated.gate_proj(x), gated.up_proj(x)
+
+    expected = parts()
+    convert(nn.Sequential(plain, gated), precision)
+    for result, before in zip(parts(), expected, strict=True):
+        assert_near(result, before, precision)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.fc1, self.act, self.fc2 = nn.LayerNorm(256), nn.Linear(256, 64), nn.GELU(), nn.Linear(64, 256)
+        self.scale = 0.5
+
+    def forward(self, x):
+        y = self.fc2(self.act(self.fc1(self.norm(x))))
+        return {
+            "joined": torch.cat([x[:, : y.size(1) // 2], y.mul(self.scale)], dim=-1),
+            "y": F.dropout(y, 1, self.training),
+        }
+
+
+CHANGES = {
+    "nothing": lambda block: None,
+    "an attribute": lambda block: setattr(block, "scale", 2.0),
+    "the mode": lambda block: block.train(),
+    "the activation": lambda block: setattr(block, "act", nn.Tanh()),
+    "its setting": lambda block: setattr(block.act, "approximate", "tanh"),
+    "a wrapper": lambda block: setattr(block, "fc1", nn.Sequential(block.fc1, nn.Tanh())),
+    "a forward": lambda block: setattr(block.fc1, "forward", lambda x, own=block.fc1.forward: -own(x)),
+    "another child": lambda block: setattr(block, "norm", nn.Tanh()),
+}
+
+
+@each("change", CHANGES)
+def test_a_change_after_convert_takes_effect(change):
+    original, x = Block().eval(), rows(4, dtype=F32)
+    model = pickle.loads(pickle.dumps(convert(copy.deepcopy(original))))
+    assert "gelu" not in ops_in(model, x)
+    for block in (original, model):
+        CHANGES[change](block)
+    torch.testing.assert_close(model(x), original(x))
+    torch._dynamo.reset()
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), original(x))
+
+
+def test_a_sequential_grows_and_drops_out():
+    model, x = calibrate(convert(plain_mlp(), "int8"), [rows(64)]), rows(4)
+    expected = model(x)
+    assert not model.train()(x).equal(model(x))
+    assert_near(model.eval().append(nn.Tanh())(x), expected.tanh(), "int8")
+
+
+def test_two_conversions_fuse_two_mlps_of_one_module():
+    model, x = nn.Sequential(*plain_mlp(), *plain_mlp()).eval(), rows(4)
+    expected = model(x)
+    convert(convert(model, "fp8_block", filter=lambda name, _: name < "4"))
+    assert ops_in(model, x) == ["quantize", "gemm_quant", "gemm", "gemm", "gemm"]
+    assert_near(model(x), expected, "fp8_block")
+
+
+def test_values_and_models_are_freed_at_once():
+    model, values = convert(nn.Sequential(*plain_mlp(), nn.Tanh(), GatedMlp(), nn.Tanh(), nn.Tanh())), []
+    model[4].register_forward_hook(lambda _, inputs, output: values.append(weakref.ref(output)))
+    model[7].register_forward_hook(lambda *_: values.append(values[0]()))
+    gc.collect()
+    gc.disable()
+    try:
+        with torch.no_grad():
+            model(rows(4))
+        weight = weakref.ref(model[5].gate_up_proj.weight)
+        del model
+        assert (values[1], weight()) == (None, None)
+    finally:
+        gc.enable()
+
+
+def test_without_fusion_every_layer_keeps_its_name():
+    model, ids = transformer(), tokens()
+    names, expected = {name for name, _ in model.named_modules()}, logits(model, ids)
+    convert(model, "fp8", fuse=False)
+    assert {name for name, _ in model.named_modules()} == names
+    assert not any(layer.activation for layer in converted_layers(model).values())
+    assert_near(logits(model, ids), expected, "fp8")
+
+
+def test_a_half_s_weight_can_be_written_to_but_not_replaced():
+    model, x = convert(GatedMlp(bias=False)), rows(4)
+    with pytest.raises(AttributeError, match="convert with fuse=False"):
+        model.up_proj.weight = nn.Parameter(torch.zeros_like(model.up_proj.weight))
+    model.up_proj.weight.zero_()
+    assert_same(model(x), torch.zeros_like(x))
