@@ -19,7 +19,7 @@ from small_models import (
 from small_models import with_rounded_weights as rounded
 from support import BF16, F16, assert_same, each
 
-from torch_gemm import calibrate, convert
+from torch_gemm import calibrate, convert, from_pretrained
 
 
 @each("precision", PRECISIONS + LOW_BIT)
@@ -98,7 +98,7 @@ def flux2(diffusers):
 @pytest.mark.parametrize("make", [wan, flux2])
 @each("precision", ["fp8", "int8", "int4_weight"])
 @torch.no_grad()
-def test_diffusers_models(make, precision):
+def test_diffusers_models(make, precision, tmp_path):
     model, inputs = make(pytest.importorskip("diffusers"))
     model = model.to(BF16).eval()
 
@@ -110,6 +110,8 @@ def test_diffusers_models(make, precision):
     assert convert(model, precision).dtype == BF16
     assert any(name.endswith(".to_q") for name in converted_layers(model))
     assert_near(run(model), expected, "fp8")
+    model.save_pretrained(tmp_path)
+    assert_near(run(type(model).from_pretrained(tmp_path).to(BF16)), expected)
 
 
 @pytest.mark.exhaustive
@@ -120,3 +122,6 @@ def test_sentence_transformers(tmp_path):
     model, texts = package.SentenceTransformer(str(tmp_path / "bert"), device="cpu"), ["5", "17"]
     expected = model.encode(texts, convert_to_tensor=True)
     assert_near(convert(model, "fp8").encode(texts, convert_to_tensor=True), expected, "fp8")
+    model.save(str(tmp_path / "converted"))
+    saved, ids = from_pretrained(tmp_path / "converted"), tokens()
+    assert_same(saved(ids).last_hidden_state, model[0].auto_model(ids).last_hidden_state)

@@ -17,6 +17,8 @@ from torch_gemm.compile.flops import register_flop_formulas
 from torch_gemm.convert.calibration import calibrate
 from torch_gemm.convert.conversion import convert
 from torch_gemm.nn.adapters import watch_for_adapters
+from torch_gemm.pretrained.loading import from_pretrained
+from torch_gemm.pretrained.saving import correct_diffusers, correct_transformers
 from torch_gemm.tuning.plans import CacheInfo, CompiledKernel, Plan, cache_info, explain
 from torch_gemm.tuning.tune import Tuned, tune
 from torch_gemm.tuning.tuning_file import load_plans_or_warn
@@ -34,6 +36,7 @@ __all__ = [
     "deinterleave",
     "distributed",
     "explain",
+    "from_pretrained",
     "gemm",
     "gemm_quant",
     "interleave",
@@ -57,6 +60,8 @@ pass_dtypes_by_name()
 when_imported("torch.utils.flop_counter", register_flop_formulas)
 when_imported("torch.distributed.tensor", register_sharding_rules)
 when_imported("peft", watch_for_adapters)
+when_imported("transformers.modeling_utils", correct_transformers)
+when_imported("diffusers.models.modeling_utils", correct_diffusers)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -16,7 +16,7 @@ from torch_gemm.convert.report import Reason, Report
 from torch_gemm.formats import format_named
 from torch_gemm.nn import adapters
 from torch_gemm.nn.halves import Half
-from torch_gemm.nn.linear import Linear, is_conv1d, is_linear
+from torch_gemm.nn.linear import Linear, is_conv1d, is_linear, shape_of
 from torch_gemm.nn.loading import rehearse_loading
 
 Model = TypeVar("Model", bound=Module)
@@ -29,7 +29,7 @@ _PACKED = ("qweight", "weight_packed", "W_q")
 
 _FILTERED = Reason("left alone, as the filter asks", level=logging.INFO)
 _HEAD = Reason("not quantised, as the output head", "pass quantize_head=True", logging.INFO)
-_TIED = Reason("not quantised, so that the weight stays tied")
+TIED = Reason("not quantised, so that the weight stays tied")
 _CONVERTED = Reason("left alone, because it is converted already")
 _HOOKED = Reason("left alone, because it has hooks, or a forward of its own", "add them after convert")
 _OFFLOADED = Reason("left alone, because accelerate offloads it", "load with torch_gemm.from_pretrained")
@@ -70,10 +70,6 @@ def convert(
     return model
 
 
-def _inputs_of(layer: Module) -> int:
-    return cast(Tensor, layer.weight).size(0 if is_conv1d(layer) else 1)
-
-
 def _is_falcon_s(layer: Module) -> bool:
     """It adds the bias after the product is rounded, and is otherwise a `torch.nn.Linear`."""
     return type(layer).__name__ == "FalconLinear" and type(layer).__module__.startswith("transformers.")
@@ -108,7 +104,7 @@ class Conversion:
             elif precision and layer in heads:
                 left[_HEAD] += paths
                 self.precisions[layer] = None
-            elif obstacle := format_named(precision).obstacle(_inputs_of(layer)):
+            elif obstacle := format_named(precision).obstacle(shape_of(layer)[1]):
                 left[Reason(f"not quantised, because {obstacle}")] += paths
                 self.precisions[layer] = None
             else:
@@ -118,7 +114,7 @@ class Conversion:
         forms = {layer: (chosen, is_conv1d(layer)) for layer, chosen in self.precisions.items() if chosen}
         for layer, form in forms.items():
             if any(forms.get(other) != form for other in self.sharers(layer)):
-                left[_TIED] += self.paths[layer]
+                left[TIED] += self.paths[layer]
                 self.precisions[layer] = None
         taken = {layer.weight for layer, chosen in self.precisions.items() if chosen == precision}
         self.report.taken = sum(cast(Tensor, weight).numel() for weight in taken)

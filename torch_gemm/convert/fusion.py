@@ -102,7 +102,12 @@ def _move_activation(owner: Module, mlp: Mlp) -> bool:
 
 def _are_alike(gate: Linear, up: Linear) -> bool:
     forms = [[(x.shape, x.dtype, x.device) for x in half.parameters()] for half in (gate, up)]
-    return forms[0] == forms[1] and gate.was_left == up.was_left and not hooks.is_offloaded(up)
+    return (
+        forms[0] == forms[1]
+        and not (gate.was_conv1d or up.was_conv1d)
+        and gate.was_left == up.was_left
+        and not hooks.is_offloaded(up)
+    )
 
 
 def _program(owner: Module, traced: Trace, mlps: list[Mlp]) -> Program:

@@ -47,6 +47,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
     feeds = True
     # Whether release 0.1.0 left this layer in floats, so that its state dicts have it so.
     was_left = False
+    was_conv1d = False
 
     def __init__(
         self,
@@ -100,7 +101,9 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         options: dict[str, Any] = {"dtype": weight.dtype, "activation": activation, "batch_invariant": batch_invariant}
         transposed = is_conv1d(layer) and precision is None
         stored = format.quantize(weight.t() if is_conv1d(layer) and not transposed else weight, group_size)
-        return cls._of(format, stored, bias, transposed, **options).train(layer.training)
+        new = cls._of(format, stored, bias, transposed, **options).train(layer.training)
+        new.was_conv1d = is_conv1d(layer)
+        return new
 
     @classmethod
     def from_quantized(
@@ -436,6 +439,12 @@ def is_conv1d(layer: torch.nn.Module) -> bool:
 
 def is_linear(layer: torch.nn.Module) -> bool:
     return isinstance(layer, torch.nn.Linear) or is_conv1d(layer)
+
+
+def shape_of(layer: Any) -> tuple[int, int]:
+    """N and K, of a layer that is not converted."""
+    rows, columns = layer.weight.shape
+    return (columns, rows) if is_conv1d(layer) else (rows, columns)
 
 
 def _as_parameter(tensor: Tensor) -> Parameter:

@@ -1,0 +1,94 @@
+"""Which of a model's layers a checkpoint holds in a quantised form, from its files' headers alone."""
+
+from collections import defaultdict
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.nn import Module
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.modeling_utils import load_state_dict
+
+from torch_gemm.formats import published
+from torch_gemm.nn.linear import is_linear
+
+# How the names of a quantised tensor and its companions end.
+_QUANTISED = ("qweight", "qzeros", "scales", "_packed", "_blocks", "weight_scale", "_scale_inv", "weight_zero_point")
+
+
+def quantized_layers(model: Any, files: list[str], key_mapping: dict[str, str] | None) -> dict[str, dict[str, Tensor]]:
+    """By each layer's path, its tensors on the meta device. Any other quantised tensor is refused."""
+    own, names = model.state_dict(), _Names(model, key_mapping)
+    layers = {}
+    for stored_path, tensors in _headers(files).items():
+        if "format_version" in tensors or (stored_path.endswith(".gate_up_proj") and not names.has(stored_path)):
+            raise ValueError(
+                f"tgemm: {stored_path} is as a converted model's state_dict has it, which release 0.1.0 saved. Build "
+                "the model, convert it with the same arguments, and call load_state_dict"
+            )
+        target, is_rearranged = names.of(f"{stored_path}.weight")
+        path = target.removesuffix(".weight")
+        if target in own and not is_rearranged and is_linear(model.get_submodule(path)):
+            if _is_quantized(tensors):
+                layers[path] = tensors
+            continue
+        for name, tensor in tensors.items():
+            key = f"{stored_path}.{name}".lstrip(".")
+            target, _ = names.of(key)
+            is_narrowed = target in own and own[target].is_floating_point() and not _is_wide_float(tensor)
+            if is_narrowed or (target not in own and name.endswith(_QUANTISED) and _is_for(model, target)):
+                what = "experts" if "expert" in key else "tensors outside plain linear layers"
+                raise ValueError(f"tgemm: the checkpoint has {key}, and quantised {what} are not supported")
+    return layers
+
+
+class _Names:
+    """transformers' way from a checkpoint's names to the model's."""
+
+    def __init__(self, model: Any, key_mapping: dict[str, str] | None) -> None:
+        conversions = get_model_conversion_mapping(model, key_mapping)
+        self.renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self.converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        self.prefix, self.own = model.base_model_prefix, model.state_dict()
+
+    def of(self, key: str) -> tuple[str, bool]:
+        """And whether the tensor is split, joined or reordered on the way."""
+        name, converter = rename_source_key(key, self.renamings, self.converters, self.prefix, self.own)
+        return (key, False) if name not in self.own and key in self.own else (name, converter is not None)
+
+    def has(self, path: str) -> bool:
+        return self.of(f"{path}.weight")[0] in self.own
+
+
+def _headers(files: list[str]) -> dict[str, dict[str, Tensor]]:
+    """By the path of the module that holds them."""
+    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for file in (file for file in files if str(file).endswith((".safetensors", ".bin"))):
+        try:
+            tensors = load_state_dict(file, map_location="meta")
+        except SafetensorError as error:
+            raise ValueError(f"tgemm: {file} is damaged: {error}") from None
+        for key, tensor in tensors.items():
+            path, _, name = key.rpartition(".")
+            modules[path][name] = tensor
+    return modules
+
+
+def _is_wide_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _is_quantized(tensors: dict[str, Tensor]) -> bool:
+    own = published.with_own_names(tensors)
+    return bool(own.keys() - {"weight", "bias"}) or ("weight" in own and not _is_wide_float(own["weight"]))
+
+
+def _is_for(model: Module, key: str) -> bool:
+    """Whether a tensor with no place in the model belongs to one of its parts, and not to a layer that it lacks."""
+    *path, _ = key.split(".")
+    for name in path:
+        if (child := model._modules.get(name)) is None:
+            return "expert" in type(model).__name__.lower() or any(x is not None for x in model._parameters.values())
+        model = child
+    return True

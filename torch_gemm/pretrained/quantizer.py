@@ -1,0 +1,186 @@
+"""transformers' loader fills a placeholder for each layer to be quantised, which then makes way for ours."""
+
+import copy
+import logging
+from collections.abc import Callable
+from typing import Any, cast
+
+from torch import Tensor
+from torch.nn import Module
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from torch_gemm.convert.conversion import TIED, Conversion
+from torch_gemm.convert.report import Reason
+from torch_gemm.formats import published
+from torch_gemm.nn.linear import Linear, is_conv1d, shape_of
+from torch_gemm.pretrained.checkpoint import quantized_layers
+from torch_gemm.pretrained.schemes import Scheme
+
+_METHOD = "tgemm"
+_IN_FLOATS = Reason("not quantised, as the checkpoint has it in floats", level=logging.INFO)
+
+
+class Request(QuantizationConfigMixin):
+    """What `from_pretrained` was asked for, in the form that leads transformers to `_Quantizer`."""
+
+    quant_method: Any = _METHOD
+
+    def __init__(self, scheme: Scheme, key_mapping: dict[str, str] | None, **options: Any) -> None:
+        self.scheme, self.key_mapping, self.options = scheme, key_mapping, options
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _METHOD}
+
+
+class _Placeholder(Module):
+    """Has the checkpoint's names, shapes and types, so that the loader casts nothing."""
+
+    _when_full: Callable[[dict[str, Any]], None]
+    _awaited: set[str]
+
+    def __init__(self, tensors: dict[str, Tensor], when_full: Callable[[dict[str, Tensor]], None]) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+        vars(self).update(_when_full=when_full, _awaited=set(tensors), _is_hf_initialized=True)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # transformers fills what a checkpoint lacks with tensors that do not have this mark.
+        if name in self._awaited and getattr(value, "_is_hf_initialized", False):
+            self._awaited.remove(name)
+            if not self._awaited:
+                self._when_full({name: self._buffers.pop(name) for name in list(self._buffers)})
+
+
+@register_quantizer(_METHOD)
+class _Quantizer(HfQuantizer):
+    is_trainable = False
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        if isinstance(device_map, dict) and "disk" in device_map.values():
+            raise ValueError("tgemm: the device_map has 'disk', expected the model to fit in GPU and CPU memory")
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """For `device_map="auto"`."""
+        return self.element_sizes.get(param_name, param.element_size())
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
+        request: Any = self.quantization_config
+        self.options, self.scheme = request.options, request.scheme
+        self.element_sizes: dict[str, float] = {}
+        self.loaded: set[Module] = set()
+        stored = quantized_layers(model, checkpoint_files, request.key_mapping)
+        precision, filter = self.options["precision"], self.options["filter"]
+        if stored and self.options["group_size"] is not None:
+            raise ValueError("tgemm: group_size is given, but a quantised checkpoint keeps its own groups")
+
+        plan = Conversion(model, False, None)
+        plan.choose_layers(None if stored else precision, filter, self.options["quantize_head"])
+        self.report, tied = plan.report, {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        self.paths = {path for layer in plan.precisions for path in plan.paths[layer]}
+        if stored or precision:
+            self.report.taken = 0
+        for layer, paths in plan.paths.items():
+            if paths[0] in stored:
+                self._await_quantized(model, paths, layer, stored[paths[0]], layer in plan.precisions)
+            elif plan.precisions.get(layer) and not any(f"{path}.weight" in tied for path in paths):
+                self._await_floats(model, paths, layer)
+            elif layer in plan.precisions and (stored or plan.precisions[layer]):
+                self.report.left[_IN_FLOATS if stored else TIED] += paths
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def _await_floats(self, model: Any, paths: list[str], layer: Any) -> None:
+        options = {name: self.options[name] for name in ("precision", "group_size", "batch_invariant")}
+        empty = Linear.from_float(layer, **options)
+        size = sum(tensor.nbytes for name, tensor in empty.state_dict().items() if name != "bias")
+        self.element_sizes[f"{paths[0]}.weight"] = size / max(layer.weight.numel(), 1)
+
+        def build(tensors: dict[str, Tensor]) -> Module:
+            filled = copy.deepcopy(layer)
+            filled.load_state_dict(tensors, assign=True)
+            return Linear.from_float(filled, **options)
+
+        self._await(model, paths, layer, layer.state_dict(), build)
+
+    def _await_quantized(
+        self, model: Any, paths: list[str], layer: Any, stored: dict[str, Tensor], is_taken: bool
+    ) -> None:
+        def build(tensors: dict[str, Tensor]) -> Module:
+            ours = self._read(paths[0], tensors, layer)
+            if is_taken:
+                return ours
+            # Other code reads its weight, or the filter leaves it.
+            values = ours.dequantized().to(layer.weight.dtype)
+            floats = {"weight": values.t().contiguous() if is_conv1d(layer) else values, "bias": ours.bias}
+            layer.load_state_dict({name: floats[name] for name in layer.state_dict()}, assign=True)
+            return cast(Module, layer)
+
+        bias = {} if layer.bias is None else {"bias": layer.bias.detach()}
+        self._await(model, paths, layer, stored | bias, build)
+
+    def _read(self, path: str, tensors: dict[str, Any], original: Any) -> Linear:
+        dtype, bias = original.weight.dtype, tensors.pop("bias", None)
+        # Some of GPTQ's writers give every layer a bias, of zeros.
+        bias = None if bias is None or (original.bias is None and not bias.any()) else bias.to(dtype)
+        options = {"dtype": dtype, "batch_invariant": self.options["batch_invariant"]}
+        outputs, inputs = shape_of(original)
+        if precision := published.own_precision(tensors):
+            if self.options["precision"] not in (None, precision):
+                raise ValueError(f"tgemm: the layer was saved in {precision!r}, expected {self.options['precision']!r}")
+            layer = Linear(inputs, outputs, bias is not None, "meta", precision=precision, **options)
+            layer.load_state_dict(tensors | ({} if bias is None else {"bias": bias}), assign=True)
+        else:
+            reading = self.scheme.reading_of(path, published.with_own_names(tensors), self.options["precision"])
+            layer = Linear.from_quantized(**tensors, bias=bias, **reading, **options)
+        if (layer.out_features, layer.in_features) != (outputs, inputs):
+            raise ValueError(
+                f"tgemm: the weight is {layer.out_features}x{layer.in_features}, expected {outputs}x{inputs}"
+            )
+        layer.was_conv1d = is_conv1d(original)
+        return layer
+
+    def _await(
+        self, model: Any, paths: list[str], layer: Any, tensors: dict[str, Tensor], build: Callable[..., Module]
+    ) -> None:
+        def swap(loaded: dict[str, Tensor]) -> None:
+            try:
+                new = build(loaded)
+            except (ValueError, RuntimeError) as error:
+                raise type(error)(f"{error} (loading {paths[0]})") from None
+            # Or transformers would initialise them, as it does what a checkpoint lacks.
+            for part in (new, *new.parameters(), *new.buffers()):
+                vars(part)["_is_hf_initialized"] = True
+            for path in paths:
+                model.set_submodule(path, new)
+            if isinstance(new, Linear):
+                self.loaded.add(new)
+                self.report.taken += new.in_features * new.out_features
+
+        placeholder = _Placeholder(tensors, swap)
+        for path in paths:
+            model.set_submodule(path, placeholder)
+
+    def finish(self, model: Any) -> None:
+        """Once nothing is missing. It leaves a model like any that went through `convert`."""
+        # With a quantiser, some releases of transformers compare no shapes.
+        others = {name: module for name, module in model.named_modules() if module not in self.loaded}
+        for name, tensor in model.state_dict().items():
+            if name.rpartition(".")[0] in others and tensor.shape != self.shapes.get(name, tensor.shape):
+                raise ValueError(
+                    f"tgemm: the checkpoint's {name} has shape {list(tensor.shape)}, expected {list(self.shapes[name])}"
+                )
+        precisions = {str(layer.precision) for layer in self.loaded}
+        rest = Conversion(model, self.options["batch_invariant"], None)
+        rest.choose_layers(None, lambda path, layer: path in self.paths and layer not in self.loaded, False)
+        rest.new_layers, self.loaded = self.loaded, set()
+        rest.finish(self.options["fuse"])
+        del model.hf_quantizer, model.quantization_method, model.is_quantized, model.config.quantization_config
+        for module in model.modules():
+            vars(getattr(module, "config", module)).pop("_is_quantized", None)
+        self.report.log(" and ".join(sorted(precisions)) or None)
