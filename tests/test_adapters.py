@@ -11,7 +11,8 @@ from torch import nn
 
 from torch_gemm import calibrate, convert
 
-peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.exhaustive
+
 
 PROJECTIONS = {
     "llama": ["q_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
@@ -22,9 +23,10 @@ PROJECTIONS = {
 each_order = each("order", ["before", "after"])
 
 
-def adapted(model, targets, config=peft.LoraConfig, **options):
+def adapted(model, targets, config="LoraConfig", **options):
     """The same large adapter on any model of one shape."""
-    model = peft.get_peft_model(model, config(target_modules=targets, **options)).eval()
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(model, getattr(peft, config)(target_modules=targets, **options)).eval()
     with torch.no_grad():
         for name, tensor in model.named_parameters():
             if tensor.requires_grad:
@@ -67,7 +69,6 @@ def check(kind, precision, order, targets, **options):
     return model, ids, without
 
 
-@pytest.mark.exhaustive
 @each("kind", PROJECTIONS)
 @each("precision", PRECISIONS + LOW_BIT)
 @each_order
@@ -84,14 +85,13 @@ def test_lora_on_one_layer_of_an_mlp_that_passes_8_bits(device, target, order):
     check("llama", "fp8_block", order, [target], lora_alpha=32)
 
 
-@pytest.mark.exhaustive
 @each("kind", ["llama", "gpt2"])
 @each("precision", [None, "int8", "fp8", "int4_weight"])
 @each_order
 def test_dora_and_ia3(kind, precision, order):
     check(kind, precision, order, PROJECTIONS[kind], use_dora=True)
     last = PROJECTIONS[kind][-1:]
-    check(kind, precision, order, PROJECTIONS[kind], config=peft.IA3Config, feedforward_modules=last)
+    check(kind, precision, order, PROJECTIONS[kind], config="IA3Config", feedforward_modules=last)
 
 
 @each("kind", PROJECTIONS)
@@ -121,8 +121,8 @@ def test_a_quantised_weight_is_never_written_to(precision, order):
         adapted(convert(transformer(), precision), ["up_proj"], init_lora_weights="pissa")
 
 
-@pytest.mark.exhaustive
 def test_a_saved_adapter_loads_in_each_way(tmp_path):
+    peft = pytest.importorskip("peft")
     model, ids = transformer(), tokens()
     trained = adapted(copy.deepcopy(model), "all-linear")
     trained.save_pretrained(tmp_path)
@@ -146,6 +146,6 @@ def test_a_layer_that_peft_copies_is_a_plain_one():
 
 def test_what_is_not_sure_to_be_right_warns():
     with pytest.warns(UserWarning, match="peft.tuners.loha.layer is not tested"):
-        adapted(convert(transformer(), "int8"), ["q_proj"], peft.LoHaConfig)
+        adapted(convert(transformer(), "int8"), ["q_proj"], "LoHaConfig")
     with pytest.warns(UserWarning, match="adds to the result of its activation"):
         adapted(convert(transformer()), ["gate_up_proj"])

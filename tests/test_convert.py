@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from small_models import (
     CONFIGS,
     GatedMlp,
@@ -46,6 +47,15 @@ def test_an_architecture_keeps_its_results(kind):
     if kind in FUSED:
         activations = [layer.activation for layer in converted_layers(model.base_model).values()]
         assert activations.count(FUSED[kind]) == 2
+
+
+def test_clip_s_mlp_is_fused_where_its_activation_is_one_of_ours():
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
+    for name, activation in (("gelu", "gelu"), ("quick_gelu", None)):
+        model, ids = transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes, hidden_act=name)).eval(), tokens()
+        expected = model(ids).last_hidden_state
+        torch.testing.assert_close(convert(model)(ids).last_hidden_state, expected, rtol=1e-4, atol=1e-4)
+        assert [layer.activation for path, layer in converted_layers(model).items() if "fc1" in path] == [activation]
 
 
 @each("kind", ["llama", "gpt2", "bert"])

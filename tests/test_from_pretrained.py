@@ -18,6 +18,8 @@ import torch_gemm
 from torch_gemm import convert, from_pretrained
 from torch_gemm.nn import Linear
 
+pytestmark = pytest.mark.exhaustive
+
 
 @pytest.fixture(scope="module")
 def folder_in(tmp_path_factory):
@@ -55,7 +57,6 @@ def assert_holds(model, values, precision):
     assert_near(logits(model, ids), logits(twin, ids), precision)
 
 
-@pytest.mark.exhaustive
 @each("layout", sorted(IMPLIED))
 def test_a_published_checkpoint_keeps_its_values_also_when_saved_again(folder_in, layout, tmp_path):
     values = {name: decoded(layout, tensors) for name, tensors in layers_of(tensors_in(folder_in(layout))).items()}
@@ -70,7 +71,6 @@ def test_a_published_checkpoint_keeps_its_values_also_when_saved_again(folder_in
     assert_near(logits(stock, ids), logits(model, ids), "fp8")
 
 
-@pytest.mark.exhaustive
 @each("case", [("FP8_DYNAMIC", "fp8"), ("FP8", "fp8"), ("W8A8", "int8"), (None, "fp8_weight")])
 def test_8_bits_by_channel_or_tensor(case, tmp_path):
     scheme, precision = case
@@ -139,7 +139,6 @@ def check_as_convert(model, folder, precision, **options):
     return loaded
 
 
-@pytest.mark.exhaustive
 @each("kind", ["llama", "phi3", "gemma", "gpt2", "bert", "falcon", "mixtral"])
 @each("precision", PRECISIONS + LOW_BIT)
 def test_a_float_checkpoint_becomes_what_convert_makes(kind, precision, tmp_path):
@@ -264,7 +263,6 @@ def test_experts_are_never_left_random(name, tmp_path):
         from_pretrained(tmp_path, "fp8")
 
 
-@pytest.mark.exhaustive
 def test_bitsandbytes_is_refused_and_convert_says_what_to_do_with_a_quantised_model(folder_in, caplog):
     with pytest.raises(ValueError, match="quantised by bitsandbytes"):
         from_pretrained(folder_in("nf4"))

@@ -24,6 +24,8 @@ from support import F32, assert_same, each
 from torch import nn
 
 from torch_gemm import calibrate, convert
+from torch_gemm.nn import Linear
+from torch_gemm.tuning.warmup import _Recorder, calls_of, unfused_calls
 
 INNER = {
     "llama": "model.layers.0.mlp",
@@ -74,10 +76,11 @@ def test_each_layer_and_slice_computes_what_it_did(device, precision):
 
 
 class Block(nn.Module):
+    scale = 0.5
+
     def __init__(self):
         super().__init__()
         self.norm, self.fc1, self.act, self.fc2 = nn.LayerNorm(256), nn.Linear(256, 64), nn.GELU(), nn.Linear(64, 256)
-        self.scale = 0.5
 
     def forward(self, x):
         y = self.fc2(self.act(self.fc1(self.norm(x))))
@@ -111,6 +114,17 @@ def test_a_change_after_convert_takes_effect(change):
     torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), original(x))
 
 
+def test_a_parameter_is_never_taken_for_a_constant():
+    class Scaled(GatedMlp):
+        def forward(self, x):
+            return self.down_proj(F.relu(self.up_proj(x))) * self.factor.item()
+
+    model, x = Scaled(), rows(4)
+    model.factor = nn.Parameter(torch.ones(()))
+    convert(model).factor.data.zero_()
+    assert_same(model(x).abs(), torch.zeros_like(x))
+
+
 def test_a_sequential_grows_and_drops_out():
     model, x = calibrate(convert(plain_mlp(), "int8"), [rows(64)]), rows(4)
     expected = model(x)
@@ -126,20 +140,51 @@ def test_two_conversions_fuse_two_mlps_of_one_module():
     assert_near(model(x), expected, "fp8_block")
 
 
-def test_values_and_models_are_freed_at_once():
+def test_a_gate_and_its_up_layer_are_freed_before_the_next_are_joined(monkeypatch):
+    model, counts, join = nn.Sequential(*(GatedMlp() for _ in range(3))), [], Linear.join
+    halves = [weakref.ref(half.weight.untyped_storage()) for mlp in model for half in (mlp.gate_proj, mlp.up_proj)]
+
+    def counting(*arguments):
+        counts.append(sum(half() is not None for half in halves))
+        return join(*arguments)
+
+    monkeypatch.setattr(Linear, "join", counting)
+    gc.disable()
+    try:
+        whole = weakref.ref(convert(model))
+        del model
+        assert (counts, whole()) == ([6, 4, 2], None)
+    finally:
+        gc.enable()
+
+
+def test_warmup_sees_the_calls_of_an_mlp_that_is_watched():
+    model, x = convert(nn.Sequential(GatedMlp(), plain_mlp(hidden=384)), "fp8_block"), rows(2)
+
+    def kinds_of(calls):
+        return {
+            (str(call.op), call.arguments.get("activation"), call.arguments["b"].shape)
+            for call in calls
+            if "b" in call.arguments
+        }
+
+    for watched in ([], ["0.down_proj", "1.3"], ["0.up_proj", "1.1"]):
+        for path in watched:
+            model.get_submodule(path).register_forward_hook(lambda *_: None)
+        with torch.no_grad(), _Recorder(2) as real:
+            model(x)
+        planned = kinds_of(calls_of(list(converted_layers(model).values()), 2, unfused_calls(model)))
+        assert kinds_of(real.calls.values()) <= planned
+        assert watched or kinds_of(real.calls.values()) >= {kind for kind in planned if kind[1]}
+
+
+def test_values_are_freed_after_their_last_use():
     model, values = convert(nn.Sequential(*plain_mlp(), nn.Tanh(), GatedMlp(), nn.Tanh(), nn.Tanh())), []
     model[4].register_forward_hook(lambda _, inputs, output: values.append(weakref.ref(output)))
     model[7].register_forward_hook(lambda *_: values.append(values[0]()))
-    gc.collect()
-    gc.disable()
-    try:
-        with torch.no_grad():
-            model(rows(4))
-        weight = weakref.ref(model[5].gate_up_proj.weight)
-        del model
-        assert (values[1], weight()) == (None, None)
-    finally:
-        gc.enable()
+    with torch.no_grad():
+        model(rows(4))
+    assert values[1] is None
 
 
 def test_without_fusion_every_layer_keeps_its_name():

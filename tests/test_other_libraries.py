@@ -21,6 +21,8 @@ from support import BF16, F16, assert_same, each
 
 from torch_gemm import calibrate, convert, from_pretrained
 
+pytestmark = pytest.mark.exhaustive
+
 
 @each("precision", PRECISIONS + LOW_BIT)
 def test_the_first_parameter_has_the_compute_type(device, precision):
@@ -94,7 +96,6 @@ def flux2(diffusers):
     return model, inputs | {"img_ids": torch.rand(6, 4), "txt_ids": torch.rand(5, 4), "guidance": torch.ones(1)}
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("make", [wan, flux2])
 @each("precision", ["fp8", "int8", "int4_weight"])
 @torch.no_grad()
@@ -114,7 +115,6 @@ def test_diffusers_models(make, precision, tmp_path):
     assert_near(run(type(model).from_pretrained(tmp_path).to(BF16)), expected)
 
 
-@pytest.mark.exhaustive
 def test_sentence_transformers(tmp_path):
     package = pytest.importorskip("sentence_transformers")
     transformer("bert").bert.save_pretrained(tmp_path / "bert")

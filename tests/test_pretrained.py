@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
+from publishers import by_llmcompressor
 from support import each
 
+import torch_gemm
 from benchmarks import accuracy
 
 pytestmark = pytest.mark.pretrained
@@ -26,6 +29,20 @@ def test_int4_is_no_worse_than_llmcompressor_s_plain_rounding(name):
     assert results["original"] < results["int4_weight 128"] <= results["llmcompressor 128"]
 
 
+def test_llmcompressor_s_checkpoint_has_that_package_s_perplexity(tmp_path):
+    """In groups of 64, since it takes no short last one and the model is 576 wide."""
+    name = accuracy.LANGUAGE_MODELS[0]
+    write = by_llmcompressor(num_bits=4, type="int", strategy="group", group_size=64, symmetric=True)
+    write(transformers.AutoModelForCausalLM.from_pretrained(name), tmp_path)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(accuracy.TEXT, return_tensors="pt").input_ids
+    windows = ids[0, : 2 * accuracy.WINDOW].view(2, -1)
+    theirs = accuracy.perplexity(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32"), windows)
+    model = torch_gemm.from_pretrained(tmp_path, dtype="float32")
+    assert model.model.layers[0].mlp.gate_up_proj.precision == "int4_weight"
+    print(theirs, ours := accuracy.perplexity(model, windows))
+    assert ours == pytest.approx(theirs, rel=0.005)
+
+
 def test_a_calibrated_int8_classifier_agrees_with_the_original():
     original, converted = accuracy.classifications(200)
     assert len(original) == 200
@@ -35,4 +52,6 @@ def test_a_calibrated_int8_classifier_agrees_with_the_original():
 
 def test_the_example_answers_its_question():
     command = [sys.executable, "-m", "examples.generate", "--max-new-tokens", "10"]
-    assert "Paris" in subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    assert "Paris" in output
+    assert "tokens a second" in output

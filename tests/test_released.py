@@ -45,6 +45,8 @@ def test_a_pickled_model_opens_whole(variant):
     forms = [{name: (x.precision, x.activation) for name, x in converted_layers(one).items()} for one in (model, twin)]
     assert forms[0] == forms[1]
     assert ops_in(model, RESULTS["input"]) == ops_in(twin, RESULTS["input"])
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert_gives_the_stored_result(model, variant)
     model.load_state_dict(twin.state_dict())
     assert_gives_the_stored_result(model.float().bfloat16(), variant)
 

@@ -11,6 +11,8 @@ from support import assert_same, each
 
 from torch_gemm import calibrate, convert, from_pretrained
 
+pytestmark = pytest.mark.exhaustive
+
 
 def check(model, folder, fresh, tolerance):
     """`fresh` is another model that was converted in the same way."""
@@ -43,7 +45,6 @@ def test_floats_keep_the_original_s_names_and_values(tmp_path):
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "model.safetensors"), original, rtol=0, atol=0)
 
 
-@pytest.mark.exhaustive
 @each("kind", ["llama", "phi3", "gemma", "gpt2", "bert", "mixtral"])
 @each("precision", PRECISIONS + LOW_BIT)
 def test_every_precision(kind, precision, tmp_path):
@@ -51,7 +52,6 @@ def test_every_precision(kind, precision, tmp_path):
     check(convert(transformer(kind), precision), tmp_path, convert(transformer(kind), precision), precision)
 
 
-@pytest.mark.exhaustive
 @each("precision", [each for each in PRECISIONS[1:] + LOW_BIT if each != "nvfp4_weight"])
 def test_usual_sizes_are_all_in_compressed_tensors_format(precision, tmp_path):
     sizes = {"intermediate_size": 256, "num_key_value_heads": 4, "mlp_bias": True}
@@ -61,7 +61,6 @@ def test_usual_sizes_are_all_in_compressed_tensors_format(precision, tmp_path):
     assert (settings["quant_method"], settings["ignore"]) == ("compressed-tensors", ["lm_head"])
 
 
-@pytest.mark.exhaustive
 @each("precision", ["fp8", "int8"])
 def test_calibration_and_two_precisions(precision, tmp_path):
     def model():

@@ -1,5 +1,6 @@
 """Converting and calibrating whole models.
 
-`conversion` swaps layers and fuses the MLPs that `mlps` and `reads` find; `fused` is what an MLP becomes.
+`conversion` swaps the layers that `reads` and `hooks` find nothing against, and `report` says what it did. Then
+`fusion` takes each module's code from `tracing`, finds its `mlps`, and makes a `program` that the `fused` module runs.
 The attribute `torch_gemm.convert` is the function, so reach these modules with `from torch_gemm.convert.x import y`.
 """

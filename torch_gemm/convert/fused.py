@@ -7,10 +7,10 @@ from typing import Any
 from torch.nn import Module
 
 from torch_gemm.convert.hooks import change_class
-from torch_gemm.convert.program import Program, Result, Step
+from torch_gemm.convert.program import Activate, Program, Result, Step
 from torch_gemm.convert.tracing import traced_method
 from torch_gemm.formats import FORMATS
-from torch_gemm.nn import loading
+from torch_gemm.nn import loading, restoring
 
 JOINED = "gate_up_proj"
 
@@ -23,6 +23,11 @@ class FusedMlp(loading.Loading):
     _program: Program | None = None
     _gate_and_up: tuple[str, str] | None = None
 
+    def is_wholly_fused(self) -> bool:
+        program = self._program
+        steps = [step for step in program.steps if isinstance(step, Activate)] if program else []
+        return program is not None and program.is_valid(self) and all(step.is_whole(self) for step in steps)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle finds a class by its name, and this one was made at run time.
         return _new_fused, (self._unfused_class,), self.__getstate__()  # type: ignore[no-untyped-call]
@@ -32,7 +37,7 @@ class FusedMlp(loading.Loading):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if names := vars(self).pop("_steps", None):
             steps = tuple(Step("call_module", name, (Result(i),), {}, (i,)) for i, name in enumerate(names))
-            self._program = Program(steps, Result(len(steps)), (), {}, tuple(self._modules))
+            self._program = Program(steps, Result(len(steps)), (), {}, None)
 
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """A published checkpoint has gate and up as two layers."""
@@ -44,7 +49,7 @@ class FusedMlp(loading.Loading):
         halves = [loading.with_own_names(loading.below(tensors, prefix)) for prefix in prefixes]
         path = self._path_of_base(JOINED)
         base: Any = self.get_submodule(path)
-        format = FORMATS[None] if base._returns_to_floats(halves[0]) else base.format
+        format = FORMATS[None] if restoring.returns_to_floats(base, halves[0]) else base.format
         joined = format.join(halves[0], halves[1], base.group_size) if any(halves) else {}
         rest = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefixes)}
         return rest | {f"{path}.{name}": tensor for name, tensor in joined.items()}
@@ -55,6 +60,13 @@ class FusedMlp(loading.Loading):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         loading.adapt(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def is_final(module: Module) -> bool:
+    """Whether its program does what a new trace of its code would not find."""
+    if not isinstance(module, FusedMlp) or module._program is None:
+        return False
+    return module._gate_and_up is not None or module._program.children is None
 
 
 def give_program(module: Module, program: Program, gate_and_up: tuple[str, str] | None) -> None:

@@ -10,14 +10,12 @@ from torch.nn import Module
 
 from torch_gemm._ops import GATED
 from torch_gemm.convert import hooks
-from torch_gemm.convert.fused import JOINED, give_program
+from torch_gemm.convert.fused import JOINED, give_program, is_final
 from torch_gemm.convert.mlps import Mlp, find_mlps
 from torch_gemm.convert.program import Activate, Program, Result, Skipped, Step
-from torch_gemm.convert.tracing import ACROSS_CHILDREN, Trace, trace, traced_method
+from torch_gemm.convert.tracing import ACROSS_CHILDREN, IMMUTABLE, Trace, trace, traced_method
 from torch_gemm.nn.halves import Half
 from torch_gemm.nn.linear import Linear
-
-_IMMUTABLE = (bool, int, float, str, type(None))
 
 
 def fuse_mlps(model: Module, new_layers: set[Module]) -> None:
@@ -26,7 +24,7 @@ def fuse_mlps(model: Module, new_layers: set[Module]) -> None:
     for owner in [module for module in model.modules() if module._modules]:
         reach = owner.modules() if traced_method(type(owner)) == ACROSS_CHILDREN else owner.children()
         layers = {each for layer in reach for each in ([layer] if layer in new_layers else _fused_before(layer))}
-        if layers & new_layers and (traced := trace(owner)):
+        if layers & new_layers and not is_final(owner) and (traced := trace(owner)):
             new_layers -= _fuse(owner, traced, layers)
 
 
@@ -62,7 +60,7 @@ def _fuse(owner: Module, traced: Trace, layers: Collection[Module]) -> set[Modul
 def _can_be_watched(traced: Trace) -> bool:
     """A program keeps the constants that the code worked out, and cannot see a change inside a list or a config."""
     values = [value for settings in traced.settings.values() for value in settings.values()]
-    return all(isinstance(value, _IMMUTABLE) or callable(value) for value in values) or not any(
+    return all(isinstance(value, IMMUTABLE) or callable(value) for value in values) or not any(
         isinstance(argument, float) for node in traced.graph.nodes for argument in (*node.args, *node.kwargs.values())
     )
 
@@ -135,7 +133,10 @@ def _program(owner: Module, traced: Trace, mlps: list[Mlp]) -> Program:
         replace(step, frees=tuple(number for number, last in last_steps.items() if last == i))
         for i, step in enumerate(steps)
     ]
-    return Program(tuple(steps), result, _skipped(owner, traced, mlps), traced.settings[""], tuple(owner._modules))
+    activations = [step for step in steps if isinstance(step, Activate) and not step.joined]
+    return Program(
+        tuple(steps), result, (*_skipped(owner, traced, mlps), *activations), traced.settings[""], tuple(owner._modules)
+    )
 
 
 def _plain(value: Any, result_of: Callable[[fx.Node], Any]) -> Any:

@@ -11,7 +11,7 @@ _BLIND = ("torch.distributed.", "torch.utils.module_tracker", "accelerate.")
 
 
 def has_hooks(module: Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or _has_own_forward(module) or _is_watched_by_all()
+    return bool(module._forward_hooks or module._forward_pre_hooks) or _has_own_forward(module)
 
 
 def is_watched(module: Module) -> bool:
@@ -19,7 +19,6 @@ def is_watched(module: Module) -> bool:
     return has_hooks(module) and (
         not _are_blind([*module._forward_hooks.values(), *module._forward_pre_hooks.values()])
         or has_foreign_forward(module)
-        or _is_watched_by_all()
     )
 
 
@@ -53,7 +52,7 @@ def change_class(module: Module, new: type[Module]) -> None:
     vars(module).update(dict.fromkeys(names, new.forward.__get__(module)))
 
 
-def _is_watched_by_all() -> bool:
+def are_all_watched() -> bool:
     after, before = _every_module._global_forward_hooks, _every_module._global_forward_pre_hooks
     return bool(after or before) and not _are_blind([*after.values(), *before.values()])
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.nn import Dropout, Identity, Module
 
-from torch_gemm.convert.hooks import has_hooks, is_watched
+from torch_gemm.convert.hooks import are_all_watched, has_hooks, is_watched
 from torch_gemm.nn.linear import Linear
 
 
@@ -32,7 +32,8 @@ class Step:
     frees: tuple[int, ...] = ()
 
     def run(self, owner: Module, results: list[Any]) -> Any:
-        arguments, options = _filled(self.arguments, results), _filled(self.options, results)
+        arguments = [_filled(value, results) for value in self.arguments]
+        options = self.options and _filled(self.options, results)
         if self.kind == "call_method":
             return getattr(arguments[0], self.target)(*arguments[1:], **options)
         return (_child(owner, self.target) if self.kind == "call_module" else self.target)(*arguments, **options)
@@ -51,9 +52,14 @@ class Activate:
     joined: bool
     frees: tuple[int, ...] = ()
 
-    def is_possible(self, owner: Module) -> bool:
+    def holds(self, owner: Module) -> bool:
         first = _child(owner, self.first)
-        return self.joined or (type(first) is Linear and first.activation == self.activation and not is_watched(first))
+        return type(first) is Linear and first.activation == self.activation and not is_watched(first)
+
+    def is_whole(self, owner: Module) -> bool:
+        """Whether it hands on 8 bits, if its precision does."""
+        first, dropouts = _child(owner, self.first), [_child(owner, name) for name in self.dropouts]
+        return type(first) is Linear and (first.fed is None or self._can_feed(owner, first, dropouts))
 
     def run(self, owner: Module, results: list[Any]) -> Any:
         first, x = _child(owner, self.first), results[self.input.number]
@@ -86,7 +92,7 @@ class Skipped:
     # Its hooks may place tensors for code that is inlined, so none can be left out.
     inlined: bool = False
 
-    def is_unchanged(self, owner: Module) -> bool:
+    def holds(self, owner: Module) -> bool:
         module = _child(owner, self.path)
         hooked = has_hooks if self.inlined else is_watched
         return isinstance(module, self.kind) and not hooked(module) and _has_settings(module, self.settings)
@@ -96,18 +102,21 @@ class Skipped:
 class Program:
     steps: tuple[Step | Activate, ...]
     result: Any
-    skipped: tuple[Skipped, ...]
+    checks: tuple[Skipped | Activate, ...]
     # The owner's attributes that its code reads, and its children's names, by which a Sequential's goes.
     settings: dict[str, Any]
-    children: tuple[str, ...]
+    # None if the owner's own code cannot run, as in a pickle of release 0.1.0.
+    children: tuple[str, ...] | None
 
     def is_valid(self, owner: Module) -> bool:
-        return (
-            tuple(owner._modules) == self.children
-            and _has_settings(owner, self.settings)
-            and all(module.is_unchanged(owner) for module in self.skipped)
-            and all(step.is_possible(owner) for step in self.steps if isinstance(step, Activate))
-        )
+        if self.children is None:
+            return True
+        if tuple(owner._modules) != self.children or are_all_watched() or not _has_settings(owner, self.settings):
+            return False
+        for check in self.checks:  # noqa: SIM110  (a generator would cost each call a microsecond)
+            if not check.holds(owner):
+                return False
+        return True
 
     def run(self, owner: Module, x: Any) -> Any:
         results = [x]
@@ -119,6 +128,8 @@ class Program:
 
 
 def _child(owner: Module, path: str) -> Any:
+    if path in owner._modules:
+        return owner._modules[path]
     for name in path.split("."):
         if name not in owner._modules:
             return None
@@ -127,7 +138,9 @@ def _child(owner: Module, path: str) -> Any:
 
 
 def _has_settings(module: Module, settings: dict[str, Any]) -> bool:
-    return all(type(now := getattr(module, name)) is type(then) and now == then for name, then in settings.items())
+    return not settings or all(
+        type(now := getattr(module, name)) is type(then) and now == then for name, then in settings.items()
+    )
 
 
 def _does_nothing(dropout: Any) -> bool:

@@ -15,6 +15,7 @@ from torch_gemm.convert.reads import has_branch
 # BERT and its descendants keep an MLP's layers in two children, which this method calls.
 ACROSS_CHILDREN = "feed_forward_chunk"
 
+IMMUTABLE = (bool, int, float, str, type(None))
 _OF_EVERY_MODULE = vars(Module()).keys() - {"training"}
 
 
@@ -42,14 +43,21 @@ def trace(owner: Module) -> Trace | None:
     try:
         result = code(tracer.stand_in(owner, ""), tracer.create_proxy("placeholder", "x", (), {}))
         tracer.graph.output(tracer.create_arg(result))
+        if not tracer.changed_nothing():
+            return None
     except Exception:  # code that needs a real tensor, or looks inside a child, is no plain MLP
         return None
-    settings = {path: dict(read) for path, read in tracer.settings.items()}
+    finally:
+        tracer.let_go()
+    settings = {
+        path: {name: name != "training" and getattr(owner.get_submodule(path), name) for name in names}
+        for path, names in tracer.reads.items()
+    }
     # A call whose result goes nowhere is made for its effect, as `x.mul_(2)` is.
     pure = all(node.users for node in tracer.graph.nodes if node.op != "output")
     # Pickle cannot store one.
     calls_an_op = any(type(node.target).__module__ == "torch._ops" for node in tracer.graph.nodes)
-    return Trace(tracer.graph, settings) if pure and not calls_an_op and tracer.changed_nothing() else None
+    return Trace(tracer.graph, settings) if pure and not calls_an_op else None
 
 
 def _own_code(module: Module, method: str) -> Any:
@@ -60,23 +68,26 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     def __init__(self, inlines: bool) -> None:
         super().__init__(fx.Graph())
         self.inlines = inlines
-        self.settings: dict[str, dict[str, Any]] = {}
+        self.reads: dict[str, list[str]] = {}
         self.states: list[tuple[dict[str, Any], list[Any]]] = []
 
     def stand_in(self, module: Module, path: str) -> Any:
         """The code must not reach anything of the real module that it could change."""
         containers = {name: value for name, value in vars(module).items() if type(value) in (list, dict)}
-        state = vars(module) | tree_map(lambda leaf: leaf, containers) | {"training": False, "_buffers": {}}
+        state = vars(module) | tree_map(lambda leaf: leaf, containers)
+        # Nor a tensor, whose values would become constants.
+        state.update(training=False, _parameters={}, _buffers={})
         state["_modules"] = {
             name: child if child is None else partial(self.call, child, f"{path}.{name}".lstrip("."))
             for name, child in module._modules.items()
         }
-        read = self.settings.setdefault(path, {})
+        read = self.reads.setdefault(path, [])
 
         def get(twin: Module, name: str) -> Any:
-            if name in state and name not in _OF_EVERY_MODULE:
-                read[name] = False if name == "training" else vars(module).get(name)
-            return object.__getattribute__(twin, name)
+            value = object.__getattribute__(twin, name)
+            if name not in _OF_EVERY_MODULE and (name in state or isinstance(value, IMMUTABLE)):
+                read.append(name)
+            return value
 
         twin: Any = object.__new__(type(type(module).__name__, (type(module),), {"__getattribute__": get}))
         object.__setattr__(twin, "__dict__", state)
@@ -91,3 +102,9 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 
     def changed_nothing(self) -> bool:
         return all(list(map(id, tree_leaves(state))) == list(map(id, before)) for state, before in self.states)
+
+    def let_go(self) -> None:
+        """The stand-ins are in cycles, which would keep the layers' memory until the next collection."""
+        for state, leaves in self.states:
+            state.clear()
+            leaves.clear()

@@ -11,17 +11,15 @@ from torch.nn import Parameter
 from torch_gemm._dtensors import is_dtensor
 from torch_gemm._ops import GATED, gemm
 from torch_gemm.formats import FORMATS, format_implied_by, format_named
-from torch_gemm.formats.base import STORED_NAMES, Format, Quantized, Weight, refuse_casts
+from torch_gemm.formats.base import STORED_NAMES, Format, Quantized, Weight
 from torch_gemm.formats.published import CHECKPOINT_FORMATS, GROUP_SIZE
-from torch_gemm.nn import loading
+from torch_gemm.nn import loading, restoring
 from torch_gemm.nn.adapters import Adaptable
 from torch_gemm.nn.graphs import warn_of_stale_graphs
+from torch_gemm.nn.restoring import MARKER, WEIGHT_BUFFERS
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *GATED.values())
-_WEIGHT_BUFFERS = STORED_NAMES[1:]
-_BUFFERS = (*_WEIGHT_BUFFERS, GROUP_SIZE, "format_version")
-# Models take their type from their first parameter. A quantised layer's is this empty one, which no state dict holds.
-_MARKER = "compute_type"
+_BUFFERS = (*WEIGHT_BUFFERS, GROUP_SIZE, "format_version")
 
 
 class Linear(loading.Loading, Adaptable, torch.nn.Linear):
@@ -238,7 +236,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
     ) -> Iterator[tuple[str, Parameter]]:
         """accelerate looks up each of a layer's own parameters in the state dict."""
         everything = super().named_parameters(prefix, recurse, remove_duplicate)
-        return ((name, parameter) for name, parameter in everything if recurse or not name.endswith(_MARKER))
+        return ((name, parameter) for name, parameter in everything if recurse or not name.endswith(MARKER))
 
     def extra_repr(self) -> str:
         names = "precision", "group_size", "activation", "batch_invariant", "transposed"
@@ -303,7 +301,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
     def _store(self, weight: Weight, bias: Tensor | None) -> None:
         weight = self.format.fit(weight, self._dtype, self.gated)
         device, tensors = weight.values.device, weight.by_name()
-        for name in _WEIGHT_BUFFERS:
+        for name in WEIGHT_BUFFERS:
             setattr(self, name, tensors[name].to(device).contiguous() if name in tensors else None)
         self.group_size = weight.group_size
         if weight.group_size is not None:
@@ -328,10 +326,10 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
             self.weight_zero_point = self.format.with_adjoining_outputs(self.weight_zero_point, self.activated_features)
 
     def _mark_compute_type(self) -> None:
-        marker, form = self._parameters.get(_MARKER), (self._dtype, self.weight.device)
+        marker, form = self._parameters.get(MARKER), (self._dtype, self.weight.device)
         if self.precision is not None and (marker is None or (marker.dtype, marker.device) != form):
             empty = Parameter(torch.empty(0, dtype=self._dtype, device=self.weight.device), requires_grad=False)
-            self._parameters = {_MARKER: empty, **{name: self._parameters[name] for name in ("weight", "bias")}}
+            self._parameters = {MARKER: empty, **{name: self._parameters[name] for name in ("weight", "bias")}}
 
     def _set_channel_scale(self, channel_scale: Tensor) -> None:
         """From now on the input counts in these units, and the weight's columns make up for them."""
@@ -359,77 +357,29 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         return self
 
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        own = loading.with_own_names(tensors)
-        if self._returns_to_floats(own):
-            return own
-        if "weight" in own and own["weight"].dim() > self.weight.dim():  # gathered from ColwiseParallel's gated layer
-            own = {name: tensor.flatten(0, 1) if tensor.dim() > 1 else tensor for name, tensor in own.items()}
-        if "channel_scale" in own and not self.format.calibrates:
-            raise ValueError(f"tgemm: the checkpoint is calibrated, expected a layer in 'fp8' or 'int8', not {self}")
-        # A weight that came later would pass for an uncalibrated one.
-        if "channel_scale" in own and "weight" not in own:
-            raise ValueError("tgemm: channel_scale comes without its weight. Load all the files as one dictionary")
-        own = self.format.load(own, self._stored(), self._dtype)
-        refuse_casts(own, dict(self.named_parameters(recurse=False)))
-        if "weight" in own and self.precision is not None:
-            own["weight"] = own["weight"].contiguous()
-            marker: Any = self.format_version if self.sharded else loading.format_version(own["weight"].device)
-            own["format_version"] = marker
-        return own
-
-    def _returns_to_floats(self, tensors: Mapping[str, Any]) -> bool:
-        weight = tensors.get("weight")
-        is_float = weight is not None and weight.is_floating_point() and weight.itemsize > 1
-        return self.was_left and is_float and self.precision is not None and not self.sharded
-
-    def _drop_precision(self, weight: Tensor) -> None:
-        self.precision, self.format_version, self._fed = None, None, ()
-        setattr(self, GROUP_SIZE, None)
-        del self._parameters[_MARKER]
-        self._store(Weight(torch.empty_like(weight, dtype=self._dtype, device=self.weight.device)), self.bias)
+        return restoring.as_stored(self, tensors)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.pop(prefix + _MARKER, None)
+        destination.pop(prefix + MARKER, None)
         if self.precision is not None and not keep_vars:  # safetensors takes no other strides
             for key in {prefix + "weight", prefix + "weight_zero_point"} & destination.keys():
                 destination[key] = destination[key].contiguous()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         loading.adapt(self, state_dict, prefix)
-        if self._returns_to_floats(loading.below(state_dict, prefix)):
-            self._drop_precision(state_dict[prefix + "weight"])
+        if restoring.returns_to_floats(self, loading.below(state_dict, prefix)):
+            restoring.drop_precision(self, state_dict[prefix + "weight"])
             warn_of_stale_graphs(self.weight.device)
-        before = self._form()
+        before = restoring.form_of(self)
         if prefix + "weight" in state_dict and self.precision is not None:
-            self._make_room_for(loading.below(state_dict, prefix))
+            restoring.make_room_for(self, loading.below(state_dict, prefix))
         if self.precision is not None:
-            state_dict[prefix + _MARKER] = self._parameters[_MARKER]
+            state_dict[prefix + MARKER] = self._parameters[MARKER]
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._lay_out()
-        if any(old is not new for old, new in zip(before, self._form(), strict=True)):
+        if any(old is not new for old, new in zip(before, restoring.form_of(self), strict=True)):
             warn_of_stale_graphs(self.weight.device)
-
-    def _form(self) -> list[object]:
-        """The buffers that loading may add, drop or replace, even without `assign`."""
-        return [self.channel_scale] if self.group_size is None else [self._buffers[name] for name in _WEIGHT_BUFFERS]
-
-    def _make_room_for(self, tensors: Mapping[str, Tensor]) -> None:
-        """The layer ends up calibrated exactly if the checkpoint's was, and with its groups, zero points and order."""
-        assert self.weight_scale is not None
-        if "channel_scale" not in tensors:
-            self.channel_scale = None
-        elif self.channel_scale is None:
-            self.channel_scale = self.weight_scale.new_ones(self.in_features)
-        if self.group_size is None or self.sharded:
-            return
-        size = self.group_size if tensors[GROUP_SIZE].is_meta else int(tensors[GROUP_SIZE])
-        if size != self.group_size:
-            self.group_size, self.weight_scale = size, None
-        for name in _WEIGHT_BUFFERS:
-            new, old = tensors.get(name), self._buffers[name]
-            if new is None or old is None or (new.shape, new.dtype) != (old.shape, old.dtype):
-                setattr(self, name, None if new is None else torch.empty_like(new, device=self.weight.device))
 
 
 def is_conv1d(layer: torch.nn.Module) -> bool:

@@ -29,8 +29,11 @@ def quantized_layers(model: Any, files: list[str], key_mapping: dict[str, str] |
             )
         target, is_rearranged = names.of(f"{stored_path}.weight")
         path = target.removesuffix(".weight")
-        if target in own and not is_rearranged and is_linear(model.get_submodule(path)):
-            if _is_quantized(tensors):
+        if target in own and path != target and not is_rearranged and is_linear(model.get_submodule(path)):
+            # A subclass may have more parameters.
+            if _is_quantized(
+                {name: x for name, x in tensors.items() if name == "weight" or f"{path}.{name}" not in own}
+            ):
                 layers[path] = tensors
             continue
         for name, tensor in tensors.items():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -43,7 +43,10 @@ class _Placeholder(Module):
     def __init__(self, tensors: dict[str, Tensor], when_full: Callable[[dict[str, Tensor]], None]) -> None:
         super().__init__()
         for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
+            if isinstance(tensor, Parameter):
+                self.register_parameter(name, tensor)
+            else:
+                self.register_buffer(name, tensor)
         vars(self).update(_when_full=when_full, _awaited=set(tensors), _is_hf_initialized=True)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -52,7 +55,9 @@ class _Placeholder(Module):
         if name in self._awaited and getattr(value, "_is_hf_initialized", False):
             self._awaited.remove(name)
             if not self._awaited:
-                self._when_full({name: self._buffers.pop(name) for name in list(self._buffers)})
+                tensors = self._parameters | self._buffers
+                vars(self).update(_parameters={}, _buffers={})
+                self._when_full(tensors)
 
 
 @register_quantizer(_METHOD)
@@ -106,7 +111,7 @@ class _Quantizer(HfQuantizer):
             filled.load_state_dict(tensors, assign=True)
             return Linear.from_float(filled, **options)
 
-        self._await(model, paths, layer, layer.state_dict(), build)
+        self._await(model, paths, layer, layer.state_dict(keep_vars=True), build)
 
     def _await_quantized(
         self, model: Any, paths: list[str], layer: Any, stored: dict[str, Tensor], is_taken: bool

@@ -1,6 +1,6 @@
 """Compiling ahead of time every kernel that a converted model can need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from torch_gemm._dtensors import is_dtensor
 from torch_gemm._ops import gemm
+from torch_gemm.convert.fused import FusedMlp
 from torch_gemm.nn import Linear
 from torch_gemm.tuning.plans import Plan, arguments_by_name, explain
 
@@ -32,7 +33,7 @@ def warmup(model: torch.nn.Module, max_tokens: int) -> None:
     layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
     if not layers:
         raise ValueError("tgemm: the model has no torch_gemm.nn.Linear, expected one that went through convert()")
-    calls = calls_of([layer for layer in layers if layer.weight.is_cuda], max_tokens)
+    calls = calls_of([layer for layer in layers if layer.weight.is_cuda], max_tokens, unfused_calls(model))
     if not calls:
         return
     jobs = [(call, tokens) for call in tqdm(calls, desc="Planning") for tokens in call.token_counts()]
@@ -94,18 +95,34 @@ class Call:
         return self.arguments | {name: buffer.narrow(-2, 0, tokens) for name, buffer in self.buffers.items()}
 
 
-def calls_of(layers: list[Linear], max_tokens: int) -> list[Call]:
+def unfused_calls(model: torch.nn.Module) -> list[tuple[Linear, dict[str, Any]]]:
+    """The other ways in which an MLP may call its first layer, where a hook or an adapter is inside it."""
+    calls: list[tuple[Linear, dict[str, Any]]] = []
+    for mlp in model.modules():
+        if isinstance(mlp, FusedMlp) and not mlp.is_wholly_fused():
+            for layer in mlp.modules():
+                if isinstance(layer, Linear) and layer.activation and not layer.sharded:
+                    is_joined = layer.activates and layer.gated
+                    plain: list[dict[str, Any]] = [{"half": 0}, {"half": 1}] if is_joined else [{}]
+                    calls += [(layer, options) for options in (*plain, {"activate": True})]
+    return calls
+
+
+def calls_of(
+    layers: list[Linear], max_tokens: int, unfused: Sequence[tuple[Linear, dict[str, Any]]] = ()
+) -> list[Call]:
     """The distinct calls that these layers make."""
-    recorder = _Recorder(max_tokens)
-    for layer in layers:
+    recorder, chosen = _Recorder(max_tokens), set(layers)
+    fused = [(layer, {"activate": True, "feed": True}) for layer in layers]
+    for layer, options in (*fused, *(call for call in unfused if call[0] in chosen)):
         dtypes = {layer.input_dtype}
         if torch.is_autocast_enabled("cuda"):
             dtypes |= {torch.get_autocast_dtype("cuda"), torch.float32}
         for dtype in dtypes:
             x = torch.zeros(2, layer.in_features, dtype=dtype, device=layer.weight.device)
             with torch.no_grad(), recorder:
-                result = layer.forward(_placed_for(layer, x) if layer.sharded else x, activate=True, feed=True)
-                if layer.fed is not None:
+                result = layer.forward(_placed_for(layer, x) if layer.sharded else x, **options)
+                if layer.fed is not None and "feed" in options:
                     layer.fed.forward(result)
     return list(recorder.calls.values())
 
