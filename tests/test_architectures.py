@@ -85,6 +85,7 @@ def test_the_largest_tile_on_every_architecture(case):
 
 
 @each("kind", INSTRUCTIONS)
+@pytest.mark.exhaustive
 def test_a_family_holds_the_instructions_that_it_is_named_for(kind, tmp_path):
     nvdisasm = cuda_tool("nvdisasm")
     architecture, instruction = INSTRUCTIONS[kind]

@@ -109,6 +109,7 @@ print(torch_gemm.cache_info().loaded)
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs to change its user")
 @pytest.mark.parametrize(("mode", "loaded", "warning"), [("777", "1", None), ("700", "0", "cannot be read")])
+@pytest.mark.exhaustive
 def test_a_service_reads_the_cache_that_root_filled_or_is_told_why_not(mode, loaded, warning):
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)

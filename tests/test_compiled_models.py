@@ -96,6 +96,7 @@ def test_reduce_overhead_replays_a_graph(precision):
 
 
 @each_precision
+@pytest.mark.exhaustive
 def test_export_with_a_dynamic_batch_and_length(device, precision):
     model, ids = small_llama(precision), tokens(3, 40)
     program = export(model, (tokens(),), dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))

@@ -124,6 +124,7 @@ def test_a_gated_mlp(device, precision):
 
 @each_low_bit
 @each("kind", ["llama", "phi3", "gpt2", "opt"])
+@pytest.mark.exhaustive
 def test_a_transformer(kind, precision):
     model, ids = transformer(kind), tokens()
     expected = logits(with_rounded_weights(model, precision), ids)
