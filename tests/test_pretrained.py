@@ -39,8 +39,7 @@ def test_llmcompressor_s_checkpoint_has_that_package_s_perplexity(tmp_path):
     theirs = accuracy.perplexity(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32"), windows)
     model = torch_gemm.from_pretrained(tmp_path, dtype="float32")
     assert model.model.layers[0].mlp.gate_up_proj.precision == "int4_weight"
-    print(theirs, ours := accuracy.perplexity(model, windows))
-    assert ours == pytest.approx(theirs, rel=0.005)
+    assert accuracy.perplexity(model, windows) == pytest.approx(theirs, rel=0.005)
 
 
 def test_a_calibrated_int8_classifier_agrees_with_the_original():

@@ -62,6 +62,8 @@ def scheme_of(settings: Settings | None) -> Scheme:
         "bitsandbytes" if settings.get("load_in_4bit") or settings.get("load_in_8bit") else settings.get("quant_method")
     )
     method = getattr(method, "value", method)
+    if method == "mxfp4":
+        raise ValueError("tgemm: the checkpoint has gpt-oss's mxfp4 experts, and quantised experts are not supported")
     if method not in _READERS:
         raise ValueError(
             f"tgemm: the checkpoint is quantised by {method}, expected {', '.join(_READERS)}. Load the float model "
@@ -115,15 +117,10 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     return _CompressedTensors(groups=groups) if groups else Scheme()
 
 
-def _mxfp4(settings: Settings) -> Scheme:
-    raise ValueError("tgemm: the checkpoint has gpt-oss's mxfp4 experts, and quantised experts are not supported")
-
-
 _READERS = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "modelopt": _modelopt,
-    "mxfp4": _mxfp4,
 }
