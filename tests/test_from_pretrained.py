@@ -194,6 +194,20 @@ def test_each_float_weight_is_freed_before_the_next_is_read(tmp_path, monkeypatc
     assert alive == [0] * 14
 
 
+def test_a_float_gate_and_up_are_freed_before_the_next_are_joined(tmp_path, monkeypatch):
+    transformer().save_pretrained(tmp_path)
+    halves, alive, join = [], [], Linear.join
+
+    def counting(gate, up, activation):
+        alive.append(sum(half() is not None for half in halves))
+        halves.extend(weakref.ref(half.weight) for half in (gate, up))
+        return join(gate, up, activation)
+
+    monkeypatch.setattr(Linear, "join", counting)
+    from_pretrained(tmp_path)
+    assert alive == [0, 0]
+
+
 def test_a_layer_that_the_filter_leaves_gets_the_checkpoint_s_values(tmp_path):
     values = by_hand(tmp_path, as_deepseek_does, quant_method="fp8")
     layer = from_pretrained(tmp_path, filter=lambda name, _: "o_proj" not in name).model.layers[0].self_attn.o_proj

@@ -35,6 +35,13 @@ def test_the_first_parameter_has_the_compute_type(device, precision):
     assert next(empty.parameters()).device == model.down_proj.weight.device
 
 
+def test_a_layer_keeps_the_parameters_that_were_added_to_it():
+    layer, empty = (convert(GatedMlp().to(device), "int8").down_proj for device in ("cpu", "meta"))
+    layer.gain, empty.gain = (torch.nn.Parameter(torch.ones(3)) for _ in range(2))
+    empty.load_state_dict(layer.state_dict(), assign=True)
+    assert [name for name, _ in empty.named_parameters()] == ["compute_type", "weight", "bias", "gain"]
+
+
 def hooked(model):
     """As a device map over several GPUs leaves it."""
     accelerate = pytest.importorskip("accelerate")

@@ -329,7 +329,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         marker, form = self._parameters.get(MARKER), (self._dtype, self.weight.device)
         if self.precision is not None and (marker is None or (marker.dtype, marker.device) != form):
             empty = Parameter(torch.empty(0, dtype=self._dtype, device=self.weight.device), requires_grad=False)
-            self._parameters = {MARKER: empty, **{name: self._parameters[name] for name in ("weight", "bias")}}
+            self._parameters = {MARKER: empty} | {name: x for name, x in self._parameters.items() if name != MARKER}
 
     def _set_channel_scale(self, channel_scale: Tensor) -> None:
         """From now on the input counts in these units, and the weight's columns make up for them."""

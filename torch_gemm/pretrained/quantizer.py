@@ -174,7 +174,7 @@ class _Quantizer(HfQuantizer):
     def finish(self, model: Any) -> None:
         """Once nothing is missing. It leaves a model like any that went through `convert`."""
         # With a quantiser, some releases of transformers compare no shapes.
-        others = {name: module for name, module in model.named_modules() if module not in self.loaded}
+        others = {name for name, module in model.named_modules() if module not in self.loaded}
         for name, tensor in model.state_dict().items():
             if name.rpartition(".")[0] in others and tensor.shape != self.shapes.get(name, tensor.shape):
                 raise ValueError(
