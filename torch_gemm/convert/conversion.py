@@ -14,6 +14,7 @@ from torch_gemm.convert.fusion import fuse_mlps
 from torch_gemm.convert.reads import ancestors, weight_reader
 from torch_gemm.convert.report import Reason, Report
 from torch_gemm.formats import format_named
+from torch_gemm.formats.base import is_wide_float
 from torch_gemm.nn import adapters
 from torch_gemm.nn.halves import Half
 from torch_gemm.nn.linear import Linear, is_conv1d, is_linear, shape_of
@@ -152,7 +153,7 @@ class Conversion:
         if isinstance(layer, Linear):
             return _CONVERTED
         weight = layer._parameters.get("weight")
-        is_narrow = weight is not None and (weight.element_size() == 1 or not weight.is_floating_point())
+        is_narrow = weight is not None and not is_wide_float(weight)
         if is_narrow or any(hasattr(layer, name) for name in (*_PACKED, "quantization_scheme")):
             return _FOREIGN
         for path in self.paths[layer]:

@@ -11,6 +11,7 @@ from torch_gemm.convert.program import Activate, Program, Result, Step
 from torch_gemm.convert.tracing import traced_method
 from torch_gemm.formats import FORMATS
 from torch_gemm.nn import loading, restoring
+from torch_gemm.nn.adapters import BASE
 
 JOINED = "gate_up_proj"
 
@@ -55,7 +56,7 @@ class FusedMlp(loading.Loading):
         return rest | {f"{path}.{name}": tensor for name, tensor in joined.items()}
 
     def _path_of_base(self, name: str) -> str:
-        return f"{name}.base_layer" if hasattr(self._modules.get(name), "base_layer") else name
+        return f"{name}.{BASE}" if hasattr(self._modules.get(name), BASE) else name
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         loading.adapt(self, state_dict, prefix)

@@ -139,6 +139,11 @@ def result_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if autocast else x.dtype
 
 
+def is_wide_float(tensor: Tensor) -> bool:
+    """Of 16 bits or more, as a weight is before it is quantised."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
 def refuse_casts(given: Tensors, stored: Tensors) -> None:
     """Loading would cast the values and leave their scale behind, or take the scale and leave the values."""
     for name, tensor in stored.items():

@@ -129,16 +129,16 @@ def _read_gptq_or_awq(rest: dict[str, Tensor], element: Element, checkpoint_form
     del rest["qweight"]
     outputs, bits = scales.size(1), 8 // element.per_byte
     if words.size(1) == outputs:
-        values = _signed(_bytes(words.t()), element)
+        values = offset_flipped(_bytes(words.t()), element)
         if checkpoint_format != "gptq_v2":
             # Version 1 takes 1 from all of a word's zeros at once, so that a 0 borrows from its neighbour.
             zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
-        zero_point = _unpacked(_signed(_bytes(zeros), element), element)[:, :outputs].t()
+        zero_point = _unpacked(offset_flipped(_bytes(zeros), element), element)[:, :outputs].t()
         if checkpoint_format is None:
             _refuse_what_looks_like_gptq_v2(values, zero_point, element)
     elif 8 * words.size(1) == outputs and bits == 4:
         _check_even(len(words))
-        values = _signed(pack_nibbles(_awq_columns(words).t()), element)
+        values = offset_flipped(pack_nibbles(_awq_columns(words).t()), element)
         zero_point = _awq_columns(zeros).t().to(torch.int8) - 8
     else:
         raise ValueError(
@@ -192,7 +192,7 @@ def _read_compressed_tensors(rest: dict[str, Tensor], element: Element) -> Weigh
         inputs = _declared_shape(rest)[1] if "weight_shape" in rest else 4 * values.size(1) * element.per_byte
         if element is INT4:
             _check_even(inputs)
-        values = _signed(_bytes(values)[:, : inputs // element.per_byte], element)
+        values = offset_flipped(_bytes(values)[:, : inputs // element.per_byte], element)
     elif values.dtype == torch.int8 and element is INT4:
         _check_even(values.size(1))
         if not fits_4_bits(values):
@@ -206,7 +206,7 @@ def _read_compressed_tensors(rest: dict[str, Tensor], element: Element) -> Weigh
         words = ceil_div(len(values), 4 * element.per_byte)
         if len(zero_point) != words:
             raise ValueError(f"tgemm: weight_zero_point is {described(zero_point)}, expected {words} packed rows")
-        zero_point = _unpacked(_signed(_bytes(zero_point.t()), element), element)[:, : len(values)].t()
+        zero_point = _unpacked(offset_flipped(_bytes(zero_point.t()), element), element)[:, : len(values)].t()
     elif zero_point is not None and (zero_point.dtype != torch.int8 or element is FP8):
         if zero_point.float().any() or zero_point.dtype == torch.uint8:
             raise ValueError(
@@ -226,9 +226,9 @@ def _bytes(words: Tensor) -> Tensor:
     return words.contiguous().flatten().view(torch.uint8).view(len(words), 4 * words.size(1))
 
 
-def _signed(with_offset: Tensor, element: Element) -> Tensor:
-    """Flipping its top bit takes the offset from a value."""
-    return with_offset ^ 0x88 if element is INT4 else (with_offset ^ 0x80).view(torch.int8)
+def offset_flipped(octets: Tensor, element: Element) -> Tensor:
+    """Flipping its top bit takes the offset from a value, or adds it."""
+    return octets ^ 0x88 if element is INT4 else (octets ^ 0x80).view(torch.int8)
 
 
 def _unpacked(values: Tensor, element: Element) -> Tensor:

@@ -51,10 +51,12 @@ class Half(Adaptable, torch.nn.Linear):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """PEFT gives a layer its own tensors back as it unwraps it."""
-        own = getattr(self, name) if name in ("weight", "bias") else value
         if name not in ("weight", "bias"):
             super().__setattr__(name, value)
-        elif own is not value and not (own is not None and value is not None and own.is_set_to(value)):
+            return
+        own = getattr(self, name)
+        is_same = own is value if own is None or value is None else own.is_set_to(value)
+        if not is_same:
             raise AttributeError(
                 f"tgemm: the {name} is part of the joined layer's, and cannot be replaced. Copy into it, or convert "
                 "with fuse=False"

@@ -11,12 +11,13 @@ from torch.nn import Parameter
 from torch_gemm._dtensors import is_dtensor
 from torch_gemm._ops import GATED, gemm
 from torch_gemm.formats import FORMATS, format_implied_by, format_named
-from torch_gemm.formats.base import STORED_NAMES, Format, Quantized, Weight
+from torch_gemm.formats.base import STORED_NAMES, Format, Quantized, Weight, is_wide_float
 from torch_gemm.formats.published import CHECKPOINT_FORMATS, GROUP_SIZE
 from torch_gemm.nn import loading, restoring
 from torch_gemm.nn.adapters import Adaptable
 from torch_gemm.nn.graphs import warn_of_stale_graphs
-from torch_gemm.nn.restoring import MARKER, WEIGHT_BUFFERS
+from torch_gemm.nn.loading import MARKER
+from torch_gemm.nn.restoring import WEIGHT_BUFFERS
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *GATED.values())
 _BUFFERS = (*WEIGHT_BUFFERS, GROUP_SIZE, "format_version")
@@ -94,7 +95,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
             raise TypeError(f"tgemm: layer is {layer}, expected a torch.nn.Linear or Conv1D that is not converted yet")
         weight: Any = layer.weight
         bias: Any = layer.bias
-        if not weight.is_floating_point() or weight.element_size() == 1:
+        if not is_wide_float(weight):
             raise ValueError(f"tgemm: the weight is {weight.dtype}, expected 16 bits or more. Use from_quantized")
         options: dict[str, Any] = {"dtype": weight.dtype, "activation": activation, "batch_invariant": batch_invariant}
         transposed = is_conv1d(layer) and precision is None
@@ -368,13 +369,14 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         loading.adapt(self, state_dict, prefix)
-        if restoring.returns_to_floats(self, loading.below(state_dict, prefix)):
-            restoring.drop_precision(self, state_dict[prefix + "weight"])
+        own = loading.below(state_dict, prefix)
+        if restoring.returns_to_floats(self, own):
+            restoring.drop_precision(self, own["weight"])
             warn_of_stale_graphs(self.weight.device)
         before = restoring.form_of(self)
-        if prefix + "weight" in state_dict and self.precision is not None:
-            restoring.make_room_for(self, loading.below(state_dict, prefix))
         if self.precision is not None:
+            if "weight" in own:
+                restoring.make_room_for(self, own)
             state_dict[prefix + MARKER] = self._parameters[MARKER]
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._lay_out()

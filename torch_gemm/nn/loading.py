@@ -11,6 +11,8 @@ from torch_gemm.formats.base import refuse_casts
 
 # Raise it only if a stored name changes its meaning, and go on reading every earlier version.
 FORMAT_VERSION = 1
+# Models take their type from their first parameter. A quantised layer's is this empty one, which no state dict holds.
+MARKER = "compute_type"
 
 
 class Loading(torch.nn.Module):
@@ -55,7 +57,7 @@ def rehearse_loading(module: torch.nn.Module, state_dict: Mapping[str, Any], pre
 def with_own_names(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """One layer's tensors under the names that we store, less those that say nothing about its weight."""
     own = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    own.pop("compute_type", None)  # from named_parameters() or an exported program
+    own.pop(MARKER, None)  # from named_parameters() or an exported program
     version = own.pop("format_version", None)
     if version is not None and not version.is_meta and int(version) != FORMAT_VERSION:
         raise ValueError(

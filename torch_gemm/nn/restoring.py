@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torch_gemm.formats.base import STORED_NAMES, Weight, refuse_casts
+from torch_gemm.formats.base import STORED_NAMES, Weight, is_wide_float, refuse_casts
 from torch_gemm.formats.published import GROUP_SIZE
 from torch_gemm.nn import loading
 
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from torch_gemm.nn.linear import Linear
 
 WEIGHT_BUFFERS = STORED_NAMES[1:]
-# Models take their type from their first parameter. A quantised layer's is this empty one, which no state dict holds.
-MARKER = "compute_type"
 
 
 def as_stored(layer: "Linear", tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,14 +38,14 @@ def as_stored(layer: "Linear", tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 def returns_to_floats(layer: "Linear", tensors: Mapping[str, Any]) -> bool:
     weight = tensors.get("weight")
-    is_float = weight is not None and weight.is_floating_point() and weight.itemsize > 1
+    is_float = weight is not None and is_wide_float(weight)
     return layer.was_left and is_float and layer.precision is not None and not layer.sharded
 
 
 def drop_precision(layer: "Linear", weight: Tensor) -> None:
     layer.precision, layer.format_version, layer._fed = None, None, ()
     setattr(layer, GROUP_SIZE, None)
-    del layer._parameters[MARKER]
+    del layer._parameters[loading.MARKER]
     layer._store(Weight(torch.empty_like(weight, dtype=layer._dtype, device=layer.weight.device)), layer.bias)
 
 

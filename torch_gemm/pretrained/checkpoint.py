@@ -11,6 +11,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.modeling_utils import load_state_dict
 
 from torch_gemm.formats import published
+from torch_gemm.formats.base import is_wide_float
 from torch_gemm.nn.linear import is_linear
 
 # How the names of a quantised tensor and its companions end.
@@ -19,8 +20,8 @@ _QUANTISED = ("qweight", "qzeros", "scales", "_packed", "_blocks", "weight_scale
 
 def quantized_layers(model: Any, files: list[str], key_mapping: dict[str, str] | None) -> dict[str, dict[str, Tensor]]:
     """By each layer's path, its tensors on the meta device. Any other quantised tensor is refused."""
-    own, names = model.state_dict(), _Names(model, key_mapping)
-    layers = {}
+    names = _Names(model, key_mapping)
+    own, layers = names.own, {}
     for stored_path, tensors in _headers(files).items():
         if "format_version" in tensors or (stored_path.endswith(".gate_up_proj") and not names.has(stored_path)):
             raise ValueError(
@@ -39,7 +40,7 @@ def quantized_layers(model: Any, files: list[str], key_mapping: dict[str, str] |
         for name, tensor in tensors.items():
             key = f"{stored_path}.{name}".lstrip(".")
             target, _ = names.of(key)
-            is_narrowed = target in own and own[target].is_floating_point() and not _is_wide_float(tensor)
+            is_narrowed = target in own and own[target].is_floating_point() and not is_wide_float(tensor)
             if is_narrowed or (target not in own and name.endswith(_QUANTISED) and _is_for(model, target)):
                 what = "experts" if "expert" in key else "tensors outside plain linear layers"
                 raise ValueError(f"tgemm: the checkpoint has {key}, and quantised {what} are not supported")
@@ -78,13 +79,9 @@ def _headers(files: list[str]) -> dict[str, dict[str, Tensor]]:
     return modules
 
 
-def _is_wide_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.itemsize > 1
-
-
 def _is_quantized(tensors: dict[str, Tensor]) -> bool:
     own = published.with_own_names(tensors)
-    return bool(own.keys() - {"weight", "bias"}) or ("weight" in own and not _is_wide_float(own["weight"]))
+    return bool(own.keys() - {"weight", "bias"}) or ("weight" in own and not is_wide_float(own["weight"]))
 
 
 def _is_for(model: Module, key: str) -> bool:

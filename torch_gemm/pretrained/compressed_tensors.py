@@ -8,10 +8,9 @@ from torch import Tensor
 from torch_gemm.formats import published
 from torch_gemm.formats.base import Format, Weight
 from torch_gemm.formats.eight_bit import SCALE_BLOCK, BlockScaled, ChannelScaled
-from torch_gemm.formats.elements import E4M3, FP8, INT4, MXFP4, NVFP4, pack_nibbles
+from torch_gemm.formats.elements import E4M3, FP8, INT4, MXFP4, NVFP4, Element, pack_nibbles
 from torch_gemm.formats.low_bit import LowBit, LowBitWithFp8Inputs
-
-Settings = dict[str, Any]
+from torch_gemm.pretrained.schemes import Settings
 
 
 class Written(NamedTuple):
@@ -81,9 +80,8 @@ def _low_bit(format: LowBit, weight: Weight) -> Written | None:
     if element is NVFP4:
         return _nvfp4(weight, weights)
 
-    offset = 0x88 if element is INT4 else 0x80
     tensors = {
-        "weight_packed": _words(weight.values.view(torch.uint8) ^ offset),
+        "weight_packed": _words(weight.values, element),
         "weight_scale": weight.scale,
         "weight_shape": torch.tensor([len(weight.values), inputs], device="cpu"),
     }
@@ -91,8 +89,8 @@ def _low_bit(format: LowBit, weight: Weight) -> Written | None:
         zeros = weight.zero_point.t().contiguous()
         if len(weight.values) % 8 or (element is INT4 and not published.fits_4_bits(zeros)):
             return None
-        packed = pack_nibbles(zeros.view(torch.uint8) & 15) if element is INT4 else zeros.view(torch.uint8)
-        tensors["weight_zero_point"], weights["symmetric"] = _words(packed ^ offset).t(), False
+        packed = pack_nibbles(zeros.view(torch.uint8) & 15) if element is INT4 else zeros
+        tensors["weight_zero_point"], weights["symmetric"] = _words(packed, element).t(), False
     scheme = {"format": "pack-quantized", "weights": weights}
     if isinstance(format, LowBitWithFp8Inputs):
         scheme["input_activations"] = _settings(8, "float", strategy="token", dynamic=True)
@@ -111,5 +109,5 @@ def _nvfp4(weight: Weight, weights: Settings) -> Written | None:
     return Written(tensors, {"format": "nvfp4-pack-quantized", "weights": weights})
 
 
-def _words(octets: Tensor) -> Tensor:
-    return octets.contiguous().view(torch.int32)
+def _words(values: Tensor, element: Element) -> Tensor:
+    return published.offset_flipped(values.view(torch.uint8), element).contiguous().view(torch.int32)

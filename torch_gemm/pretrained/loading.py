@@ -33,21 +33,18 @@ def from_pretrained(
         precision: A float checkpoint is quantised to it, a layer at a time. A quantised one keeps its bits, and by
             default runs in the precision that it was made for.
     """
-    import transformers
-
     from torch_gemm.pretrained.quantizer import Request
 
     format_named(precision).checked_group_size(group_size)
-    arguments = dict(transformers_arguments)
-    if others := [name for name in _REFUSED if name in arguments]:
+    if others := [name for name in _REFUSED if name in transformers_arguments]:
         raise ValueError(f"tgemm: from_pretrained was given {others[0]}, which it does not take")
-    config, arguments = _config_of(name_or_path, arguments)
+    config, arguments = _config_of(name_or_path, transformers_arguments)
     scheme = scheme_of(_take_quantization_config(config))
     options = {"filter": filter, "quantize_head": quantize_head, "batch_invariant": batch_invariant, "fuse": fuse}
     request = Request(scheme, arguments.get("key_mapping"), precision=precision, group_size=group_size, **options)
 
     wants_information = arguments.pop("output_loading_info", False)
-    model, information = _class_of(config, transformers).from_pretrained(
+    model, information = _class_of(config).from_pretrained(
         name_or_path, config=config, quantization_config=request, output_loading_info=True, **arguments
     )
     if lacking := sorted({*information["missing_keys"], *(key for key, *_ in information["mismatched_keys"])}):
@@ -76,7 +73,9 @@ def _take_quantization_config(config: Any) -> dict[str, Any] | None:
     return None if settings is None else dict(settings)
 
 
-def _class_of(config: Any, transformers: Any) -> Any:
+def _class_of(config: Any) -> Any:
+    import transformers
+
     name = (config.architectures or [""])[0]
     # Code that comes with the checkpoint.
     for auto, source in getattr(config, "auto_map", {}).items():

@@ -16,8 +16,10 @@ from torch.nn import Module
 from torch_gemm.convert.fused import JOINED, FusedMlp
 from torch_gemm.formats import published
 from torch_gemm.formats.base import Weight
+from torch_gemm.nn.adapters import BASE
 from torch_gemm.nn.linear import Linear
 from torch_gemm.pretrained import compressed_tensors
+from torch_gemm.pretrained.schemes import Settings
 
 
 def correct_transformers(modeling_utils: Any) -> None:
@@ -59,7 +61,7 @@ class _Folder:
 
     def __init__(self, model: Any, given: dict[str, Tensor] | None, compresses: bool) -> None:
         self.model, self.tensors = model, model.state_dict()
-        self.schemes: dict[str, compressed_tensors.Settings] = {}
+        self.schemes: dict[str, Settings] = {}
         self.quantized: list[str] = []
         if given is not None and (given.keys() != self.tensors.keys() or not _same(given, self.tensors)):
             raise ValueError(
@@ -70,7 +72,7 @@ class _Folder:
             if isinstance(layer, Linear):
                 self._rewrite(path, layer)
 
-    def quantization_config(self) -> compressed_tensors.Settings:
+    def quantization_config(self) -> Settings:
         layers = [path for path, module in self.model.named_modules() if isinstance(module, torch.nn.Linear)]
         in_floats = [path for path in layers if path not in self.schemes and f"{path}.weight" in self.tensors]
         return compressed_tensors.config_of(self.schemes, in_floats)
@@ -81,7 +83,7 @@ class _Folder:
             return
         if layer.sharded or layer.weight.is_meta:
             raise ValueError(f"tgemm: {path} is sharded or offloaded, expected it whole. Save the model before that")
-        for name in layer.state_dict():
+        for name in layer.state_dict(keep_vars=True):
             del self.tensors[f"{path}.{name}"]
         for part, weight, bias in parts:
             tensors = self._tensors_of(part, layer, weight) if layer.precision else {"weight": weight.values}
@@ -102,7 +104,7 @@ class _Folder:
 
 def _parts_of(model: Module, path: str, layer: Linear) -> Iterator[tuple[str, Weight, Tensor | None]]:
     """The original's layers that this one stands for."""
-    above, _, name = path.removesuffix(".base_layer").rpartition(".")
+    above, _, name = path.removesuffix(f".{BASE}").rpartition(".")
     owner = model.get_submodule(above)
     if name != JOINED or not isinstance(owner, FusedMlp) or owner._gate_and_up is None:
         yield path, layer._stored(), layer.bias
