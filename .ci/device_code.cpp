@@ -23,6 +23,10 @@ template <class T>
 T __shfl_sync(unsigned mask, T value, int lane);
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int lanes);
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, int lanes);
+unsigned __ballot_sync(unsigned mask, bool predicate);
+int __popc(unsigned value);
 unsigned __reduce_max_sync(unsigned mask, unsigned value);
 uint64_t __cvta_generic_to_shared(const void* pointer);
 int __float2int_rn(float value);
@@ -39,6 +43,28 @@ template <class T>
 T fma(T a, T b, T c);
 template <class T>
 T tanh(T x);
+template <class T>
+T rint(T x);
+template <class T>
+T exp(T x);
+template <class T>
+T expm1(T x);
+template <class T>
+T log(T x);
+template <class T>
+T log1p(T x);
+template <class T>
+T sqrt(T x);
+template <class T>
+T rsqrt(T x);
+template <class T>
+T erf(T x);
+template <class T>
+T sinpi(T x);
+template <class T>
+T cospi(T x);
+template <class T>
+T pow(T x, T y);
 float fabs(float x);
 double exp2(double x);
 double erfc(double x);
@@ -50,6 +76,7 @@ void* memcpy(void* to, const void* from, uint64_t bytes);
 
 #include "kernels/multistage/kernel.cuh"
 #include "kernels/passes/cast.cuh"
+#include "kernels/passes/pairs.cuh"
 #include "kernels/passes/quantize.cuh"
 #include "kernels/passes/reduce.cuh"
 #include "kernels/passes/repack.cuh"
@@ -60,6 +87,30 @@ using namespace tgemm;
 struct Instruction {
   template <class Accums, class A>
   static void start(Accums& accumulators, const A& a, uint64_t b, bool accumulate);
+};
+
+// In place of the one that the JIT prints.
+template <EpilogueSpec kSpec>
+struct tgemm::Program {
+  template <int kCount>
+  struct Broadcasts {
+    static constexpr int kWords = kCount;
+    Broadcast<kSpec> values[kCount];
+    static Broadcasts load(const EpilogueParams& params, const Coord& coord);
+  };
+  using Row = Broadcasts<kSpec.needs.row_words>;
+  using Column = Broadcasts<kSpec.needs.column_words>;
+
+  static constexpr int kTileInputs = 1;
+  template <class Visit>
+  static void for_each_tile_input(Visit visit) {
+    visit(EpilogueInput<kC, Type::bf16, kSpec.halving(), 0>{}, 0);
+  }
+
+  template <class Element>
+  static Value<kSpec> output(const EpilogueParams& params, const Row& row, const Column& column,
+                             const Element& element);
+  static int32_t out_zero(const Row& row);
 };
 
 constexpr EpilogueSpec kPlain{.accumulator = Type::f32, .out = Type::bf16};
@@ -84,6 +135,7 @@ constexpr EpilogueSpec kQuantizing{
 constexpr EpilogueSpec kDouble{.accumulator = Type::f64, .out = Type::f64};
 
 constexpr GemmSpec spec_of(Family family, Type operand, EpilogueSpec epilogue, SplitMode split_mode = SplitMode::none) {
+  epilogue.needs = {.row_words = 1, .column_words = 2, .tile_inputs = 1, .tile_bytes = 2};
   const auto k = static_cast<int16_t>(k_tile_of(operand, operand));
   const Tile hopper_tile{.m = 128, .n = 128, .k = k, .warps_m = 8};
   const Tile other_tile{.m = 64, .n = 128, .k = k, .warps_m = 2, .warps_n = 2};
@@ -113,7 +165,20 @@ constexpr GemmSpec low_bit_spec(Family family, Type inputs, OperandSpec weight) 
 constexpr OperandSpec kWithZeros{.type = Type::u4, .scale = Type::f16, .zero = Type::u8, .zero_major = Major::mn};
 constexpr OperandSpec kMxfp4{.type = Type::e2m1, .scale = Type::e8m0, .group = 32};
 
+constexpr GemmSpec grouped(GemmSpec spec, bool combines) {
+  spec.grouped = true;
+  spec.combines = combines;
+  spec.a.gathered = !combines;
+  spec.row_step = spec.swapped ? 32 : 0;
+  return spec;
+}
+
 void instantiate() {
+  Sm90Gemm<grouped(spec_of(Family::sm90, Type::e4m3, kQuantizing), false), Instruction>::run({});
+  Sm90Gemm<grouped(low_bit_spec(Family::sm90, Type::bf16, kMxfp4), true), Instruction>::run({});
+  MultistageGemm<grouped(spec_of(Family::sm80, Type::bf16, kPlain), false)>::run({});
+  order_pairs<OrderSpec{false}>({});
+  combine_pairs<CombineSpec{Type::bf16, 8}>({});
   Sm90Gemm<low_bit_spec(Family::sm90, Type::bf16, kMxfp4), Instruction>::run({});
   Sm90Gemm<low_bit_spec(Family::sm90, Type::e4m3, kWithZeros), Instruction>::run({});
   MultistageGemm<low_bit_spec(Family::sm80, Type::bf16, kWithZeros)>::run({});

@@ -11,11 +11,6 @@ bool continues(const BatchDim& inner, const BatchDim& outer) {
       [&](int64_t inner_stride, int64_t outer_stride) { return inner_stride * inner.size == outer_stride; });
 }
 
-// These tensors are the same for every row of the product. Their own rows, if they have any, run along K.
-bool belongs_to_columns(int slot) {
-  return slot == kB || slot == kBias || slot == kScaleB || slot == kScaleB2 || slot == kZeroB || slot == kBSums;
-}
-
 Factor factor_of(double value, bool exact) {
   return {value, static_cast<float>(value), exact ? static_cast<int32_t>(value) : 0};
 }
@@ -97,24 +92,24 @@ BatchShape Call::batch_shape() const {
 }
 
 EpilogueParams Call::epilogue_params() const {
-  const bool up_aligned = !epilogue.gated || out_columns() * bytes_of(epilogue.c) % kVectorBytes == 0;
   const int quad_bytes = min(kQuad * bits_of(epilogue.out) / 8, kVectorBytes);
-  return {.batch = batch_shape(),
-          .n = static_cast<uint32_t>(out_columns()),
-          .c_in_vectors = tensors[kC].column_stride == 1 && rows_aligned(kC, kVectorBytes) && up_aligned,
-          .out_in_quads = tensors[kOut].column_stride == 1 && rows_aligned(kOut, quad_bytes),
-          .alpha = factor_of(alpha, epilogue.exact),
-          .beta = factor_of(beta, epilogue.exact),
-          .out = view(kOut),
-          .c = view(kC),
-          .bias = view(kBias),
-          .scale_a = view(kScaleA),
-          .scale_b = view(kScaleB),
-          .scale_b2 = view(kScaleB2),
-          .zero_a = view(kZeroA),
-          .b_sums = view(kBSums),
-          .out_scale = view(kOutScale),
-          .out_zero = view(kOutZero)};
+  EpilogueParams params{.batch = batch_shape(),
+                        .n = static_cast<uint32_t>(out_columns()),
+                        .out_in_quads = tensors[kOut].column_stride == 1 && rows_aligned(kOut, quad_bytes),
+                        .alpha = factor_of(alpha, epilogue.exact),
+                        .beta = factor_of(beta, epilogue.exact),
+                        .a_rows = grouping ? grouping->a_rows.value_or(RowMap{}) : RowMap{}};
+  for (int index = 0; index < kA; ++index) {
+    const auto slot = static_cast<Slot>(index);
+    const Matrix& matrix = tensors[slot];
+    if (matrix.type == Type::none) continue;
+    params.views[slot] = view(slot);
+    const bool up_aligned = !epilogue.gated || out_columns() * bytes_of(matrix.type) % kVectorBytes == 0;
+    if (matrix.column_stride == 1 && up_aligned && rows_aligned(slot, kVectorBytes)) params.in_vectors |= 1U << slot;
+  }
+  std::copy(numbers.begin(), numbers.end(), params.numbers_f64);
+  std::copy(numbers.begin(), numbers.end(), params.numbers_f32);
+  return params;
 }
 
 void Call::keep_half(bool second) {

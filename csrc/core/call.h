@@ -9,24 +9,10 @@
 
 namespace tgemm {
 
-// kPartials is the first of the partial sums that a reduce adds. For `gemm_quant`, kOutScale is written.
-enum Slot : uint8_t {
-  kA,
-  kB,
-  kPartials,
-  kOut,
-  kC,
-  kBias,
-  kScaleA,
-  kScaleB,
-  kScaleB2,
-  kZeroA,
-  kZeroB,
-  kBSums,
-  kOutScale,
-  kOutZero,
-  kSlots
-};
+// These tensors are the same for every row of the product. Their own rows, if they have any, run along K.
+constexpr bool belongs_to_columns(int slot) {
+  return slot == kB || slot == kBias || slot == kScaleB || slot == kScaleB2 || slot == kZeroB || slot == kBSums;
+}
 
 // Strides count elements, and are 0 along a dimension of size 1 and for an absent tensor.
 struct Matrix {
@@ -46,6 +32,18 @@ struct BatchDim {
 
 constexpr int64_t kMaxIndex = (1L << 31) - 1;
 
+constexpr int kNarrowestTile = 16;  // in columns of the output
+
+// What makes a call a grouped product. Its one batch dimension is then b's matrices, which no row meets two of.
+struct Grouping {
+  Groups groups;
+  std::optional<RowMap> a_rows;
+  // With `groups.by_row`, the product's kernel can add each token's rows. It needs a zeroed counter for each of its
+  // tiles.
+  std::optional<Combine> combine;
+  uint32_t* counters = nullptr;
+};
+
 // A batch of M x N accumulators, from a product or from partial sums, and the epilogue that finishes them.
 struct Call {
   int64_t m = 0;
@@ -55,8 +53,12 @@ struct Call {
   EpilogueSpec epilogue;
   double alpha = 1;
   double beta = 1;
+  std::array<double, kMaxEpilogueNumbers> numbers{};
+  std::optional<Grouping> grouping;
 
   int64_t matrices() const;
+  bool gathers() const { return grouping && grouping->a_rows; }
+  int64_t rows_of_a() const { return gathers() ? grouping->a_rows.value().a_rows : m; }
   int64_t out_columns() const { return n / epilogue.halves(); }
 
   // Merges batch dimensions where all strides allow it, and folds the innermost into M if b is broadcast along it.

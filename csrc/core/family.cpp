@@ -63,6 +63,8 @@ const char* obstacle(Family family, const Needs& needs, const Request& request) 
   if (needs.a == Type::f32 && family != Family::simt && !request.tf32) {
     return "multiplies float32 as TF32, and PyTorch's matmul precision setting does not allow that";
   }
+  if (needs.gathers && needs.a == Type::f32 && family == Family::sm90)
+    return "gathers no float32 rows, as only TMA rounds them";
   if (needs.interleaved && family == Family::sm90) return "takes no interleaved tensors";
   if (needs.block_scales && family == Family::wmma) return "takes no block scales";
   return nullptr;

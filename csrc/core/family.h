@@ -11,6 +11,7 @@ struct Needs {
   Type b;
   bool interleaved = false;
   bool block_scales = false;
+  bool gathers = false;
 };
 
 // Whether the family has instructions for these operands, on some GPU.

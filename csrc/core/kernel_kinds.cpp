@@ -8,12 +8,12 @@ namespace tgemm {
 namespace {
 
 constexpr KernelKind kKinds[] = {
-    {"sm90", sm90::serves, sm90::menu, false, true, sm90::copy_bytes, sm90::configure, sm90::microseconds, sm90::source,
-     sm90::launch},
-    {"sm90_swapped", sm90::serves, sm90::swapped_menu, true, true, sm90::copy_bytes, sm90::configure_swapped,
-     sm90::swapped_microseconds, sm90::source, sm90::launch},
-    {"multistage", multistage::serves, multistage::menu, false, false, multistage::copy_bytes, multistage::configure,
-     multistage::microseconds, multistage::source, multistage::launch},
+    {"sm90", sm90::serves, sm90::menu, sm90::grouped_menu, false, true, sm90::copy_bytes, sm90::configure,
+     sm90::microseconds, sm90::source, sm90::launch},
+    {"sm90_swapped", sm90::serves, sm90::swapped_menu, sm90::swapped_grouped_menu, true, true, sm90::copy_bytes,
+     sm90::configure_swapped, sm90::swapped_microseconds, sm90::source, sm90::launch},
+    {"multistage", multistage::serves, multistage::menu, multistage::menu, false, false, multistage::copy_bytes,
+     multistage::configure, multistage::microseconds, multistage::source, multistage::launch},
 };
 
 }  // namespace

@@ -38,6 +38,7 @@ struct KernelKind {
   const char* name;
   bool (*serves)(Family family);
   std::span<const MenuEntry> (*menu)();
+  std::span<const MenuEntry> (*grouped_menu)();
   bool swapped;     // b is the instruction's first operand
   bool multicasts;  // the CTAs of a cluster can share their operands
 

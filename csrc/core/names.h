@@ -15,7 +15,7 @@ namespace tgemm {
 #define TGEMM_NAME(name, ...) #name,
 #define TGEMM_PUBLIC_NAME(name, bits, encoding, public_name, ptx_name) public_name,
 #define TGEMM_PTX_NAME(name, bits, encoding, public_name, ptx_name) ptx_name,
-#define TGEMM_GATED_NAME(name, gated_name) gated_name,
+#define TGEMM_GATED_NAME(name, gated_name, text) gated_name,
 inline constexpr std::array kTypeNames{TGEMM_TYPES(TGEMM_NAME)};
 inline constexpr std::array kPublicTypeNames{TGEMM_TYPES(TGEMM_PUBLIC_NAME)};
 inline constexpr std::array kPtxTypeNames{TGEMM_TYPES(TGEMM_PTX_NAME)};

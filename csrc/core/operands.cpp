@@ -1,5 +1,6 @@
 #include "core/operands.h"
 
+#include <bit>
 #include <numeric>
 
 #include "core/family.h"
@@ -21,10 +22,16 @@ OperandSpec repacked_layout(Type type, Family family) {
 
 Major major_of_groups(const GemmCall& call, Slot slot) {
   const Matrix& matrix = call.tensors[slot];
-  const bool in_vectors = matrix.column_stride == 1 && call.block_scales.segment == 1 &&
+  const bool in_vectors = matrix.column_stride == 1 && call.block_scales.segment == 1 && !call.epilogue.alternating &&
                           call.out_columns() * bytes_of(matrix.type) % kVectorBytes == 0 &&
                           call.rows_aligned(slot, kVectorBytes);
   return in_vectors ? Major::mn : Major::k;
+}
+
+// 1, 2, 3, 4, 6, 8, 12 and so on. The groups' sizes are a guess anyway, and so a few plans serve every number of rows.
+int64_t coarse_rows(int64_t rows) {
+  const auto power = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(rows)));
+  return rows < power + ceil_div(power, 2) ? power : power + power / 2;
 }
 
 OperandSpec with_groups(OperandSpec b, const GemmCall& call) {
@@ -41,7 +48,7 @@ OperandSpec with_groups(OperandSpec b, const GemmCall& call) {
 
 Operand operand_of(const Call& call, Slot slot) {
   const Matrix& matrix = call.tensors[slot];
-  if (slot == kA) return {call.m, matrix.row_stride, matrix.column_stride};
+  if (slot == kA) return {call.rows_of_a(), matrix.row_stride, matrix.column_stride};
   return {call.n, matrix.column_stride, matrix.row_stride};
 }
 
@@ -74,15 +81,19 @@ bool tma_addresses(const Call& call, Slot slot, const Lines& matrix) {
 }
 
 Family family_of(const GemmCall& call, const Request& request, int architecture) {
-  const Needs needs{call.tensors[kA].type, call.tensors[kB].type, call.epilogue.interleaved, call.block_scales.any()};
+  const Needs needs{call.tensors[kA].type, call.tensors[kB].type, call.epilogue.interleaved, call.block_scales.any(),
+                    call.gathers()};
   return choose_family(needs, request, architecture);
 }
 
 std::optional<OperandSpec> direct_layout(const GemmCall& call, Slot slot, Family family) {
   const Matrix& matrix = call.tensors[slot];
   const bool low_bit = is_low_bit(call.tensors[kA].type, call.tensors[kB].type);
+  // A group may start on any row, and neighbouring columns may belong to two halves.
+  const bool by_rows = slot == kA ? call.grouping.has_value() : call.epilogue.alternating;
   for (const Major major : {Major::k, Major::mn}) {
-    if (major == Major::mn && (!transposes(family, matrix.type) || (low_bit && family == Family::sm90))) break;
+    if (major == Major::mn && (by_rows || !transposes(family, matrix.type) || (low_bit && family == Family::sm90)))
+      break;
     if (const int bytes = kind_of(family).copy_bytes(call, slot, family, major)) {
       return OperandSpec{.type = matrix.type,
                          .major = major,
@@ -102,19 +113,28 @@ Problem problem_of(const GemmCall& call, const Request& request, Family family) 
     return static_cast<uint8_t>(std::gcd(pitch * bytes_of(call.tensors[slot].type), kCacheLine));
   };
   const auto positive = [](int64_t size) { return std::max<int64_t>(size, 1); };
-  return {.matrices = positive(call.matrices()),
-          .m = positive(call.m),
-          .n = positive(call.n),
-          .k = positive(call.k),
-          .family = family,
-          .a = a.value_or(repacked_layout(call.tensors[kA].type, family)),
-          .b = with_groups(b.value_or(repacked_layout(call.tensors[kB].type, family)), call),
-          .a_alignment = alignment(kA, a),
-          .b_alignment = alignment(kB, b),
-          .out_takes_tma = out_takes_tma(call),
-          .block_scales = call.block_scales.b ? call.block_scales : BlockScaleSpec{.a = call.block_scales.a},
-          .epilogue = call.epilogue,
-          .request = request};
+  Problem problem{.matrices = positive(call.matrices()),
+                  .m = positive(call.m),
+                  .n = positive(call.n),
+                  .k = positive(call.k),
+                  .family = family,
+                  .a = a.value_or(repacked_layout(call.tensors[kA].type, family)),
+                  .b = with_groups(b.value_or(repacked_layout(call.tensors[kB].type, family)), call),
+                  .a_alignment = alignment(kA, a),
+                  .b_alignment = alignment(kB, b),
+                  .out_takes_tma = out_takes_tma(call),
+                  .block_scales = call.block_scales.b ? call.block_scales : BlockScaleSpec{.a = call.block_scales.a},
+                  .epilogue = call.epilogue,
+                  .request = request};
+  if (call.grouping) {
+    problem.m = coarse_rows(problem.m);
+    problem.a.gathered = call.gathers();
+    problem.a_alignment = kCacheLine;
+    problem.grouped = true;
+    problem.by_row = call.grouping->groups.by_row;
+    problem.combines = call.grouping->combine.has_value();
+  }
+  return problem;
 }
 
 }  // namespace tgemm

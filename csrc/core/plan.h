@@ -1,6 +1,7 @@
 // Problem + device facts -> Plan. Pure functions: no tensors and no CUDA.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "core/device_facts.h"
@@ -48,6 +49,10 @@ struct Problem {
   BlockScaleSpec block_scales;
   EpilogueSpec epilogue;
   Request request;
+  // The matrices share the m rows, in a way that only the device knows. Each row may name its own.
+  bool grouped = false;
+  bool by_row = false;
+  bool combines = false;
 
   bool operator==(const Problem&) const = default;
 
@@ -58,10 +63,8 @@ struct Problem {
   }
 
   // Only the swapped mainloop dequantises, and it transposes neither operand.
-  bool swaps() const {
-    return is_low_bit(a.type, b.type) ||
-           (request.swapped.value_or(false) && a.major == Major::k && b.major == Major::k);
-  }
+  bool can_swap() const { return a.major == Major::k && b.major == Major::k; }
+  bool swaps() const { return is_low_bit(a.type, b.type) || (request.swapped.value_or(false) && can_swap()); }
 };
 
 struct Plan {
@@ -74,6 +77,10 @@ struct Plan {
 
 // The plans that fit the request best. The planner takes the one that its model times fastest; tuning measures them.
 std::vector<Plan> candidates(const Problem& problem, const DeviceFacts& device);
+
+// By the plan's model. `costs`, unless empty, replace its constants.
+double microseconds_of(const Problem& problem, const Plan& plan, const DeviceFacts& device,
+                       std::span<const double> costs = {});
 
 Plan make_plan(const Problem& problem, const DeviceFacts& device);
 

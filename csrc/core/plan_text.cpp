@@ -1,32 +1,22 @@
 #include "core/plan_text.h"
 
-#include <charconv>
-#include <utility>
-
+#include "core/dataflow.h"
 #include "core/kernel_kinds.h"
 #include "core/messages.h"
+#include "core/text.h"
 
 namespace tgemm {
 namespace {
 
 constexpr int kMaxTileSide = 1024;
 constexpr int kMaxSlices = 8;
-constexpr size_t kMaxQuoted = 120;
 
 // Indexed by the number of consumers, less one.
 constexpr std::array kScheduleNames{"cooperative", "pingpong"};
 
-// What stands before and after the first `separator`.
-std::pair<std::string_view, std::optional<std::string_view>> cut(std::string_view text, char separator) {
-  const size_t at = text.find(separator);
-  if (at == std::string_view::npos) return {text, std::nullopt};
-  return {text.substr(0, at), text.substr(at + 1)};
-}
-
 bool read_number(std::string_view text, int highest, int& number) {
-  const char* const end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, number);
-  return result.ec == std::errc() && result.ptr == end && number >= 1 && number <= highest;
+  number = number_in<int>(text).value_or(0);
+  return number >= 1 && number <= highest;
 }
 
 bool read_sides(std::string_view text, int highest, int& m, int& n) {
@@ -65,11 +55,7 @@ bool read_hint(std::string_view key, std::string_view value, Request& request) {
 }
 
 [[noreturn]] void refuse(std::string_view text, const char* expected) {
-  std::string quoted(text.substr(0, kMaxQuoted));
-  // The cut may fall inside a character, and the message must stay valid text.
-  std::replace_if(
-      quoted.begin(), quoted.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
-  fail("plan is '", quoted, "', expected ", expected);
+  fail("plan is '", printable(text), "', expected ", expected);
 }
 
 }  // namespace
@@ -101,6 +87,12 @@ std::string to_text(const Problem& problem) {
   if (epilogue.gated) text += " gated";
   if (epilogue.activation != Activation::none) text += " " + name_of(epilogue.activation);
   if (epilogue.quantize) text += " quantized";
+  if (epilogue.user.any()) {
+    const EpilogueNeeds needs = with_needs(epilogue).needs;
+    text += str(" epilogue=", int{needs.heavy_steps}, "/", int{needs.tile_bytes},
+                epilogue.alternating ? "/alternating" : "");
+  }
+  if (problem.grouped) text += " grouped";
   return text;
 }
 

@@ -3,6 +3,7 @@
 #include <limits>
 #include <numeric>
 
+#include "core/dataflow.h"
 #include "core/kernel_kinds.h"
 #include "core/messages.h"
 
@@ -46,8 +47,10 @@ double distance_from_hint(const Request& request, const Tile& tile) {
 // The most columns that lie inside one block of scale_b, wherever the tile is.
 uint8_t scale_segment(const GemmSpec& kernel, const Problem& problem) {
   constexpr int kFewestWorthIt = 16;
-  const int64_t up_start = kernel.epilogue.gated ? problem.n / 2 : 0;
-  const int64_t segment = std::gcd(std::gcd<int, int>(kernel.out_columns(), problem.block_scales.segment), up_start);
+  const EpilogueSpec& epilogue = kernel.epilogue;
+  const int64_t up_start = epilogue.halving() == Halving::chunks ? problem.n / 2 : 0;
+  const int block = ceil_div(problem.block_scales.segment, epilogue.alternating ? 2 : 1);
+  const int64_t segment = std::gcd(std::gcd(kernel.out_columns(), block), up_start);
   return static_cast<uint8_t>(segment < kFewestWorthIt ? 1 : segment);
 }
 
@@ -57,15 +60,29 @@ class Search {
       : problem_(problem),
         request_(problem.request),
         device_(device),
-        kind_(kind_of(problem.family, problem.swaps())),
+        epilogue_(with_needs(problem.epilogue)),
         k_tiles_(ceil_div(problem.k, k_tile_of(problem.a.type, problem.b.type))),
-        splits_(fixed_splits(request_, k_tiles_)),
+        splits_(problem.grouped ? 1 : fixed_splits(request_, k_tiles_)),
         mode_(available_mode(request_, splits_, device)) {}
 
   std::vector<Plan> run() && {
+    const KernelKind& asked = kind_of(problem_.family, problem_.swaps());
+    const KernelKind& swapped = kind_of(problem_.family, true);
+    const bool is_free = problem_.grouped && !request_.swapped && request_.tile_m == 0 && problem_.can_swap();
+    if (is_free) try_menu(swapped);
+    // With a handful of rows in a group, only swapped operands waste no math, and no room in the stages.
+    constexpr int64_t kHandful = 4;
+    const bool is_settled = !plans_.empty() && (&swapped == &asked || problem_.m <= kHandful * problem_.matrices);
+    if (!is_settled) try_menu(asked);
+    return std::move(plans_);
+  }
+
+ private:
+  void try_menu(const KernelKind& kind) {
+    kind_ = &kind;
     const bool hinted = request_.tile_m != 0;
     const bool wants_tail = request_.tail_splits > 1 && splits_ == 0;
-    for (const MenuEntry& entry : kind_.menu()) {
+    for (const MenuEntry& entry : problem_.grouped ? kind.grouped_menu() : kind.menu()) {
       const bool for_others = entry.niche == Niche::quantizing && !problem_.epilogue.quantize;
       if ((for_others || entry.niche == Niche::hinted) && !hinted) continue;
       if (splits_ <= 1 && (entry.niche != Niche::promoted || problem_.promotes() || hinted))
@@ -75,10 +92,8 @@ class Search {
         if (may_split(entry, mode)) try_tile(entry.tile, mode);
       }
     }
-    return std::move(plans_);
   }
 
- private:
   bool may_split(const MenuEntry& entry, SplitMode mode) const {
     if (mode_ != SplitMode::none) return mode == mode_;
     // Serial split-K is batched split-K with one CTA doing all of a tile's adding, so it runs only on request.
@@ -90,16 +105,19 @@ class Search {
     // Under batched split-K the epilogue belongs to the reduce kernel, so all epilogues share one main kernel.
     const EpilogueSpec no_epilogue{.accumulator = problem_.epilogue.accumulator};
     GemmSpec draft{.tile = tile,
+                   .row_step = static_cast<uint8_t>(problem_.grouped ? min<int>(tile.m, 128) : 0),
                    .family = problem_.family,
                    .a = problem_.a,
                    .b = problem_.b,
                    .promote = problem_.promotes(),
+                   .grouped = problem_.grouped,
+                   .combines = problem_.combines,
                    .split_mode = mode,
                    .block_scales = problem_.block_scales,
-                   .epilogue = mode == SplitMode::batched ? no_epilogue : problem_.epilogue};
+                   .epilogue = mode == SplitMode::batched ? no_epilogue : epilogue_};
     if (draft.epilogue.quantize && draft.out_columns() % kScaleBlock != 0) return std::nullopt;
     if (draft.block_scales.b) draft.block_scales.segment = scale_segment(draft, problem_);
-    return kind_.configure(draft, problem_, device_);
+    return kind_->configure(draft, problem_, device_);
   }
 
   void try_tile(const Tile& tile, SplitMode mode) {
@@ -109,13 +127,13 @@ class Search {
     const TileCounts tiles = count_tiles(*kernel, problem_);
     const auto try_cluster = [&](ClusterShape cluster) {
       if (mode == SplitMode::none) {
-        for (const int splits : tail_splits(tiles, cluster)) keep({&kind_, *kernel, cluster, 1, splits});
+        for (const int splits : tail_splits(tiles, cluster)) keep({kind_, *kernel, cluster, 1, splits});
       } else {
-        for (const int splits : split_counts(tiles, mode, cluster)) keep({&kind_, *kernel, cluster, splits});
+        for (const int splits : split_counts(tiles, mode, cluster)) keep({kind_, *kernel, cluster, splits});
       }
     };
-    // A cluster holds either neighbouring tiles or the splits of one.
-    if (mode == SplitMode::cluster || !kind_.multicasts) return try_cluster({});
+    // A cluster holds either neighbouring tiles or the splits of one. Groups gain more from claiming their tiles.
+    if (mode == SplitMode::cluster || !kind_->multicasts || problem_.grouped) return try_cluster({});
     if (request_.cluster && device_.fits_cluster(request_.cluster->ctas())) return try_cluster(*request_.cluster);
     for (const ClusterShape cluster :
          mode == SplitMode::none ? std::span<const ClusterShape>(kClusterShapes) : kSplitClusterShapes) {
@@ -153,7 +171,7 @@ class Search {
   std::vector<int> tail_splits(const TileCounts& tiles, ClusterShape cluster) const {
     const int64_t resident = device_.resident_clusters.at(cluster.ctas());
     const int64_t leftover = tiles.units(cluster, 1) % resident;
-    if (leftover == 0 || request_.batch_invariant) return {1};
+    if (leftover == 0 || request_.batch_invariant || problem_.grouped) return {1};
     if (request_.tail_splits != 0) return {static_cast<int>(min<int64_t>(request_.tail_splits, k_tiles_))};
     // With no whole wave at all, that is the other modes' work.
     if (splits_ != 0 || mode_ != SplitMode::none || leftover == tiles.units(cluster, 1)) return {1};
@@ -181,7 +199,8 @@ class Search {
   const Problem& problem_;
   const Request& request_;
   const DeviceFacts& device_;
-  const KernelKind& kind_;
+  EpilogueSpec epilogue_;
+  const KernelKind* kind_ = nullptr;
   int64_t k_tiles_;
   int splits_;
   SplitMode mode_;
@@ -199,7 +218,7 @@ Plan make_plan(const Problem& problem, const DeviceFacts& device) {
   const std::vector<Plan> plans = candidates(problem, device);
   std::vector<double> times(plans.size());
   std::transform(plans.begin(), plans.end(), times.begin(),
-                 [&](const Plan& plan) { return plan.kind->microseconds(problem, plan, device, {}); });
+                 [&](const Plan& plan) { return microseconds_of(problem, plan, device); });
   return plans.at(std::min_element(times.begin(), times.end()) - times.begin());
 }
 

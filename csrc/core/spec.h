@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/epilogue/spec.h"
+#include "device/scheduler/groups.h"
 #include "device/scheduler/schedule.h"
 
 namespace tgemm {
@@ -46,6 +47,7 @@ struct OperandSpec {
   X(Type, mma_type, type)                                                 \
   X(Major, major, Major::k)                                               \
   X(uint8_t, copy_bytes, kVectorBytes)                                    \
+  X(bool, gathered, false) /* its rows go through a RowMap */             \
   X(bool, interleaved, false)                                             \
   X(Type, scale, Type::none) /* of each group of a low-bit weight */      \
   X(Type, zero, Type::none)                                               \
@@ -60,17 +62,20 @@ struct OperandSpec {
 };
 
 struct GemmSpec {
-#define TGEMM_GEMM_FIELDS(X)                                                       \
-  X(Tile, tile, {})                                                                \
-  X(Family, family, Family::simt)                                                  \
-  X(uint8_t, stages, 0)                                                            \
-  X(OperandSpec, a, {})                                                            \
-  X(OperandSpec, b, {})                                                            \
-  X(bool, promote, false) /* runs of K are summed from zero, then added in fp32 */ \
-  X(bool, swapped, false) /* b is the instruction's first operand */               \
-  X(bool, tma_store, false)                                                        \
-  X(SplitMode, split_mode, SplitMode::none)                                        \
-  X(BlockScaleSpec, block_scales, {})                                              \
+#define TGEMM_GEMM_FIELDS(X)                                                           \
+  X(Tile, tile, {})                                                                    \
+  X(uint8_t, row_step, 0) /* a group's tile multiplies a multiple of this many rows */ \
+  X(Family, family, Family::simt)                                                      \
+  X(uint8_t, stages, 0)                                                                \
+  X(OperandSpec, a, {})                                                                \
+  X(OperandSpec, b, {})                                                                \
+  X(bool, promote, false) /* runs of K are summed from zero, then added in fp32 */     \
+  X(bool, swapped, false) /* b is the instruction's first operand */                   \
+  X(bool, grouped, false)                                                              \
+  X(bool, combines, false) /* the last of a token's pairs adds them all */             \
+  X(bool, tma_store, false)                                                            \
+  X(SplitMode, split_mode, SplitMode::none)                                            \
+  X(BlockScaleSpec, block_scales, {})                                                  \
   X(EpilogueSpec, epilogue, {})
   TGEMM_SPEC(GemmSpec, TGEMM_GEMM_FIELDS)
 
@@ -93,6 +98,9 @@ struct GemmSpec {
     return type == Type::none ? 0 : max(4, ceil_div(tile.k, b.group) * bytes_of(type));
   }
 
+  // A table of the rows of a that a tile gathers.
+  constexpr int source_bytes() const { return a.gathered ? 4 * tile.m : 0; }
+
   constexpr bool has_scales() const { return block_scales.any() || b.has_groups(); }
   constexpr int scale_bytes() const {
     return block_scale_bytes() + tile.n * (window_bytes(b.scale) + window_bytes(b.zero));
@@ -113,7 +121,9 @@ struct GemmParams {
   Divisor group_repeats;    // how many of the spec's groups share one of the weight's scales
   GroupSource group_scales, group_zeros;
   Partials partials;   // the workspace of a split
-  uint32_t* counters;  // for serial split-K: how many splits of each tile have arrived
+  uint32_t* counters;  // how many splits of each tile have arrived, under serial split-K or to combine
+  Groups groups;
+  Combine combine;
 };
 
 }  // namespace tgemm

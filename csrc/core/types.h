@@ -35,15 +35,16 @@ enum class Encoding : uint8_t { none, floating, power_of_two, signed_integer, un
   X(e2m1, 4, floating, "fp4", "e2m1")           \
   X(e8m0, 8, power_of_two, "float8_e8m0fnu", "ue8m0")
 
-// Name, and the name of its gated form if it has one.
-#define TGEMM_ACTIVATIONS(X) \
-  X(none, "")                \
-  X(relu, "")                \
-  X(gelu, "geglu")           \
-  X(gelu_tanh, "geglu_tanh") \
-  X(silu, "swiglu")          \
-  X(sigmoid, "")             \
-  X(tanh, "")
+// Name, the name of its gated form if it has one, and its program (docs/epilogues.md).
+#define TGEMM_ACTIVATIONS(X)                     \
+  X(none, "", "v1;y")                            \
+  X(relu, "", "v1;y;relu 0")                     \
+  X(gelu, "geglu", "v1;y;gelu 0")                \
+  X(gelu_tanh, "geglu_tanh", "v1;y;gelu_tanh 0") \
+  X(silu, "swiglu", "v1;y;silu 0")               \
+  X(sigmoid, "", "v1;y;sigmoid 0")               \
+  X(tanh, "", "v1;y;tanh 0")                     \
+  X(quick_gelu, "", "v1;y;constant 1.702;mul 0 1;sigmoid 2;mul 0 3")
 
 #define TGEMM_ENUMERATOR(name, ...) name,
 enum class Type : uint8_t { TGEMM_TYPES(TGEMM_ENUMERATOR) };

@@ -62,4 +62,30 @@ struct View {
   }
 };
 
+// A vector of int32 or int64 on the device.
+struct Indices {
+  const void* data = nullptr;
+  int64_t stride = 0;
+  bool wide = false;
+
+  constexpr int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const int64_t*>(data)[i * stride] : static_cast<const int32_t*>(data)[i * stride];
+  }
+};
+
+// Which row of a each row of a grouped product takes: the one that `indices` names, or else each `repeats` times.
+struct RowMap {
+  static constexpr uint32_t kNone = ~0U;
+
+  Indices indices;
+  Divisor repeats;
+  uint32_t a_rows = 0;
+
+  constexpr uint32_t source(uint32_t row) const {
+    if (indices.data == nullptr) return repeats.divide(row).quotient;
+    const auto index = static_cast<uint64_t>(indices[row]);
+    return index < a_rows ? static_cast<uint32_t>(index) : kNone;
+  }
+};
+
 }  // namespace tgemm

@@ -1,5 +1,8 @@
 #include "core/waves.h"
 
+#include "core/call.h"
+#include "core/messages.h"
+
 namespace tgemm {
 namespace {
 
@@ -30,6 +33,18 @@ Waves waves_of(const Plan& plan, const TileCounts& tiles, const DeviceFacts& dev
   const bool short_rows = a.readers <= kFewReaders || (plan.cluster.ctas() == 1 && width <= kRasterRows);
   const bool tall = short_rows && tiles.rows * tile.m > width;
   return {count, tail_units, ceil_div(tail_units * plan.tail_splits, resident), a, b, tall ? 1 : kRasterRows / tile.m};
+}
+
+Schedule grouped_schedule_of(const Plan& plan, const TileCounts& tiles, int64_t rows) {
+  const int64_t raster_tiles = kRasterRows / plan.kernel.tile.m;
+  Schedule schedule =
+      make_schedule({1, raster_tiles, tiles.columns, tiles.k_tiles}, rows, plan.cluster, {}, raster_tiles);
+  // Each group, and the rows past the last, can end in a tile that is not full.
+  const int64_t units = min(rows, tiles.rows + tiles.matrices) * tiles.columns;
+  if (units > kMaxIndex / kMaxCluster)
+    fail("the groups can make ", units, " tiles, expected at most ", kMaxIndex / kMaxCluster);
+  schedule.units = schedule.whole_units = schedule.clusters = static_cast<uint32_t>(units);
+  return schedule;
 }
 
 Schedule schedule_of(const Plan& plan, const TileCounts& tiles, int64_t rows, const DeviceFacts& device) {

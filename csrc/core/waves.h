@@ -23,4 +23,7 @@ Waves waves_of(const Plan& plan, const TileCounts& tiles, const DeviceFacts& dev
 // With a cluster for each unit of work.
 Schedule schedule_of(const Plan& plan, const TileCounts& tiles, int64_t rows, const DeviceFacts& device);
 
+// With as many units as any groups could make of the rows. The device finds which there are.
+Schedule grouped_schedule_of(const Plan& plan, const TileCounts& tiles, int64_t rows);
+
 }  // namespace tgemm

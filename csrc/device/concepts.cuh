@@ -14,7 +14,7 @@ namespace tgemm {
 // A work tile in the output, with what finishing it takes.
 template <GemmSpec kSpec>
 struct OutTile {
-  using Table = BroadcastTable<kSpec.epilogue, kSpec.tile.m, kSpec.tile.n>;
+  using Table = BroadcastTable<kSpec.epilogue, kSpec.tile.m, kSpec.out_columns()>;
 
   const GemmParams& params;
   const WorkTile& work;

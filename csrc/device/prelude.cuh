@@ -59,6 +59,17 @@ TGEMM_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpThrea
 // The shuffle tells the compiler that the value is the same across the warp.
 TGEMM_DEVICE int warp_index() { return __shfl_sync(~0U, static_cast<int>(threadIdx.x / kWarpThreads), 0); }
 
+// Joins each lane's value with those of all lanes below it. The whole warp calls it.
+template <class Join>
+TGEMM_DEVICE uint32_t inclusive_scan(uint32_t value, Join join) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    const uint32_t below = __shfl_up_sync(~0U, value, distance);
+    if (lane_index() >= distance) value = join(value, below);
+  }
+  return value;
+}
+
 TGEMM_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -14,12 +14,13 @@ Source Entry::source() const {
 std::string label_of(const EpilogueSpec& spec) {
   if (spec.out == Type::none) return "";
   const std::string activation = spec.activation == Activation::none ? "" : "_" + name_of(spec.activation);
-  return str(spec.gated ? "_gated" : "", activation, "_to_", name_of(spec.out), spec.quantize ? "_blocks" : "");
+  return str(spec.gated ? "_gated" : "", activation, spec.user.any() ? "_program" : "", "_to_", name_of(spec.out),
+             spec.quantize ? "_blocks" : "");
 }
 
 std::string label_of(const GemmSpec& spec) {
   const Tile& tile = spec.tile;
-  return str("tgemm_", name_of(spec.family), "_", name_of(spec.a.type),
+  return str("tgemm_", name_of(spec.family), spec.grouped ? "_grouped_" : "_", name_of(spec.a.type),
              is_low_bit(spec.a.type, spec.b.type) ? "_" + name_of(spec.b.type) : "",
              spec.block_scales.any() ? "_blocks_" : "_", tile.m, "x", tile.n, tile.consumers == 2 ? "_pingpong" : "",
              spec.swapped ? "_swapped" : "", tile.slices > 1 ? "_sliced" : "",

@@ -42,6 +42,9 @@ struct Entry {
   Source source() const;
 };
 
+// The definition of the epilogue's `Program`, for an Entry's preamble.
+std::string program_source(const EpilogueSpec& spec);
+
 // How kernels are named in a profile.
 std::string label_of(const EpilogueSpec& spec);
 std::string label_of(const GemmSpec& spec);

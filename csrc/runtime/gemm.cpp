@@ -34,10 +34,12 @@ Workspace sum_columns_of_b(Stream& stream, GemmCall& call) {
 // The kernels take block scales in float32 alone.
 std::array<Workspace, 2> widen_block_scales(Stream& stream, GemmCall& call) {
   const auto widen = [&](bool in_blocks, const CastCall& cast) {
-    return in_blocks && call.tensors[cast.slot].type != Type::f32 ? run_cast(stream, call, cast) : Workspace();
+    return in_blocks && cast.rows * cast.columns > 0 && call.tensors[cast.slot].type != Type::f32
+               ? run_cast(stream, call, cast)
+               : Workspace();
   };
   const int64_t blocks = ceil_div(call.k, kScaleBlock);
-  return {widen(call.block_scales.a, {kScaleA, call.m, blocks}),
+  return {widen(call.block_scales.a, {kScaleA, call.rows_of_a(), blocks}),
           widen(call.block_scales.b, {kScaleB, blocks, ceil_div(call.n, call.block_scales.segment)})};
 }
 
@@ -45,6 +47,7 @@ void run_matrices(Stream& stream, GemmCall call, const Request& request) {
   const Family family = family_of(call, request, stream.gpu().architecture());
   const std::array operands = repack_operands(stream, call, family);
   const std::array scales = widen_block_scales(stream, call);
+  if (call.grouping && (operands[1] || scales[1])) call.grouping->groups.settled = false;
   const bool needs_sums = call.epilogue.zero_a && call.tensors[kBSums].type == Type::none;
   const Workspace b_sums = needs_sums ? sum_columns_of_b(stream, call) : Workspace();
   run_plan(stream, call, plan_for(problem_of(call, request, family), stream.gpu().name(), stream.facts()));
@@ -60,6 +63,8 @@ void run_epilogue_alone(Stream& stream, const Call& call) {
 }  // namespace
 
 void run_gemm(Stream& stream, const GemmCall& whole, const Request& request) {
+  // Only a product's kernel finds the groups, and that of this family needs no tensor map of the empty operands.
+  if (whole.grouping) return run_matrices(stream, whole, whole.k == 0 ? Request{.family = Family::simt} : request);
   if (whole.k == 0) return run_epilogue_alone(stream, whole);
   const auto too_big = [](const Call& call) { return call.batch.size() > kBatchDims || call.matrices() > kMaxIndex; };
   for_each_slice(whole, too_big, [&](const GemmCall& call) { run_matrices(stream, call, request); });

@@ -53,7 +53,7 @@ class Gpu {
  private:
   struct Key {
     uintptr_t source;
-    std::array<char, 56> spec{};
+    std::array<char, 96> spec{};
 
     bool operator==(const Key&) const = default;
   };

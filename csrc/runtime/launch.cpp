@@ -18,6 +18,11 @@ TileCounts tiles_of(const GemmCall& call, const Plan& plan) {
   return count_tiles(plan.kernel, call.matrices(), call.m, call.n, call.k);
 }
 
+// Rows that name their own matrices are a group each.
+TileCounts grouped_tiles(const GemmCall& call, const Plan& plan) {
+  return count_tiles(plan.kernel, call.grouping.value().groups.count, call.m, call.n, call.k);
+}
+
 // The workspace is [splits, matrices, M, halves, half_pitch], padded so that every quad is aligned.
 struct WorkspaceShape {
   int64_t half_pitch;
@@ -46,7 +51,8 @@ GroupSource group_source(const GemmCall& call, Slot slot, const GemmSpec& spec) 
 }
 
 GemmParams params_of(const GemmCall& call, const Plan& plan, const DeviceFacts& device) {
-  GemmParams params{.schedule = schedule_of(plan, tiles_of(call, plan), call.m, device),
+  GemmParams params{.schedule = call.grouping ? grouped_schedule_of(plan, grouped_tiles(call, plan), call.m)
+                                              : schedule_of(plan, tiles_of(call, plan), call.m, device),
                     .epilogue = call.epilogue_params(),
                     .k = static_cast<uint32_t>(call.k),
                     .scale_b_columns = Divisor::of(call.block_scales.segment),
@@ -90,9 +96,18 @@ void run_with_tail(Stream& stream, const GemmCall& call, const Plan& plan, GemmP
   run_tail_reduce(stream, spec, params);
 }
 
+void run_groups(Stream& stream, const GemmCall& call, const Plan& plan, const Grouping& grouping) {
+  GemmParams params = params_of(call, plan, stream.facts());
+  params.groups = grouping.groups;
+  params.combine = grouping.combine.value_or(Combine{});
+  params.counters = grouping.counters;
+  plan.kind->launch(stream, call, plan, params);
+}
+
 }  // namespace
 
 void run_plan(Stream& stream, const GemmCall& whole, const Plan& plan) {
+  if (whole.grouping) return run_groups(stream, whole, plan, *whole.grouping);
   const auto too_big = [&](const GemmCall& call) {
     return tiles_of(call, plan).units(plan.cluster, plan.splits) > kMaxIndex / kMaxCluster ||
            (uses_workspace(plan) && WorkspaceShape(call, plan).bytes > kWorkspaceLimit);

@@ -68,24 +68,26 @@ struct NoBackward : torch::autograd::Function<NoBackward> {
 
 void forward_only(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::ArrayRef<c10::IValue> arguments = arguments_of(op, *stack);
-  // Forward mode needs no grad mode, and a result without a tangent would pass for one whose tangent is zero.
-  for (const c10::IValue& value : arguments) {
-    TORCH_CHECK(!value.isTensor() || !torch::autograd::isFwGradDefined(value.toTensor()), op.schema().name(),
-                " is for inference and has no forward-mode derivative. Pass tensors without tangents");
-  }
-  const auto requires_grad = [](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().requires_grad();
+  const auto for_each_tensor = [&](auto visit) {
+    for (const c10::IValue& value : arguments) {
+      if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+      if (!value.isTensorList()) continue;
+      for (const c10::IValue& element : value.toListRef()) visit(element.toTensor());
+    }
   };
-  if (!at::GradMode::is_enabled() || std::none_of(arguments.begin(), arguments.end(), requires_grad)) {
-    return run_below_autograd(op, keys, stack);
-  }
+  bool requires_grad = false;
+  for_each_tensor([&](const at::Tensor& tensor) {
+    // Forward mode needs no grad mode, and a result without a tangent would pass for one whose tangent is zero.
+    TORCH_CHECK(!torch::autograd::isFwGradDefined(tensor), op.schema().name(),
+                " is for inference and has no forward-mode derivative. Pass tensors without tangents");
+    requires_grad |= tensor.requires_grad();
+  });
+  if (!at::GradMode::is_enabled() || !requires_grad) return run_below_autograd(op, keys, stack);
   // torch.func would refuse the node below in words that name neither the operator nor the cause.
   TORCH_CHECK(!keys.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode), op.schema().name(),
               " is for inference and has no backward, which torch.func is asking for");
   variable_list inputs;
-  for (const c10::IValue& value : arguments) {
-    if (value.isTensor() && value.toTensor().defined()) inputs.push_back(value.toTensor());
-  }
+  for_each_tensor([&](const at::Tensor& tensor) { inputs.push_back(tensor); });
   if (writes_first_argument(op)) torch::autograd::check_inplace(inputs[0], true);
   const variable_list results = NoBackward::apply(at::TensorList(inputs), &op, keys, stack);
   if (!writes_first_argument(op)) stack->insert(stack->end(), results.begin(), results.end());
@@ -110,7 +112,8 @@ TORCH_LIBRARY_FRAGMENT(tgemm, library) {
 TORCH_LIBRARY_IMPL(tgemm, CompositeExplicitAutograd, library) { library.impl("_no_backward", &no_backward); }
 
 TORCH_LIBRARY_IMPL(tgemm, Autograd, library) {
-  for (const char* op : {"gemm", "gemm_out", "gemm_quant", "reduce", "quantize"}) {
+  for (const char* op : {"gemm", "gemm_out", "gemm_quant", "grouped_gemm", "reduce", "quantize", "_grouped_gemm_quant",
+                         "_linear", "_linear_quant", "_experts", "_combine"}) {
     library.impl(op, torch::CppFunction::makeFromBoxedFunction<&forward_only>());
   }
 }

@@ -35,7 +35,7 @@ class Twin : public c10::OperatorKernel {
 void define_twin(torch::Library& library, const std::string& op, std::string parameters, const char* results) {
   constexpr std::string_view kDtype = "ScalarType";
   parameters.replace(parameters.find(kDtype), kDtype.size(), "str");
-  const std::string name = "_" + op + "_by_name";
+  const std::string name = (op.starts_with('_') ? "" : "_") + op + "_by_name";
   library.def(c10::str(name, "(", parameters, ") -> ", results).c_str(), {at::Tag::pt2_compliant_tag});
   library.impl(name.c_str(),
                torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd,
@@ -47,6 +47,8 @@ void define_twin(torch::Library& library, const std::string& op, std::string par
 TORCH_LIBRARY_FRAGMENT(tgemm, library) {
   define_twin(library, "gemm", gemm_parameters(GemmOp::gemm), "Tensor");
   define_twin(library, "gemm_quant", gemm_parameters(GemmOp::gemm_quant), "(Tensor, Tensor)");
+  define_twin(library, "grouped_gemm", gemm_parameters(GemmOp::grouped_gemm), "Tensor");
+  define_twin(library, "_grouped_gemm_quant", gemm_parameters(GemmOp::grouped_gemm_quant), "(Tensor, Tensor)");
   define_twin(library, "reduce", reduce_parameters(), "Tensor");
   define_twin(library, "quantize", "Tensor x, ScalarType dtype, str granularity=\"row\"", "(Tensor, Tensor)");
 }

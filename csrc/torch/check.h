@@ -12,6 +12,8 @@ struct ProductShape {
   c10::SymInt m, n, k;
   bool has_rows = true;
   bool has_columns = true;
+  // Of a grouped product. Its batch is b's matrices, which neither a nor the result has.
+  std::optional<c10::SymInt> rows_of_a;
 
   c10::SymDimVector with_columns(const c10::SymInt& columns) const;
 };
@@ -25,6 +27,7 @@ struct Checked {
   EpilogueSpec epilogue;
   double alpha = 1;
   double beta = 1;
+  std::array<double, kMaxEpilogueNumbers> numbers{};
   BlockScaleSpec block_scales;
   int64_t group = 0;
   Request request;
@@ -34,7 +37,8 @@ struct Checked {
 c10::SymDimVector scale_shape(c10::SymIntArrayRef shape, Granularity granularity);
 
 // Each throws a RuntimeError that names the argument at fault.
-Checked check_gemm(const GemmArguments& args);
+// A grouped product's tensors are left with three dimensions.
+Checked check_gemm(GemmArguments& args);
 Checked check_reduce(const ReduceArguments& args);
 Granularity check_quantize(const at::Tensor& x, at::ScalarType dtype, std::string_view granularity);
 

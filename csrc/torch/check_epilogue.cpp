@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "core/program.h"
 #include "torch/check_tools.h"
 
 namespace tgemm {
@@ -23,10 +24,6 @@ bool broadcasts_to(c10::SymIntArrayRef shape, c10::SymIntArrayRef target) {
                                                      });
 }
 
-bool has_one_element(const at::Tensor& tensor) {
-  return std::all_of(tensor.sym_sizes().begin(), tensor.sym_sizes().end(), is_one);
-}
-
 bool is_vector_of(const at::Tensor& tensor, const c10::SymInt& size) {
   return tensor.dim() == 1 && same(tensor.sym_size(0), size);
 }
@@ -40,8 +37,9 @@ double check_factor(const char* name, const at::Scalar& factor) {
 
 class EpilogueCheck {
  public:
-  EpilogueCheck(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked)
-      : args_(args), context_(context), checked_(checked), product_(checked.product), spec_(checked.epilogue) {}
+  EpilogueCheck(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked,
+                const ProductShape& product)
+      : args_(args), context_(context), checked_(checked), product_(product), spec_(checked.epilogue) {}
 
   void run() {
     spec_.accumulator = context_.accumulator;
@@ -49,10 +47,15 @@ class EpilogueCheck {
     checked_.beta = check_factor("beta", args_.beta);
     spec_.alpha = checked_.alpha != 1;
     if (args_.activation) check_activation(*args_.activation);
+    check_program();
     const c10::SymInt out_columns = spec_.gated ? product_.n / 2 : product_.n;
     if (args_.c.defined()) check_c();
     if (args_.bias.defined()) check_bias();
-    if (args_.scale_a.defined()) check_scale_a();
+    if (args_.scale_a.defined() && product_.rows_of_a) {
+      EpilogueCheck(args_, context_, checked_, {.m = *product_.rows_of_a, .k = product_.k}).check_scale_a();
+    } else if (args_.scale_a.defined()) {
+      check_scale_a();
+    }
     if (args_.scale_b.defined()) check_scale_b();
     if (args_.scale_b2.defined()) check_scale_b2();
     if (args_.zero_b.defined()) check_zero_b();
@@ -124,6 +127,53 @@ class EpilogueCheck {
                   activation_names());
     TGEMM_REQUIRE(!spec_.gated || same(product_.n % 2, 0), "activation '", name, "' is gated and N is ", product_.n,
                   ", expected an even N");
+  }
+
+  void check_program() {
+    const size_t tensors = args_.epilogue_args.size();
+    const size_t numbers = args_.epilogue_numbers.size();
+    if (!args_.epilogue) {
+      TGEMM_REQUIRE(tensors + numbers == 0, "epilogue_args or epilogue_numbers is given, expected an epilogue too");
+      return;
+    }
+    spec_.user.id = program_named(*args_.epilogue);
+    const Program& program = program_of(spec_.user.id);
+    TGEMM_REQUIRE(std::cmp_equal(tensors, program.tensors) && std::cmp_equal(numbers, program.numbers),
+                  "epilogue_args has ", tensors, " tensors and epilogue_numbers ", numbers, " numbers, expected the ",
+                  program.tensors, " and ", program.numbers, " that the epilogue names");
+    std::copy(args_.epilogue_numbers.begin(), args_.epilogue_numbers.end(), checked_.numbers.begin());
+    if (program.halving != Halving::none) {
+      TGEMM_REQUIRE(!spec_.gated, "the epilogue halves the columns after the gated activation '",
+                    args_.activation.value_or(""), "' has, expected one halving");
+      TGEMM_REQUIRE(context_.interleave == 0,
+                    "the epilogue halves the columns, expected none that does with interleave");
+      TGEMM_REQUIRE(same(product_.n % 2, 0), "the epilogue halves the columns and N is ", product_.n,
+                    ", expected an even N");
+      spec_.gated = spec_.user_halves = true;
+      spec_.alternating = program.halving == Halving::alternating;
+    }
+    for (int i = 0; i < program.tensors; ++i) check_program_tensor(program, i);
+  }
+
+  void check_program_tensor(const Program& program, int index) {
+    const at::Tensor& tensor = args_.epilogue_args[index];
+    const Type type = tensor.scalar_type() == at::kBool ? Type::u8 : type_of(tensor);
+    check_tensor("a tensor of the epilogue", tensor, type != Type::none, "bool, or a dtype that c accepts");
+    const auto check_shape = [&](uint32_t tensors, const c10::SymInt& columns) {
+      const c10::SymDimVector shape = product_.with_columns(columns);
+      TGEMM_REQUIRE((tensors >> index & 1) == 0 || broadcasts_to(tensor.sym_sizes(), shape), "tensor ", index,
+                    " of the epilogue has shape ", tensor.sym_sizes(), ", expected one that broadcasts to ",
+                    shown(shape));
+    };
+    check_shape(program.before_halving, product_.n);
+    check_shape(program.after_halving, spec_.gated ? product_.n / 2 : product_.n);
+
+    // Matrices of one row become the rows of one matrix, so there the batch counts as rows.
+    const c10::SymIntArrayRef leading = without_last(tensor.sym_sizes(), product_.has_columns ? 1 : 0);
+    const bool by_column = product_.has_columns && tensor.dim() > 0 && !is_one(tensor.sym_size(-1));
+    const bool by_row = is_one(product_.m) ? !std::all_of(leading.begin(), leading.end(), is_one)
+                                           : !leading.empty() && !is_one(leading.back());
+    spec_.user.tensors[index] = {type, !by_column ? Extent::row : by_row ? Extent::tile : Extent::column};
   }
 
   void check_c() {
@@ -204,8 +254,9 @@ class EpilogueCheck {
                   " and b in ", public_name_of(checked_.b), ", expected a low-bit weight of integers");
     const bool has_scale = args_.scale_b.defined();
     TGEMM_REQUIRE(
-        has_one_element(zero) || (has_scale && same(zero.sym_sizes(), args_.scale_b.sym_sizes())), "zero_b has shape ",
-        zero.sym_sizes(), ", expected one element",
+        has_one_element(zero) || (product_.rows_of_a && is_per_matrix(zero)) ||
+            (has_scale && same(zero.sym_sizes(), args_.scale_b.sym_sizes())),
+        "zero_b has shape ", zero.sym_sizes(), ", expected one element",
         has_scale ? c10::str(" or scale_b's shape, ", args_.scale_b.sym_sizes()) : ", as there is no scale_b");
   }
 
@@ -266,7 +317,7 @@ class EpilogueCheck {
     };
     return spec_.accumulator == Type::i32 && !args_.scale_a.defined() && !args_.scale_b.defined() &&
            !args_.out_scale.defined() && fits_int32(checked_.alpha) && fits_int32(checked_.beta) &&
-           absent_or_integer(args_.c) && absent_or_integer(args_.bias) &&
+           absent_or_integer(args_.c) && absent_or_integer(args_.bias) && !args_.epilogue &&
            (spec_.activation == Activation::none || spec_.activation == Activation::relu);
   }
 
@@ -286,7 +337,7 @@ class EpilogueCheck {
       TGEMM_REQUIRE(
           spec_.out != Type::i32 || is_whole_arithmetic(),
           "out_dtype is None, expected a dtype: the default, int32, would round the result of a fractional or "
-          "large alpha or beta, a floating-point c or bias, or an activation other than relu");
+          "large alpha or beta, a floating-point c or bias, an epilogue, or an activation other than relu");
     }
     spec_.exact = spec_.out == Type::i32 && is_whole_arithmetic();
   }
@@ -301,7 +352,7 @@ class EpilogueCheck {
 }  // namespace
 
 void check_epilogue(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked) {
-  EpilogueCheck(args, context, checked).run();
+  EpilogueCheck(args, context, checked, checked.product).run();
 }
 
 }  // namespace tgemm

@@ -75,6 +75,46 @@ ProductShape matmul_shape(const at::Tensor& a, const at::Tensor& b, const Checke
           has_columns};
 }
 
+// From [G], [G, N] or [G, rows, columns].
+void give_three_dimensions(const char* name, at::Tensor& tensor, const c10::SymInt& groups) {
+  if (!tensor.defined() || (tensor.dim() <= 1 && has_one_element(tensor))) return;
+  TGEMM_REQUIRE(tensor.dim() <= 3 && (has_one_element(tensor) || same(tensor.sym_size(0), groups)), name, " has shape ",
+                tensor.sym_sizes(), ", expected [", groups, ", ...], with an entry for each matrix of b");
+  while (tensor.dim() < 3) tensor = tensor.unsqueeze(1);
+}
+
+ProductShape grouped_shape(GemmArguments& args, const Checked& checked) {
+  TGEMM_REQUIRE(args.a.dim() == 2 && args.b.dim() == 3, "a has shape ", args.a.sym_sizes(), " and b has shape ",
+                args.b.sym_sizes(), ", expected [T, K] and [G, K, N]");
+  ProductShape shape = matmul_shape(args.a, args.b, checked);
+  const c10::SymInt groups = args.b.sym_size(0);
+  check_limit("G", groups);
+  check_limit("the number of rows of a", shape.m);
+  for (const auto& [name, tensor] : {std::pair{"offsets", args.offsets}, {"a_rows", args.a_rows}}) {
+    TGEMM_REQUIRE(!tensor.defined() || tensor.device() == args.a.device(), name, " is on ", tensor.device(),
+                  ", expected ", args.a.device(), ", where a is");
+  }
+  shape.rows_of_a = shape.m;
+  if (args.repeats != 0) {
+    shape.m *= args.repeats;
+  } else {
+    TGEMM_REQUIRE(args.offsets.scalar_type() == at::kInt, "offsets is ", name_of(args.offsets.scalar_type()),
+                  ", expected int32");
+    TGEMM_REQUIRE(args.offsets.dim() == 1 && same(args.offsets.sym_size(0), groups), "offsets has shape ",
+                  args.offsets.sym_sizes(), ", expected [", groups, "]: where the rows of each matrix of b end");
+  }
+  if (args.a_rows.defined()) {
+    TGEMM_REQUIRE(is_index(args.a_rows), "a_rows is ", name_of(args.a_rows.scalar_type()), ", expected int32 or int64");
+    TGEMM_REQUIRE(args.a_rows.dim() == 1, "a_rows has shape ", args.a_rows.sym_sizes(), ", expected a vector");
+    shape.m = args.a_rows.sym_size(0);
+  }
+  give_three_dimensions("bias", args.bias, groups);
+  give_three_dimensions("scale_b", args.scale_b, groups);
+  give_three_dimensions("zero_b", args.zero_b, groups);
+  give_three_dimensions("scale_b2", args.scale_b2, groups);
+  return shape;
+}
+
 ProductShape interleaved_shape(const GemmArguments& args, Type operand) {
   const int64_t interleave = args.interleave;
   TGEMM_REQUIRE(interleave == 32 || interleave == 64, "interleave is ", interleave, ", expected 0, 32 or 64");
@@ -143,7 +183,7 @@ void check_quantized_dtype(const char* name, at::ScalarType dtype) {
 }  // namespace
 
 c10::SymDimVector ProductShape::with_columns(const c10::SymInt& columns) const {
-  c10::SymDimVector shape = batch;
+  c10::SymDimVector shape = rows_of_a ? c10::SymDimVector() : batch;
   if (has_rows) shape.push_back(m);
   if (has_columns) shape.push_back(columns);
   return shape;
@@ -165,16 +205,18 @@ Type check_format(const char* name, const Name& format, bool of_weight) {
   return type;
 }
 
-Checked check_gemm(const GemmArguments& args) {
+Checked check_gemm(GemmArguments& args) {
   Checked checked;
   const at::Device device = args.a.device();
   TGEMM_REQUIRE(args.b.device() == device, "b is on ", args.b.device(), ", expected ", device, ", where a is");
   check_operand_types(args, checked);
   const Type operand = checked.a;
-  checked.product = args.interleave != 0 ? interleaved_shape(args, operand) : matmul_shape(args.a, args.b, checked);
+  checked.product = is_grouped(args.op)    ? grouped_shape(args, checked)
+                    : args.interleave != 0 ? interleaved_shape(args, operand)
+                                           : matmul_shape(args.a, args.b, checked);
   check_limits(checked.product);
   check_scale_block(args.scale_block, checked);
-  if (args.op == GemmOp::gemm_quant) check_quantized_dtype("out_dtype", args.out_dtype.value());
+  if (quantizes(args.op)) check_quantized_dtype("out_dtype", args.out_dtype.value());
   if (args.op == GemmOp::gemm_out) {
     TGEMM_REQUIRE(args.out.device() == device, "out is on ", args.out.device(), ", expected ", device, ", where a is");
     TGEMM_REQUIRE(args.out_format ? type_of(args.out) == Type::u8 : type_of(args.out) != Type::none, "out is ",
@@ -184,7 +226,9 @@ Checked check_gemm(const GemmArguments& args) {
 
   const Type default_out = is_integer(operand) ? Type::i32 : is_fp8(operand) ? Type::bf16 : operand;
   check_epilogue(args, {accumulator_type(operand), default_out, device, args.scale_block, args.interleave}, checked);
-  checked.epilogue.quantize = args.op == GemmOp::gemm_quant;
+  checked.epilogue.quantize = quantizes(args.op);
+  checked.epilogue.gathered = checked.epilogue.scale_a != Type::none && (args.a_rows.defined() || args.repeats != 0) &&
+                              !has_one_element(args.scale_a);
   TGEMM_REQUIRE(!checked.epilogue.quantize || checked.product.has_columns, "b has shape ", args.b.sym_sizes(),
                 ", expected [..., K, N]: gemm_quant scales blocks of columns");
   checked.request = check_request(args, checked);

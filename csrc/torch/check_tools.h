@@ -25,6 +25,14 @@ inline c10::SymInt blocks_of(const c10::SymInt& size, int64_t block = kScaleBloc
   return (size + (block - 1)) / block;
 }
 
+inline bool has_one_element(const at::Tensor& tensor) {
+  return std::all_of(tensor.sym_sizes().begin(), tensor.sym_sizes().end(), is_one);
+}
+
+inline bool is_index(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong;
+}
+
 inline c10::SymIntArrayRef shown(const c10::SymDimVector& shape) { return shape; }
 
 // Type::none if there is no format. Only a weight can be "fp4".

@@ -4,8 +4,6 @@
 #include <ATen/ops/bitwise_left_shift.h>
 #include <ATen/ops/bitwise_right_shift.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/gelu.h>
-#include <ATen/ops/silu.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
@@ -41,22 +39,21 @@ at::Tensor rows_of_k(at::Tensor rows, Type type, const Checked& checked) {
 }
 
 // A low-bit weight, less its zero points and times the scales of its groups.
-at::Tensor dequantized(at::Tensor b, const Matrices& matrices, const Checked& checked) {
+at::Tensor dequantized(at::Tensor b, const Views& views, const Checked& checked) {
   const auto of_each_value = [&](Slot slot) {
-    at::Tensor values = matrices[slot].to(at::kFloat);
+    at::Tensor values = views[slot].to(at::kFloat);
     if (values.size(-1) > 1) values = repeated(values, -1, checked.block_scales.segment, b.size(-1));
     return values.size(-2) > 1 ? repeated(values, -2, checked.group, b.size(-2)) : values;
   };
-  if (matrices[kZeroB].defined()) b = b - of_each_value(kZeroB);
+  if (views[kZeroB].defined()) b = b - of_each_value(kZeroB);
   return checked.group == 0 ? b : b * of_each_value(kScaleB);
 }
 
-at::Tensor sum_scaled_blocks(const at::Tensor& a, const at::Tensor& b, const Matrices& matrices,
-                             const Checked& checked) {
+at::Tensor sum_scaled_blocks(const at::Tensor& a, const at::Tensor& b, const Views& views, const Checked& checked) {
   const BlockScaleSpec& spec = checked.block_scales;
-  const at::Tensor scale_a = !spec.a ? at::Tensor() : matrices[kScaleA].to(at::kFloat);
+  const at::Tensor scale_a = !spec.a ? at::Tensor() : views[kScaleA].to(at::kFloat);
   const at::Tensor scale_b =
-      !spec.b ? at::Tensor() : repeated(matrices[kScaleB].to(at::kFloat), -1, spec.segment, b.size(-1));
+      !spec.b ? at::Tensor() : repeated(views[kScaleB].to(at::kFloat), -1, spec.segment, b.size(-1));
   const auto block_of = [](const at::Tensor& operand, int64_t dim, int64_t block) {
     return operand.slice(dim, block * kScaleBlock, (block + 1) * kScaleBlock);
   };
@@ -69,66 +66,14 @@ at::Tensor sum_scaled_blocks(const at::Tensor& a, const at::Tensor& b, const Mat
   return sums;
 }
 
-// int32 sums come back as int32, wrapped.
-at::Tensor multiply(const Matrices& matrices, const Checked& checked) {
-  const at::Tensor a = rows_of_k(matrices[kA], checked.a, checked);
-  const at::Tensor b = dequantized(rows_of_k(matrices[kB].mT(), checked.b, checked).mT(), matrices, checked);
-  if (checked.block_scales.any()) return sum_scaled_blocks(a, b, matrices, checked);
+// int32 sums come back as int32, wrapped. It adds the column sums of b, if a zero point needs them.
+at::Tensor multiply(Views& views, const Checked& checked) {
+  const at::Tensor a = rows_of_k(views[kA], checked.a, checked);
+  const at::Tensor b = dequantized(rows_of_k(views[kB].mT(), checked.b, checked).mT(), views, checked);
+  if (checked.block_scales.any()) return sum_scaled_blocks(a, b, views, checked);
   if (!is_integer(checked.a)) return a.matmul(b);
-  at::Tensor sums = a.matmul(b).to(at::kLong);
-  if (const at::Tensor zero = matrices[kZeroA]; zero.defined()) {
-    const at::Tensor b_sums =
-        matrices[kBSums].defined() ? matrices[kBSums] : b.sum(-2, true).to(at::kLong).to(at::kInt);
-    sums = sums - zero.to(at::kLong) * b_sums;
-  }
-  return sums.to(at::kInt);
-}
-
-at::Tensor c_of(const Matrices& matrices, const Checked& checked) {
-  return checked.epilogue.interleaved ? deinterleaved(matrices[kC].expand_as(matrices[kOut])) : matrices[kC];
-}
-
-at::Tensor activate(const at::Tensor& y, Activation activation) {
-  switch (activation) {
-    case Activation::none: return y;
-    case Activation::relu: return at::where(y < 0, 0, y);
-    // ATen's own gelu gives NaN for infinity.
-    case Activation::gelu: return y * (0.5 * (y * -M_SQRT1_2).erfc());
-    case Activation::gelu_tanh: return at::gelu(y, "tanh");
-    case Activation::silu: return at::silu(y);
-    case Activation::sigmoid: return y.sigmoid();
-    case Activation::tanh: return y.tanh();
-  }
-  TORCH_INTERNAL_ASSERT(false);
-}
-
-at::Tensor exact_affine(const at::Tensor& sums, const Matrices& matrices, const Checked& checked) {
-  at::Tensor y = sums.to(at::kLong) * static_cast<int64_t>(checked.alpha);
-  if (matrices[kBias].defined()) y = y + matrices[kBias];
-  if (!matrices[kC].defined()) return y;
-  // Two products near 2^62 can overflow int64 together. Anything this large saturates all the same.
-  const at::Tensor addend = c_of(matrices, checked).to(at::kLong) * static_cast<int64_t>(checked.beta);
-  return at::where(y.bitwise_xor(addend) < 0, y, y.clamp(-(1L << 61), 1L << 61)) + addend;
-}
-
-at::Tensor column_scale(const Matrices& matrices, const Checked& checked, at::ScalarType real) {
-  if (checked.epilogue.scale_b == Type::none) return matrices[kScaleB2].to(real);
-  const at::Tensor scale = matrices[kScaleB].to(real);
-  return matrices[kScaleB2].defined() ? scale * matrices[kScaleB2].to(real) : scale;
-}
-
-at::Tensor real_affine(const at::Tensor& sums, const Matrices& matrices, const Checked& checked) {
-  const at::ScalarType real = checked.epilogue.accumulator == Type::f64 ? at::kDouble : at::kFloat;
-  at::Tensor y = sums.to(real);
-  if (checked.epilogue.scale_a != Type::none) {
-    y = y * (matrices[kScaleA].to(real) * checked.alpha);
-  } else if (checked.epilogue.alpha) {
-    y = y * checked.alpha;
-  }
-  if (checked.epilogue.has_column_scale()) y = y * column_scale(matrices, checked, real);
-  if (matrices[kBias].defined()) y = y + matrices[kBias].to(real);
-  if (matrices[kC].defined()) y = y + c_of(matrices, checked).to(real) * checked.beta;
-  return y;
+  if (views[kZeroA].defined() && !views[kBSums].defined()) views[kBSums] = b.sum(-2, true).to(at::kLong).to(at::kInt);
+  return a.matmul(b).to(at::kLong).to(at::kInt);
 }
 
 at::Tensor to_integers(const at::Tensor& y, Type out, const at::Tensor& zero) {
@@ -148,13 +93,6 @@ at::Tensor to_float_rounding_to_odd(const at::Tensor& y) {
   return toward_zero.bitwise_or(nearest != y).view(at::kFloat);
 }
 
-// Values that copy_ turns into `out` with just the one documented rounding.
-at::Tensor convertible(const at::Tensor& y, Type out, const at::Tensor& zero = {}) {
-  if (is_integer(out)) return to_integers(y, out, zero);
-  const at::Tensor narrow = y.scalar_type() == at::kDouble && bits_of(out) < 32 ? to_float_rounding_to_odd(y) : y;
-  return is_fp8(out) ? narrow.clamp(-quantized_max(out), quantized_max(out)) : narrow;
-}
-
 // The largest of each block along `dim`.
 at::Tensor block_maxima(const at::Tensor& magnitudes, int64_t dim) {
   const at::Tensor last = magnitudes.movedim(dim, -1);
@@ -172,33 +110,68 @@ at::Tensor group_maxima(const at::Tensor& magnitudes, Granularity granularity) {
   TORCH_INTERNAL_ASSERT(false);
 }
 
-void finish(const at::Tensor& sums, const Matrices& matrices, const Checked& checked) {
+void finish(const at::Tensor& sums, Views views, const Checked& checked) {
   const EpilogueSpec& spec = checked.epilogue;
-  at::Tensor y = spec.exact ? exact_affine(sums, matrices, checked) : real_affine(sums, matrices, checked);
-  if (spec.gated) {
-    const std::vector<at::Tensor> halves = y.chunk(2, -1);
-    y = activate(halves[0], spec.activation) * halves[1];
-  } else {
-    y = activate(y, spec.activation);
-  }
-  if (spec.quantize) return quantize(y, matrices[kOut], matrices[kOutScale], Granularity::block);
-  if (matrices[kOutScale].defined()) y = y * matrices[kOutScale].to(y.scalar_type()).reciprocal();
-  const at::Tensor values = convertible(y, spec.out, matrices[kOutZero]);
-  matrices[kOut].copy_(spec.interleaved ? values.unflatten(1, {-1, kRunUnits}).transpose(0, 1) : values);
+  const at::Tensor out = views[kOut];
+  if (spec.interleaved && spec.has_c()) views[kC] = deinterleaved(views[kC].expand_as(out));
+  at::DimVector shape(sums.sizes());
+  shape.back() /= spec.halves();
+  const at::Tensor y = run_epilogue(sums, views, checked).expand(shape);
+  if (spec.quantize) return quantize(y, out, views[kOutScale], Granularity::block);
+  const at::Tensor values = convertible(y, spec.out, views[kOutZero]);
+  out.copy_(spec.interleaved ? values.unflatten(1, {-1, kRunUnits}).transpose(0, 1) : values);
+}
+
+// Rows of zeros where `rows` names none.
+at::Tensor gathered(const at::Tensor& matrix, const at::Tensor& rows, int64_t count) {
+  const at::Tensor padded = matrix.new_zeros({1, count + 1, matrix.size(2)});
+  padded.narrow(1, 0, count).copy_(matrix);
+  return padded.index_select(1, at::where(rows.ge(0).logical_and(rows < count), rows, count));
 }
 
 }  // namespace
 
-void gemm(const Matrices& matrices, const Checked& checked) {
-  // gemm_out arrives with autocast still on, which would narrow the sums.
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  finish(multiply(matrices, checked), matrices, checked);
+at::Tensor convertible(const at::Tensor& y, Type out, const at::Tensor& zero) {
+  if (is_integer(out)) return to_integers(y, out, zero);
+  const at::Tensor narrow = y.scalar_type() == at::kDouble && bits_of(out) < 32 ? to_float_rounding_to_odd(y) : y;
+  return is_fp8(out) ? narrow.clamp(-quantized_max(out), quantized_max(out)) : narrow;
 }
 
-void reduce(const at::Tensor& partials, const Matrices& matrices, const Checked& checked) {
+void gemm(Views views, const Checked& checked) {
+  // gemm_out arrives with autocast still on, which would narrow the sums.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::Tensor sums = multiply(views, checked);
+  finish(sums, std::move(views), checked);
+}
+
+void grouped_gemm(const GemmArguments& args, Views views, const Checked& checked) {
+  if (args.a_rows.defined()) {
+    views[kA] = gathered(views[kA], args.a_rows, args.a.size(0));
+    if (checked.epilogue.gathered || checked.block_scales.a)
+      views[kScaleA] = gathered(views[kScaleA], args.a_rows, args.a.size(0));
+  }
+  views[kOut].zero_();
+  if (checked.epilogue.quantize) views[kOutScale].fill_(1);
+  int64_t start = 0;
+  for (int64_t group = 0; group < args.offsets.numel(); ++group) {
+    const int64_t end = std::clamp<int64_t>(args.offsets[group].item<int32_t>(), start, views[kOut].size(1));
+    if (end == start) continue;
+    Views own = views;
+    for (int slot = 0; slot < kSlots; ++slot) {
+      at::Tensor& view = own[slot];
+      const bool of_matrix = belongs_to_columns(slot);
+      if (view.defined() && view.size(of_matrix ? 0 : 1) > 1)
+        view = of_matrix ? view.narrow(0, group, 1) : view.slice(1, start, end);
+    }
+    gemm(std::move(own), checked);
+    start = end;
+  }
+}
+
+void reduce(const at::Tensor& partials, const Views& views, const Checked& checked) {
   at::Tensor sums = at::zeros(partials.sizes().slice(1), partials.options());
   for (int64_t part = 0; part < partials.size(0); ++part) sums += partials[part];
-  finish(sums, matrices, checked);
+  finish(sums, views, checked);
 }
 
 void quantize(const at::Tensor& x, const at::Tensor& q, const at::Tensor& scale, Granularity granularity) {

@@ -5,8 +5,15 @@
 
 namespace tgemm::cpu {
 
-void gemm(const Matrices& matrices, const Checked& checked);
-void reduce(const at::Tensor& partials, const Matrices& matrices, const Checked& checked);
+void gemm(Views views, const Checked& checked);
+void grouped_gemm(const GemmArguments& args, Views views, const Checked& checked);
+void reduce(const at::Tensor& partials, const Views& views, const Checked& checked);
 void quantize(const at::Tensor& x, const at::Tensor& q, const at::Tensor& scale, Granularity granularity);
+
+// The outputs before they are rounded. They broadcast to the output's shape.
+at::Tensor run_epilogue(const at::Tensor& sums, const Views& views, const Checked& checked);
+
+// Values that copy_ turns into `out` with just the one documented rounding.
+at::Tensor convertible(const at::Tensor& y, Type out, const at::Tensor& zero = {});
 
 }  // namespace tgemm::cpu

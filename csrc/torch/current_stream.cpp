@@ -1,6 +1,8 @@
 #include "torch/current_stream.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/empty.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 namespace tgemm {
@@ -24,6 +26,13 @@ Workspace allocate(int64_t bytes) {
     (warning_handler = [](const std::string& text) { TORCH_WARN(text); }) != nullptr;
 
 }  // namespace
+
+at::Tensor new_tensor(c10::SymIntArrayRef shape, at::ScalarType dtype, const at::Tensor& like) {
+  if (!like.is_cuda()) return at::empty_symint(shape, like.options().dtype(dtype));
+  const c10::DeviceGuard on_device(like.device());
+  return at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(shape), at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype, std::nullopt);
+}
 
 CurrentStream::CurrentStream(c10::Device device)
     : c10::DeviceGuard(device), Stream(device.index(), current_stream(device), allocate) {}

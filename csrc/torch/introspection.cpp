@@ -17,7 +17,8 @@ namespace tgemm {
 namespace {
 
 // These follow gemm's arguments. `costs` takes the place of the model's constants.
-constexpr const char* kPlanningParameters = ", str? arch=None, bool block_quantized=False, float[]? costs=None";
+constexpr const char* kPlanningParameters =
+    ", Tensor? offsets=None, Tensor? a_rows=None, str? arch=None, bool block_quantized=False, float[]? costs=None";
 
 class Planning {
  public:
@@ -25,6 +26,7 @@ class Planning {
     const auto arch = values.rbegin()[2].toOptional<std::string>();
     GemmArguments args = read_gemm_arguments(GemmOp::gemm, values);
     if (values.rbegin()[1].toBool()) turn_into_gemm_quant(args);
+    if (!values.rbegin()[4].isNone()) turn_into_grouped_gemm(args, values.rbegin()[4].toTensor(), values.rbegin()[3]);
     const Checked checked = check_gemm(args);
     TORCH_CHECK(arch || args.a.is_cuda(), "tgemm: a is on ", args.a.device(),
                 " and arch is None, expected CUDA tensors or an arch such as 'sm_90'");
@@ -48,6 +50,15 @@ class Planning {
                 "gemm_quant's arguments");
     args.op = GemmOp::gemm_quant;
     args.out_dtype = args.out_dtype.value_or(at::kFloat8_e4m3fn);
+  }
+
+  static void turn_into_grouped_gemm(GemmArguments& args, at::Tensor offsets, const c10::IValue& a_rows) {
+    const bool dense_only = args.c.defined() || args.zero_a.defined() || args.out_scale.defined() || args.a_format ||
+                            args.out_format || args.interleave != 0 || args.split_k || args.split_k_mode;
+    TORCH_CHECK(!dense_only, "tgemm: offsets is given with an argument that only gemm has, expected grouped_gemm's");
+    args.op = quantizes(args.op) ? GemmOp::grouped_gemm_quant : GemmOp::grouped_gemm;
+    args.offsets = std::move(offsets);
+    if (!a_rows.isNone()) args.a_rows = a_rows.toTensor();
   }
 
   std::optional<CurrentStream> stream_;
@@ -81,7 +92,7 @@ void list_candidates(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::vector<double> times;
   for (const Plan& plan : candidates(planning.problem(), planning.device())) {
     texts.push_back(to_text(plan));
-    times.push_back(plan.kind->microseconds(planning.problem(), plan, planning.device(), costs));
+    times.push_back(microseconds_of(planning.problem(), plan, planning.device(), costs));
   }
   return_from(op, *stack, to_text(planning.problem()), texts, times);
 }
@@ -102,13 +113,20 @@ std::vector<std::string> families_on(int64_t architecture) {
 }
 
 // Each tile of a kind of kernel, as hints.
-std::vector<std::string> menu_of(std::string_view name) {
+std::vector<std::string> menu_of(std::string_view name, bool grouped) {
   const std::span<const KernelKind> kinds = kernel_kinds();
   const auto kind = std::find_if(kinds.begin(), kinds.end(), [&](const KernelKind& row) { return row.name == name; });
   TORCH_CHECK(kind != kinds.end(), "tgemm: no kind of kernel is named ", name);
   std::vector<std::string> hints;
-  for (const MenuEntry& entry : kind->menu()) hints.push_back(to_text(entry.tile, *kind));
+  for (const MenuEntry& entry : grouped ? kind->grouped_menu() : kind->menu())
+    hints.push_back(to_text(entry.tile, *kind));
   return hints;
+}
+
+// Each activation's name, and that of its gated form or "".
+std::tuple<std::vector<std::string>, std::vector<std::string>> activations() {
+  return {{kActivationNames.begin() + 1, kActivationNames.end()},
+          {kGatedActivationNames.begin() + 1, kGatedActivationNames.end()}};
 }
 
 std::tuple<std::string, int64_t, int64_t> cache_info() {
@@ -128,7 +146,8 @@ TORCH_LIBRARY_FRAGMENT(tgemm, library) {
               torch::CppFunction::makeFromBoxedFunction<&list_candidates>());
   library.def("_set_tuned_plans(str file, str[] gpus, str[] problems, str[] plans) -> ()", &set_tuned_plans);
   library.def("_families(int architecture) -> str[]", &families_on);
-  library.def("_menu(str kind) -> str[]", &menu_of);
+  library.def("_menu(str kind, bool grouped=False) -> str[]", &menu_of);
+  library.def("_activations() -> (str[], str[])", &activations);
   library.def("_search_count() -> int", &search_count);
   library.def("_nvrtc_version() -> int", [] { return int64_t{nvrtc_version()}; });
   library.def("_cache_info() -> (str, int, int)", &cache_info);

@@ -6,13 +6,18 @@
 
 namespace tgemm {
 
+// By slot. Each is [runs, rows, columns] if it is interleaved, and undefined if it is absent or not read.
+using Views = std::array<at::Tensor, kSlots>;
+
+// Of a vector, or of a contiguous tensor as if it were one.
+Indices indices_of(const at::Tensor& tensor);
+
 class Matrices {
  public:
   Matrices(const GemmArguments& args, const at::Tensor& out, const Checked& checked);
   Matrices(const ReduceArguments& args, const at::Tensor& out, const Checked& checked);
 
-  // A view of the tensor, [runs, rows, columns] if it is interleaved. Undefined for one that is absent or not read.
-  at::Tensor operator[](Slot slot) const;
+  Views views() const;
 
   // Simplified. Meta tensors count as starting on an aligned address.
   Call call() const;
@@ -31,6 +36,7 @@ class Matrices {
   }
 
   const Checked& checked_;
+  const GemmArguments* grouped_ = nullptr;
   std::array<const at::Tensor*, kSlots> tensors_{};
 };
 

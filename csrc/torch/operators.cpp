@@ -1,6 +1,5 @@
 #include "torch/operators.h"
 
-#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include "kernels/passes/host.h"
@@ -14,39 +13,50 @@ namespace tgemm {
 namespace {
 
 at::Tensor new_output(const Checked& checked, const at::Tensor& like) {
-  return at::empty_symint(checked.out_shape, like.options().dtype(dtype_of(checked.epilogue.out)));
+  return new_tensor(checked.out_shape, dtype_of(checked.epilogue.out), like);
 }
 
 at::Tensor new_scale(const at::Tensor& like, Granularity granularity) {
-  return at::empty_symint(scale_shape(like.sym_sizes(), granularity), like.options().dtype(at::kFloat));
+  return new_tensor(scale_shape(like.sym_sizes(), granularity), at::kFloat, like);
 }
 
-bool has_work(const at::Tensor& out) { return !out.is_meta() && out.numel() > 0; }
-
-void compute_gemm(const GemmArguments& args, const Checked& checked, const at::Tensor& out) {
+void compute_gemm(const GemmArguments& args, const Checked& checked, const at::Tensor& out,
+                  const Regrouping& regroup = {}) {
   const Matrices matrices(args, out, checked);
-  if (out.is_cpu()) return cpu::gemm(matrices, checked);
+  if (out.is_cpu())
+    return is_grouped(args.op) ? cpu::grouped_gemm(args, matrices.views(), checked)
+                               : cpu::gemm(matrices.views(), checked);
+  GemmCall call = matrices.gemm_call();
+  if (call.matrices() == 0) {  // no group has any of the rows
+    out.zero_();
+    if (checked.epilogue.quantize) args.out_scale.fill_(1);
+    return;
+  }
+  if (regroup && call.grouping) regroup(*call.grouping, out);
   CurrentStream stream(out.device());
-  run_gemm(stream, matrices.gemm_call(), checked.request);
+  run_gemm(stream, call, checked.request);
 }
 
 template <GemmOp kOp>
 void gemm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   GemmArguments args = read_gemm_arguments(kOp, arguments_of(op, *stack));
-  const Checked checked = check_gemm(args);
-  if (kOp == GemmOp::gemm_out && !args.out.is_meta()) check_out_overlap(args);
-  at::Tensor out = kOp == GemmOp::gemm_out ? args.out : new_output(checked, args.a);
-  if (kOp == GemmOp::gemm_quant) args.out_scale = new_scale(out, Granularity::block);
-  if (has_work(out)) compute_gemm(args, checked, out);
-  if (kOp == GemmOp::gemm_quant) return return_from(op, *stack, std::move(out), std::move(args.out_scale));
-  if (kOp == GemmOp::gemm_out) return return_from(op, *stack);
+  at::Tensor out = new_product(args);
+  if (quantizes(kOp)) return return_from(op, *stack, std::move(out), std::move(args.out_scale));
   return_from(op, *stack, std::move(out));
+}
+
+void gemm_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  GemmArguments args = read_gemm_arguments(GemmOp::gemm_out, arguments_of(op, *stack));
+  const Checked checked = check_gemm(args);
+  if (!args.out.is_meta()) check_out_overlap(args);
+  if (has_work(args.out)) compute_gemm(args, checked, args.out);
+  return_from(op, *stack);
 }
 
 void compute_reduce(const ReduceArguments& args, const Checked& checked, const at::Tensor& out) {
   const at::Tensor& partials = args.partials;
   const Matrices matrices(args, out, checked);
-  if (out.is_cpu()) return cpu::reduce(partials, matrices, checked);
+  if (out.is_cpu()) return cpu::reduce(partials, matrices.views(), checked);
   CurrentStream stream(out.device());
   run_reduce(stream, {matrices.call(), partials.size(0), partials.size(0) > 1 ? partials.stride(0) : 0});
 }
@@ -61,48 +71,63 @@ void reduce(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void quantize_on_cuda(const at::Tensor& x, at::Tensor& q, at::Tensor& scale, Granularity granularity) {
   CurrentStream stream(x.device());
-  const at::Tensor rows = x.reshape({-1, granularity == Granularity::tensor ? x.numel() : x.size(-1)});
-  const int64_t row_stride = rows.size(0) > 1 ? rows.stride(0) : 0;
-  run_quantize(stream,
-               {.x = {reinterpret_cast<uintptr_t>(rows.const_data_ptr()), type_of(x), row_stride, rows.stride(1)},
-                .q = {reinterpret_cast<uintptr_t>(q.mutable_data_ptr()), type_of(q)},
-                .scale = scale.mutable_data_ptr<float>(),
-                .rows = rows.size(0),
-                .matrix_rows = x.dim() > 1 ? x.size(-2) : 1,
-                .length = rows.size(1),
-                .granularity = granularity});
-}
-
-std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, at::ScalarType dtype, std::string_view name) {
-  const Granularity granularity = check_quantize(x, dtype, name);
-  at::Tensor q = at::empty_symint(x.sym_sizes(), x.options().dtype(dtype));
-  at::Tensor scale = new_scale(x, granularity);
-  if (x.is_meta()) return {q, scale};
-  if (x.numel() == 0) {
-    scale.fill_(1);
-  } else if (x.is_cpu()) {
-    cpu::quantize(x, q, scale, granularity);
-  } else {
-    quantize_on_cuda(x, q, scale, granularity);
-  }
-  return {q, scale};
+  const int64_t length = granularity == Granularity::tensor ? x.numel() : x.size(-1);
+  const bool is_dense = x.is_contiguous();  // then a view would only cost the host time
+  const at::Tensor rows = is_dense ? x : x.reshape({-1, length});
+  const int64_t row_stride = x.numel() == length ? 0 : is_dense ? length : rows.stride(0);
+  run_quantize(stream, {.x = {reinterpret_cast<uintptr_t>(rows.const_data_ptr()), type_of(x), row_stride,
+                              is_dense ? 1 : rows.stride(1)},
+                        .q = {reinterpret_cast<uintptr_t>(q.mutable_data_ptr()), type_of(q)},
+                        .scale = scale.mutable_data_ptr<float>(),
+                        .rows = x.numel() / length,
+                        .matrix_rows = x.dim() > 1 ? x.size(-2) : 1,
+                        .length = length,
+                        .granularity = granularity});
 }
 
 void register_kernels(torch::Library& library) {
   library.impl("gemm", torch::CppFunction::makeFromBoxedFunction<&gemm<GemmOp::gemm>>());
-  library.impl("gemm_out", torch::CppFunction::makeFromBoxedFunction<&gemm<GemmOp::gemm_out>>());
+  library.impl("gemm_out", torch::CppFunction::makeFromBoxedFunction<&gemm_out>());
   library.impl("gemm_quant", torch::CppFunction::makeFromBoxedFunction<&gemm<GemmOp::gemm_quant>>());
+  library.impl("grouped_gemm", torch::CppFunction::makeFromBoxedFunction<&gemm<GemmOp::grouped_gemm>>());
+  library.impl("_grouped_gemm_quant", torch::CppFunction::makeFromBoxedFunction<&gemm<GemmOp::grouped_gemm_quant>>());
   library.impl("reduce", torch::CppFunction::makeFromBoxedFunction<&reduce>());
   library.impl("quantize", &quantize);
 }
 
 }  // namespace
 
+at::Tensor new_product(GemmArguments& args, const Regrouping& regroup) {
+  const Checked checked = check_gemm(args);
+  at::Tensor out = new_output(checked, args.a);
+  if (checked.epilogue.quantize) args.out_scale = new_scale(out, Granularity::block);
+  if (has_work(out)) compute_gemm(args, checked, out, regroup);
+  return out;
+}
+
+std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, at::ScalarType dtype, std::string_view granularity) {
+  const Granularity groups = check_quantize(x, dtype, granularity);
+  at::Tensor q = new_tensor(x.sym_sizes(), dtype, x);
+  at::Tensor scale = new_scale(x, groups);
+  if (x.is_meta()) return {q, scale};
+  if (x.numel() == 0) {
+    scale.fill_(1);
+  } else if (x.is_cpu()) {
+    cpu::quantize(x, q, scale, groups);
+  } else {
+    quantize_on_cuda(x, q, scale, groups);
+  }
+  return {q, scale};
+}
+
 TORCH_LIBRARY(tgemm, library) {
   const std::vector tags{at::Tag::pt2_compliant_tag};
   library.def(("gemm(" + gemm_parameters(GemmOp::gemm) + ") -> Tensor").c_str(), tags);
   library.def(("gemm_out(" + gemm_parameters(GemmOp::gemm_out) + ") -> ()").c_str(), tags);
   library.def(("gemm_quant(" + gemm_parameters(GemmOp::gemm_quant) + ") -> (Tensor, Tensor)").c_str(), tags);
+  library.def(("grouped_gemm(" + gemm_parameters(GemmOp::grouped_gemm) + ") -> Tensor").c_str(), tags);
+  library.def(("_grouped_gemm_quant(" + gemm_parameters(GemmOp::grouped_gemm_quant) + ") -> (Tensor, Tensor)").c_str(),
+              tags);
   library.def(("reduce(" + reduce_parameters() + ") -> Tensor").c_str(), tags);
   library.def("quantize(Tensor x, ScalarType dtype, str granularity=\"row\") -> (Tensor, Tensor)", tags);
 }

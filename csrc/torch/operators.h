@@ -3,6 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "core/call.h"
 #include "torch/check.h"
 
 namespace tgemm {
@@ -17,5 +18,15 @@ void return_from(const c10::OperatorHandle& op, torch::jit::Stack& stack, Result
   torch::jit::drop(stack, op.schema().arguments().size());
   (stack.emplace_back(std::forward<Results>(results)), ...);
 }
+
+inline bool has_work(const at::Tensor& out) { return !out.is_meta() && out.numel() > 0; }
+
+// Changes how a grouped product on CUDA treats its rows, given its output.
+using Regrouping = std::function<void(Grouping& grouping, const at::Tensor& out)>;
+
+// The result of any of the products but gemm_out. One that quantises leaves its scales in `args.out_scale`.
+at::Tensor new_product(GemmArguments& args, const Regrouping& regroup = {});
+
+std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, at::ScalarType dtype, std::string_view granularity);
 
 }  // namespace tgemm

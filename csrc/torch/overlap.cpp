@@ -119,6 +119,7 @@ void check_out_overlap(const GemmArguments& args) {
   check("out_zero", args.out_zero);
   check("zero_b", args.zero_b);
   check("scale_b2", args.scale_b2);
+  for (const at::Tensor& tensor : args.epilogue_args) check("a tensor of the epilogue", tensor);
 }
 
 }  // namespace tgemm

@@ -1,4 +1,4 @@
-// Compiles the kernels that no plan exposes: reduce, repack, cast and quantize.
+// Compiles the kernels that no plan exposes: reduce, repack, cast, quantize, and those around a layer of experts.
 #include "clean_compile.h"
 
 using namespace tgemm;
@@ -22,6 +22,8 @@ void compile_passes(int architecture) {
   clean(ReduceSpec{{.accumulator = Type::f32, .out = Type::e4m3, .gated = true, .quantize = true}});
   clean(CastSpec{Type::bf16});
   for (const bool flag : {false, true}) {
+    clean(OrderSpec{flag});
+    clean(CombineSpec{flag ? Type::bf16 : Type::f64, static_cast<uint8_t>(flag ? 8 : 1)});
     clean(RepackSpec{1, flag});
     clean(RepackSpec{8, flag});
     clean(QuantizeSpec{Type::bf16, Type::e4m3, QuantizePass::block, flag});

@@ -26,7 +26,7 @@ TGEMM_DEVICE void store_quad(const EpilogueParams& params, const Coord& coord, c
   constexpr uint32_t kColumnsPerUnit = values_per_unit(kSpec.out);
   constexpr int kUnits = kQuad / kColumnsPerUnit;
   using Unit = Bits<kSpec.out>;
-  auto* const out = in_units<kSpec.out, kSpec.interleaved>(coord).template in<Unit>(params.out);
+  auto* const out = in_units<kSpec.out, kSpec.interleaved>(coord).template in<Unit>(params.views[kOut]);
   if (params.out_in_quads && coord.column + kQuad <= params.n) {
     *reinterpret_cast<QuadBits<kSpec>*>(out) = pairs;
     return;
@@ -34,7 +34,7 @@ TGEMM_DEVICE void store_quad(const EpilogueParams& params, const Coord& coord, c
   const auto units = bit_cast<Vector<Unit, kUnits>>(pairs);
 #pragma unroll
   for (uint32_t i = 0; i < kUnits; ++i) {
-    if (coord.column + i * kColumnsPerUnit < params.n) out[i * params.out.column_stride] = units.at[i];
+    if (coord.column + i * kColumnsPerUnit < params.n) out[i * params.views[kOut].column_stride] = units.at[i];
   }
 }
 
@@ -46,37 +46,37 @@ TGEMM_DEVICE QuadBits<kSpec> quantize_quad(const EpilogueParams& params, const O
 #pragma unroll
   for (const float value : values) largest = max(largest, magnitude_bits(value));
   const DynamicScale<kSpec.out> scale(max_of_lanes<kWarpThreads>(largest));
-  if (lane_index() == 0 && coord.column < params.n) *coord.scale_block().in<float>(params.out_scale) = scale.value();
+  if (lane_index() == 0 && coord.column < params.n)
+    *coord.scale_block().in<float>(params.views[kOutScale]) = scale.value();
   return {{scale.quantize(values[0], values[1]), scale.quantize(values[2], values[3])}};
 }
 
-// `accumulators` has a quad for each half. `column_broadcasts(i, half)` gives those of the quad's column i. An epilogue
+// `accumulators` has a quad for each half. `column_broadcasts(i)` gives those of the quad's column i. An epilogue
 // that quantises needs the whole warp, also the lanes that are past the last column.
-template <EpilogueSpec kSpec, class Columns>
+template <EpilogueSpec kSpec, class Row, class Columns>
 TGEMM_DEVICE void finish_quad(const EpilogueParams& params, const OutCoord& coord, const Quad<kSpec>* accumulators,
-                              const RowBroadcasts<kSpec>& row_broadcasts, Columns column_broadcasts) {
+                              const Row& row_broadcasts, Columns column_broadcasts) {
   using Math = Arithmetic<kSpec>;
   QuadBits<kSpec> pairs;
   float values[kQuad];
 #pragma unroll
   for (int first = 0; first < kQuad; first += 2) {
-    typename Math::Input inputs[2][Math::kHalves];
+    typename Math::Element elements[2];
 #pragma unroll
     for (int i = first; i < first + 2; ++i) {
+      auto& element = elements[i % 2];
 #pragma unroll
-      for (int half = 0; half < Math::kHalves; ++half) {
-        auto& input = inputs[i % 2][half];
-        input.sum = accumulators[half].at[i];
-        input.column = column_broadcasts(i, half);
-        if constexpr (kSpec.has_c()) {
-          const Coord in_c{coord.batch, coord.row, min(coord.column + i, params.n - 1) + half * params.n};
-          input.c = load_at<kSpec.c, Broadcast<kSpec>>(params.c, in_units<kSpec.c, kSpec.interleaved>(in_c));
-        }
-      }
-      if constexpr (kSpec.quantize) values[i] = Math::unscaled(params, row_broadcasts, coord.column + i, inputs[i % 2]);
+      for (int half = 0; half < Math::kHalves; ++half) element.sums[half] = accumulators[half].at[i];
+      element.column = column_broadcasts(i);
+      Math::for_each_tile_input([&]<class Input>(Input /*input*/, int index) {
+        const Coord inside{coord.batch, coord.row, min(coord.column + i, params.n - 1)};
+        element.tiles[index] = Input::template load<Broadcast<kSpec>>(
+            params, in_units<Input::kType, (kSpec.interleaved && Input::kSlot == kC)>(inside));
+      });
+      if constexpr (kSpec.quantize) values[i] = Math::unscaled(params, row_broadcasts, coord.column + i, element);
     }
     if constexpr (!kSpec.quantize)
-      pairs.at[first / 2] = Math::pair(params, row_broadcasts, coord.column + first, inputs);
+      pairs.at[first / 2] = Math::pair(params, row_broadcasts, coord.column + first, elements);
   }
   if constexpr (kSpec.quantize) pairs = quantize_quad<kSpec>(params, coord, values);
   store_quad<kSpec>(params, coord, pairs);

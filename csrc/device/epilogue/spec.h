@@ -5,7 +5,83 @@
 
 namespace tgemm {
 
-// The operations that an epilogue is compiled with. A tensor of Type::none is absent.
+constexpr int kMaxEpilogueTensors = 8;
+constexpr int kMaxEpilogueNumbers = 16;
+
+// The tensors of a call. The epilogue has those before kA. For `gemm_quant`, kOutScale is written. kPartials is the
+// first of the partial sums that a reduce adds.
+enum Slot : uint8_t {
+  kOut,
+  kC,
+  kBias,
+  kScaleA,
+  kScaleB,
+  kScaleB2,
+  kZeroA,
+  kBSums,
+  kOutScale,
+  kOutZero,
+  kFirstTensor,  // of the caller's program
+  kA = kFirstTensor + kMaxEpilogueTensors,
+  kB,
+  kZeroB,
+  kPartials,
+  kSlots
+};
+
+constexpr Slot tensor_slot(int index) { return static_cast<Slot>(kFirstTensor + index); }
+
+// What an epilogue's input changes with: nothing, the row, the column, or both.
+enum class Extent : uint8_t { scalar, row, column, tile };
+
+// How two columns of the product make one of the output: from [gate | up], or from neighbours.
+enum class Halving : uint8_t { none, chunks, alternating };
+
+constexpr uint32_t product_column(Halving halving, uint32_t out_column, int half, uint32_t out_columns) {
+  return halving == Halving::alternating ? 2 * out_column + half : out_column + half * out_columns;
+}
+
+// It has meaning in one process alone, and is 0 for none.
+struct ProgramId {
+  uint8_t bytes[4]{};
+
+  constexpr bool operator==(const ProgramId&) const = default;
+};
+
+// The caller's program, and its tensors. A kernel gets its printed function, and none of this.
+struct UserProgram {
+  struct Tensor {
+    Type type = Type::none;
+    Extent extent = Extent::scalar;
+
+    constexpr bool operator==(const Tensor&) const = default;
+  };
+
+  ProgramId id;
+  Tensor tensors[kMaxEpilogueTensors];
+
+  constexpr bool operator==(const UserProgram&) const = default;
+  constexpr bool any() const { return id != ProgramId{}; }
+  template <class Visit>
+  void for_each_field(Visit /*visit*/) const {}
+};
+
+// A program that wants more gets the tiles with the most room, and may spill.
+constexpr int kMostProgramRegisters = 64;
+
+// What an epilogue's function needs of a kernel, for each row, column and element of the output.
+struct EpilogueNeeds {
+#define TGEMM_NEEDS_FIELDS(X)                                                                \
+  X(uint8_t, row_words, 0)                                                                   \
+  X(uint8_t, column_words, 0)                                                                \
+  X(uint8_t, tile_inputs, 0)                                                                 \
+  X(uint8_t, tile_bytes, 0)                                                                  \
+  X(uint8_t, heavy_steps, 0) /* of a special function's cost, or a reduction across lanes */ \
+  X(uint8_t, registers, 0)   /* for the caller's program */
+  TGEMM_SPEC(EpilogueNeeds, TGEMM_NEEDS_FIELDS)
+};
+
+// What core/dataflow.h makes an epilogue of. A tensor of Type::none is absent.
 struct EpilogueSpec {
 #define TGEMM_EPILOGUE_FIELDS(X)                                                     \
   X(Type, accumulator, Type::none)                                                   \
@@ -17,39 +93,30 @@ struct EpilogueSpec {
   X(Type, scale_b2, Type::none)                                                      \
   X(Type, out_scale, Type::none)                                                     \
   X(Activation, activation, Activation::none)                                        \
-  X(bool, gated, false)                                                              \
-  X(bool, exact, false) /* the arithmetic is in int64 */                             \
-  X(bool, alpha, false) /* alpha is not 1 */                                         \
+  X(bool, gated, false)       /* an output column is made of two of the product */   \
+  X(bool, user_halves, false) /* by the caller's program, not the activation */      \
+  X(bool, alternating, false) /* the two are neighbours */                           \
+  X(bool, exact, false)       /* the arithmetic is in int64 */                       \
+  X(bool, alpha, false)       /* alpha is not 1 */                                   \
+  X(bool, gathered, false)    /* scale_a goes by the rows that a_rows names */       \
   X(bool, zero_a, false)                                                             \
   X(bool, out_scale_by_column, false)                                                \
   X(bool, out_zero, false)                                                           \
   X(bool, interleaved, false) /* out and c are runs of columns, viewed as a batch */ \
-  X(bool, quantize, false)    /* each block of a row finds its out_scale */
+  X(bool, quantize, false)    /* each block of a row finds its out_scale */          \
+  X(UserProgram, user, {})                                                           \
+  X(EpilogueNeeds, needs, {}) /* the planner fills it in */
   TGEMM_SPEC(EpilogueSpec, TGEMM_EPILOGUE_FIELDS)
 
-  // A gated output column is made of two columns of the product: one from each half of [gate | up].
   constexpr int halves() const { return gated ? 2 : 1; }
+  constexpr Halving halving() const {
+    return alternating ? Halving::alternating : gated ? Halving::chunks : Halving::none;
+  }
   constexpr bool has_c() const { return c != Type::none; }
-  constexpr bool has_bias() const { return bias != Type::none; }
-  constexpr bool has_row_scale() const { return alpha || scale_a != Type::none; }
-  constexpr bool has_column_scale() const { return scale_b != Type::none || scale_b2 != Type::none; }
-  constexpr bool has_row_out_scale() const { return out_scale != Type::none && !out_scale_by_column; }
-  constexpr bool has_column_out_scale() const { return out_scale != Type::none && out_scale_by_column; }
 
-  // How many of its operations need special functions, or a reduction across lanes.
-  constexpr int heavy_steps() const {
-    return int{activation != Activation::none && activation != Activation::relu} + int{quantize};
-  }
-
-  // How many values the epilogue needs for each row and each column of the product.
-  constexpr int row_broadcasts() const {
-    return int{has_row_scale()} + int{has_row_out_scale()} + int{zero_a} + int{out_zero};
-  }
-  constexpr int column_broadcasts() const {
-    return int{has_column_scale()} + int{has_bias()} + int{has_column_out_scale()} + int{zero_a};
-  }
+  // For a tile of the product.
   constexpr int broadcast_bytes(int rows, int columns) const {
-    return bytes_of(accumulator) * (rows * row_broadcasts() + columns * column_broadcasts());
+    return bytes_of(accumulator) * (rows * needs.row_words + columns / halves() * needs.column_words);
   }
 };
 
@@ -72,11 +139,14 @@ struct Factor {
 
 struct EpilogueParams {
   BatchShape batch;
-  uint32_t n;         // columns of the output: half of the product's under a gated activation
-  bool c_in_vectors;  // rows of c are contiguous and start on 16 bytes
-  bool out_in_quads;  // rows of out are contiguous and start on a whole quad
+  uint32_t n;           // columns of the output: half of the product's if it is gated
+  uint32_t in_vectors;  // a bit for each slot whose rows, and their halves, are contiguous and start on 16 bytes
+  bool out_in_quads;    // rows of out are contiguous and start on a whole quad
   Factor alpha, beta;
-  View out, c, bias, scale_a, scale_b, scale_b2, zero_a, b_sums, out_scale, out_zero;
+  RowMap a_rows;
+  View views[kA];
+  float numbers_f32[kMaxEpilogueNumbers];
+  double numbers_f64[kMaxEpilogueNumbers];
 };
 
 // Partial sums are read, and finished, four columns at a time.

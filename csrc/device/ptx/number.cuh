@@ -15,6 +15,17 @@ TGEMM_DEVICE float reciprocal(float x) {
   return x;
 }
 
+// Within two units in the last place, and without the subroutine that a correctly rounded division has.
+TGEMM_DEVICE float divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+TGEMM_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 TGEMM_DEVICE float coarse_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

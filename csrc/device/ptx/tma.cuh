@@ -56,6 +56,9 @@ TGEMM_DEVICE void tma_store(const TensorMap& map, const Box& box, uint32_t sourc
 
 #undef TGEMM_BOX
 
+// Counts as a store for tma_store_wait.
+TGEMM_DEVICE void tma_store_nothing() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
 // Waits until all but the latest kInFlight stores of this thread have read their shared memory.
 template <int kInFlight>
 TGEMM_DEVICE void tma_store_wait() {

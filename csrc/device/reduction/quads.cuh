@@ -92,7 +92,7 @@ TGEMM_DEVICE void finish_rows(const OutTile<kSpec>& tile, uint32_t first_row, co
       if (quad >= quads || (!kEpilogue.quantize && column > last_column)) continue;
       finish_quad<kEpilogue>(params, corner.moved(row, column), sums + i * kHalves,
                              tile.broadcasts.row(first_row + row),
-                             [&](int offset, int half) { return tile.broadcasts.column(column + offset, half); });
+                             [&](int offset) { return tile.broadcasts.column(column + offset); });
     }
   }
 }

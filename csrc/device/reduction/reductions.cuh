@@ -3,6 +3,7 @@
 
 #include "device/ptx/barrier.cuh"
 #include "device/ptx/memory.cuh"
+#include "device/reduction/combine.cuh"
 #include "device/reduction/quads.cuh"
 
 namespace tgemm {
@@ -39,6 +40,20 @@ struct BatchedReduction {
   }
 };
 
+// Whether all other splits of the tile have written what they have.
+template <GemmSpec kSpec>
+TGEMM_DEVICE bool arrives_last(const OutTile<kSpec>& tile) {
+  constexpr int kThreads = kSpec.tile.threads();
+  sync_consumer<kSpec>();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();  // releases all threads' writes, which the barrier ordered before it
+    last = atomicAdd(tile.params.counters + tile.work.split_tile, 1) == tile.work.splits - 1;
+    __threadfence();  // acquires the other splits'
+  }
+  return ptx::sync_threads_any<kConsumerBarrier, kThreads>(last);
+}
+
 // Every split leaves its partial sums in the workspace, and the one that arrives last adds all of them.
 template <GemmSpec kSpec>
 struct SerialReduction {
@@ -52,18 +67,23 @@ struct SerialReduction {
     };
     finish_rows<kSpec, kSpec.tile.m>(tile, 0, {.splits = tile.work.splits}, load);
   }
+};
 
- private:
-  TGEMM_DEVICE static bool arrives_last(const OutTile<kSpec>& tile) {
-    constexpr int kThreads = kSpec.tile.threads();
-    sync_consumer<kSpec>();
-    bool last = false;
-    if (threadIdx.x == 0) {
-      __threadfence();  // releases all threads' writes, which the barrier ordered before it
-      last = atomicAdd(tile.params.counters + tile.work.split_tile, 1) == tile.work.splits - 1;
-      __threadfence();  // acquires the other splits'
-    }
-    return ptx::sync_threads_any<kConsumerBarrier, kThreads>(last);
+// Each pair of a token is finished as a row of its own, and the one that arrives last adds all of them.
+template <GemmSpec kSpec>
+struct CombiningReduction {
+  template <Epilogue<kSpec> E>
+  TGEMM_DEVICE static void complete(E& epilogue, const OutTile<kSpec>& tile) {
+    constexpr uint32_t kColumns = kSpec.out_columns();
+    constexpr uint32_t kThreads = kSpec.tile.threads();
+    epilogue.finish(tile);
+    if (!arrives_last(tile)) return;
+    const Combine& combine = tile.params.combine;
+    const uint32_t token = combine.top_k.divide(tile.work.row).quotient;
+    const uint32_t end = min(tile.work.column + kColumns, combine.columns);
+#pragma unroll 1
+    for (uint32_t column = tile.work.column + threadIdx.x; column < end; column += kThreads)
+      combine_columns<kSpec.epilogue.out, 1>(combine, token, column);
   }
 };
 
@@ -95,7 +115,7 @@ struct ClusterReduction {
 
 template <GemmSpec kSpec>
 using ReductionOf =
-    Select<kSpec.split_mode == SplitMode::none, TailReduction<kSpec>,
+    Select<kSpec.split_mode == SplitMode::none, Select<kSpec.combines, CombiningReduction<kSpec>, TailReduction<kSpec>>,
            Select<kSpec.split_mode == SplitMode::batched, BatchedReduction<kSpec>,
                   Select<kSpec.split_mode == SplitMode::serial, SerialReduction<kSpec>, ClusterReduction<kSpec>>>>;
 

@@ -41,17 +41,24 @@ class ScaleSource {
  public:
   // Columns past the edge repeat the last.
   TGEMM_DEVICE ScaleSource(const GemmParams& params, const OutCoord& tile, uint32_t block, int thread)
-      : scale_a_(params.epilogue.scale_a),
-        scale_b_(params.epilogue.scale_b),
+      : scale_a_(params.epilogue.views[kScaleA]),
+        scale_b_(params.epilogue.views[kScaleB]),
         thread_(thread),
         rows_left_(static_cast<int>(tile.rows_left()) - thread),
-        of_first_row_(Coord{tile.batch, tile.row + thread, block}.in<const float>(scale_a_)) {
+        of_first_row_(Coord{tile.batch, kGathers ? 0 : tile.row + thread, block}.in<const float>(scale_a_)) {
+#pragma unroll
+    for (int first = 0; kGathers && first < Table::kRows; first += kThreads) {
+      sources_[first / kThreads] =
+          first < rows_left_ ? params.epilogue.a_rows.source(tile.row + thread + first) : RowMap::kNone;
+    }
     constexpr int kOutColumns = kSpec.out_columns();
+    constexpr Halving kHalving = kSpec.epilogue.halving();
     const uint32_t n = params.epilogue.n;
 #pragma unroll
     for (int i = 0; i < kOwnSegments; ++i) {
       const int in_tile = (i * kThreads + thread) * Table::kSegment;
-      const uint32_t column = min(tile.column + in_tile % kOutColumns, n - 1) + in_tile / kOutColumns * n;
+      const uint32_t column =
+          product_column(kHalving, min(tile.column + in_tile % kOutColumns, n - 1), in_tile / kOutColumns, n);
       const Coord coord{tile.batch, block, params.scale_b_columns.divide(column).quotient};
       of_segments_[i] = coord.in<const float>(scale_b_);
     }
@@ -62,7 +69,14 @@ class ScaleSource {
     const float* of_row = of_first_row_;
 #pragma unroll
     for (int first = 0; first < Table::kRows; first += kThreads, of_row += kThreads * scale_a_.row_stride) {
-      if (has_share(first, Table::kRows)) table.template set<kAsync>(first + thread_, of_row, first < rows_left_);
+      if (!has_share(first, Table::kRows)) continue;
+      if constexpr (kGathers) {
+        const uint32_t source = sources_[first / kThreads];
+        table.template set<kAsync>(first + thread_, of_first_row_ + source * scale_a_.row_stride,
+                                   source != RowMap::kNone);
+      } else {
+        table.template set<kAsync>(first + thread_, of_row, first < rows_left_);
+      }
     }
 #pragma unroll
     for (int first = 0; first < Table::kSegments; first += kThreads) {
@@ -79,6 +93,7 @@ class ScaleSource {
 
  private:
   using Table = ScaleTable<kSpec>;
+  static constexpr bool kGathers = kSpec.a.gathered;
   static constexpr int kOwnSegments = ceil_div(Table::kSegments, kThreads);
 
   TGEMM_DEVICE bool has_share(int first, int count) const {
@@ -90,6 +105,7 @@ class ScaleSource {
   int thread_;
   int rows_left_;
   const float* of_first_row_;
+  uint32_t sources_[max(ceil_div(Table::kRows, kThreads), 1)];  // the rows of a, if they are gathered
   const float* of_segments_[max(kOwnSegments, 1)]{};
 };
 

@@ -106,7 +106,9 @@ class GroupValues {
                                               uint32_t in_tile) {
     constexpr uint32_t kOutColumns = kSpec.out_columns();
     const uint32_t n = params.epilogue.n;
-    const uint32_t column = min(tile.column + in_tile % kOutColumns, n - kStrip) + in_tile / kOutColumns * n;
+    constexpr Halving kHalving = kSpec.epilogue.halving();
+    const uint32_t column =
+        product_column(kHalving, min(tile.column + in_tile % kOutColumns, n - kStrip), in_tile / kOutColumns, n);
     return Coord{tile.batch, 0, params.scale_b_columns.divide(column).quotient}.in<const Element>(view);
   }
 

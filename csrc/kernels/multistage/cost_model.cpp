@@ -69,10 +69,12 @@ class Model : CostModel<MultistageCosts> {
   double epilogue_cycles() const {
     if (in_cluster()) return 0;
     const EpilogueSpec& epilogue = kernel_.epilogue;
-    const double bytes = bits_of(kernel_.stored_type()) / 8.0 / epilogue.halves() + bytes_of(epilogue.c);
+    const double bytes =
+        bits_of(kernel_.stored_type()) / 8.0 / epilogue.halves() + 1.0 * epilogue.needs.tile_bytes / epilogue.halves();
     const double wide = bits_of(kernel_.a.type) >= 32 ? costs_.per_wide_accumulator * tile_.thread_accumulators() : 0;
     return rows() * tile_.n *
-           (costs_.per_out_byte * bytes + costs_.per_activation * epilogue.heavy_steps() / epilogue.halves() + wide);
+           (costs_.per_out_byte * bytes + costs_.per_activation * epilogue.needs.heavy_steps / epilogue.halves() +
+            wide);
   }
 };
 

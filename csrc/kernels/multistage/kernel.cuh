@@ -3,7 +3,7 @@
 
 #include "device/epilogue/staged.cuh"
 #include "device/reduction/reductions.cuh"
-#include "device/scheduler/schedulers.cuh"
+#include "device/scheduler/grouped.cuh"
 #include "kernels/multistage/atoms.cuh"
 #include "kernels/multistage/mainloop.cuh"
 
@@ -14,8 +14,7 @@ class MultistageGemm {
  public:
   TGEMM_DEVICE static void run(const MultistageParams& operands) {
     const GemmParams& params = operands.gemm;
-    const Scheduler auto scheduler = SingleTileScheduler<kSpec>(params.schedule);
-    for (const WorkTile work : scheduler) {
+    for (const WorkTile work : scheduler(params)) {
       const OutTile<kSpec> tile(params, work, typename OutTile<kSpec>::Table(shared_memory + kTableOffset));
       Warp warp;
       ptx::let_next_kernel_start();
@@ -36,6 +35,11 @@ class MultistageGemm {
   }
 
  private:
+  TGEMM_DEVICE static Scheduler auto scheduler(const GemmParams& params) {
+    if constexpr (kSpec.grouped) return GroupTileScheduler<kSpec>(params);
+    else return SingleTileScheduler<kSpec>(params.schedule);
+  }
+
   using Mainloop = MultistageMainloop<kSpec, decltype(atom_of<kSpec.family, kSpec.a.mma_type, kSpec.b.mma_type>())>;
   using Warp = typename Mainloop::Warp;
   static constexpr int kThreads = kSpec.tile.threads();

@@ -12,6 +12,7 @@ Source source(const GemmSpec& spec) {
                .spec = "GemmSpec" + code_of(spec),
                .launch_bounds = str(spec.tile.threads(), ", 1"),
                .body = "MultistageGemm<kKernel>::run",
+               .preamble = program_source(spec.epilogue),
                .shared_bytes = MultistageMemory(spec).total}
       .source();
 }

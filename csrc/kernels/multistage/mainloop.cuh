@@ -22,8 +22,9 @@ class TileCopier {
     constexpr StageLayout kLayout = layout();
     const StageCoord coord = kMap.start(static_cast<int>(threadIdx.x));
     const uint32_t row = (kIsB ? tile.column : tile.row) + coord.row;
-    source_ =
-        Coord{tile.batch, row, 0}.in<const Unit>(view_) + k_distance(first_k / kUnitValues + coord.k_byte / kSize);
+    if constexpr (kOperand.gathered) find_sources(params.gemm.epilogue.a_rows, tile, coord.row);
+    source_ = Coord{tile.batch, kOperand.gathered ? 0 : in_operand(row, 0), 0}.in<const Unit>(view_) +
+              k_distance(first_k / kUnitValues + coord.k_byte / kSize);
     target_ = kLayout.offset(coord);
     rows_left_ = static_cast<int32_t>(rows_ - row);
     k_left_ = static_cast<int32_t>(ceil_div(k, kUnitValues)) - coord.k_byte / kSize;
@@ -38,8 +39,9 @@ class TileCopier {
       if ((kAsync ? i * shares / kCopies : 0) != share) continue;
       const StageCoord delta = delta_of(i);
       const int k = delta.k_byte / kSize;
-      const bool valid = delta.row < rows_left_ && k < k_left_;
-      const Unit* const source = source_ + row_distance(delta.row + half_of(i) * rows_) + k_distance(k);
+      const uint32_t row = kOperand.gathered ? sources_[delta.row] : in_operand(delta.row, half_of(i));
+      const bool valid = (kOperand.gathered ? row != RowMap::kNone : delta.row < rows_left_) && k < k_left_;
+      const Unit* const source = source_ + row_distance(row) + k_distance(k);
       if constexpr (kAsync) {
         ptx::copy_async<sizeof(Chunk)>(shared_address(shared_memory) + target_of(offset, i), source, valid);
       } else {
@@ -73,6 +75,22 @@ class TileCopier {
     return kIsB ? kMemory.b : kMemory.a;
   }
 
+  TGEMM_DEVICE void find_sources(const RowMap& a_rows, const OutCoord& tile, int own_row) {
+    constexpr int kOffset = MultistageMemory(kSpec).sources;
+    constexpr uint32_t kRows = kSpec.tile.m;
+    constexpr uint32_t kThreads = kSpec.tile.threads();
+    auto* const table = reinterpret_cast<uint32_t*>(shared_memory + kOffset);
+    for (uint32_t i = threadIdx.x; i < kRows; i += kThreads)
+      table[i] = i < tile.rows_left() ? a_rows.source(tile.row + i) : RowMap::kNone;
+    __syncthreads();
+    sources_ = table + own_row;
+  }
+
+  TGEMM_DEVICE uint32_t in_operand(uint32_t row, int half) const {
+    constexpr Halving kHalving = kIsB ? kSpec.epilogue.halving() : Halving::none;
+    return product_column(kHalving, row, half, rows_);
+  }
+
   TGEMM_DEVICE static int half_of(int copy) { return copy / kHalfCopies; }
 
   TGEMM_DEVICE static StageCoord delta_of(int copy) {
@@ -101,6 +119,7 @@ class TileCopier {
   const View& view_;
   uint32_t rows_;  // of one half
   const Unit* source_;
+  const uint32_t* sources_ = nullptr;  // the rows of a that this thread's rows take, if they are gathered
   int target_;
   int32_t rows_left_;
   int32_t k_left_;

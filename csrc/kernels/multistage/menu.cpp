@@ -34,6 +34,7 @@ bool is_emulated(const GemmSpec& kernel, int architecture) {
 // Accumulators may take half of a thread's registers, and fewer where fragments, copies or promotion need many.
 int most_thread_accumulators(const GemmSpec& kernel) {
   const Type operand = kernel.a.type;
+  if (kernel.epilogue.needs.registers > kMostProgramRegisters / 2 && !kernel.b.is_widened()) return 64;
   if (kernel.b.is_widened()) return kernel.promote || is_scalar(kernel.family) ? 32 : 64;
   if (kernel.family == Family::simt && bits_of(operand) < 32) return 64;  // unpacked values
   if (kernel.family == Family::simt && kernel.epilogue.gated) return 64;  // two sources for each of many words

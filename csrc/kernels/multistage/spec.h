@@ -58,13 +58,14 @@ constexpr StageLayout stage_layout(const GemmSpec& spec, const OperandSpec& oper
   return {rows, k_bytes, operand.major, bytes_of(operand.type), padding};
 }
 
-// Byte offsets: [stages | scales | broadcast table]. The epilogue reuses the stages, for `round_rows` rows at a time.
+// Byte offsets: [stages | scales | gathered rows' sources | broadcast table]. The epilogue reuses the stages, for
+// `round_rows` rows at a time.
 struct MultistageMemory {
   StageLayout a, b;
   int stage_bytes;
   int staging_pitch;  // in elements
   int round_rows;
-  int scales, table, total;
+  int scales, sources, table, total;
 
   constexpr explicit MultistageMemory(const GemmSpec& spec)
       : a(stage_layout(spec, spec.a, spec.tile.m)),
@@ -74,7 +75,8 @@ struct MultistageMemory {
         round_rows(rows_that_fit(spec)),
         scales(max(spec.stages * stage_bytes, staging_bytes(spec, round_rows))),
         // Scales are used after their stage has been handed back, so their ring is one longer.
-        table(scales + (spec.stages + 1) * spec.scale_bytes()),
+        sources(scales + (spec.stages + 1) * spec.scale_bytes()),
+        table(sources + spec.source_bytes()),
         total(table + spec.epilogue.broadcast_bytes(spec.tile.m, spec.tile.n)) {}
 
  private:

@@ -38,11 +38,19 @@ struct QuantizeCall {
 
 void run_quantize(Stream& stream, const QuantizeCall& call);
 
+// It fills in `counts`.
+void run_order(Stream& stream, OrderParams params);
+
+// The rows and the output are contiguous, and of this type.
+void run_combine(Stream& stream, const Combine& combine, Type type, int64_t tokens);
+
 std::string name_of(QuantizePass pass);
 
 Source source_of(const ReduceSpec& spec);
 Source source_of(const RepackSpec& spec);
 Source source_of(const CastSpec& spec);
 Source source_of(const QuantizeSpec& spec);
+Source source_of(const OrderSpec& spec);
+Source source_of(const CombineSpec& spec);
 
 }  // namespace tgemm

@@ -52,7 +52,7 @@ Copy replace_by_copy(Stream& stream, GemmCall& call, Slot slot) {
 }
 
 void launch_copies(Stream& stream, const Copy& first, const Copy& second) {
-  if (first.ctas == 0) return;
+  if (first.ctas + second.ctas == 0) return;
   RepackParams params{{first.job, second.job}, static_cast<uint32_t>(first.ctas)};
   launch(stream, first.spec, {first.ctas + second.ctas, kRepackThreads}, &params);
 }
@@ -122,17 +122,19 @@ class Quantizer {
 void run_reduce(Stream& stream, const ReduceCall& whole) {
   const auto too_big = [](const Call& call) { return call.batch.size() > kBatchDims || quads_of(call) > kMaxIndex; };
   for_each_slice(whole, too_big, [&](const ReduceCall& call) {
-    const Matrix& partials = call.tensors[kPartials];
+    View partials = call.view(kPartials);
     const int64_t size = bytes_of(call.epilogue.accumulator);
-    const int64_t half_stride = call.epilogue.gated ? call.out_columns() * partials.column_stride : 0;
+    const int64_t second_half = product_column(call.epilogue.halving(), 0, 1, call.out_columns());
+    const int64_t half_stride = call.epilogue.gated ? second_half * partials.column_stride : 0;
+    if (call.epilogue.alternating) partials.column_stride *= 2;
     const bool in_quads = partials.column_stride == 1 && call.rows_aligned(kPartials, kVectorBytes) &&
                           call.split_stride * size % kVectorBytes == 0 && half_stride * size % kVectorBytes == 0;
-    ReduceParams params{.partials = {call.view(kPartials), call.split_stride, half_stride,
-                                     static_cast<uint32_t>(call.splits), in_quads},
-                        .epilogue = call.epilogue_params(),
-                        .quads_per_row = Divisor::of(quads_per_row(call)),
-                        .rows = Divisor::of(call.m),
-                        .quads = static_cast<uint32_t>(quads_of(call))};
+    ReduceParams params{
+        .partials = {partials, call.split_stride, half_stride, static_cast<uint32_t>(call.splits), in_quads},
+        .epilogue = call.epilogue_params(),
+        .quads_per_row = Divisor::of(quads_per_row(call)),
+        .rows = Divisor::of(call.m),
+        .quads = static_cast<uint32_t>(quads_of(call))};
     launch(stream, ReduceSpec{call.epilogue}, {ceil_div(quads_of(call), kReduceThreads), kReduceThreads}, &params);
   });
 }
@@ -176,6 +178,27 @@ Workspace run_cast(Stream& stream, Call& call, const CastCall& cast) {
   call.tensors[cast.slot] = {reinterpret_cast<uintptr_t>(copy.get()), Type::f32, cast.columns, 1};
   call.stack(cast.slot, cast.slot, cast.rows * cast.columns);
   return copy;
+}
+
+void run_order(Stream& stream, OrderParams params) {
+  const Grid grid{ceil_div(params.pairs, kOrderThreads * kOrderHeld), kOrderThreads};
+  const Workspace counts =
+      grid.ctas > 1 ? stream.workspace(grid.ctas * (params.experts + 1) * int64_t{sizeof(uint32_t)}) : Workspace();
+  params.counts = static_cast<uint32_t*>(counts.get());
+  if (counts) launch(stream, OrderSpec{.only_counts = true}, grid, &params);
+  launch(stream, OrderSpec{}, grid, &params);
+}
+
+void run_combine(Stream& stream, const Combine& combine, Type type, int64_t tokens) {
+  const bool in_vectors =
+      combine.columns * bytes_of(type) % kVectorBytes == 0 &&
+      (reinterpret_cast<uintptr_t>(combine.rows) | reinterpret_cast<uintptr_t>(combine.out)) % kVectorBytes == 0;
+  const auto run = static_cast<uint8_t>(in_vectors ? kVectorBytes / bytes_of(type) : 1);
+  const int64_t runs = tokens * (combine.columns / run);
+  if (runs > kMaxIndex)
+    fail("the experts' result has ", tokens, " rows of ", combine.columns, ", expected fewer than 2^31 vectors");
+  CombineParams params{combine, Divisor::of(combine.columns / run), static_cast<uint32_t>(runs)};
+  launch(stream, CombineSpec{type, run}, {ceil_div(runs, kCombineThreads), kCombineThreads}, &params);
 }
 
 void run_quantize(Stream& stream, const QuantizeCall& call) {

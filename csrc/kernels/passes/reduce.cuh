@@ -49,9 +49,8 @@ TGEMM_DEVICE void reduce(const ReduceParams& params) {
       return loaded;
     });
   }
-  finish_quad<kEpilogue>(epilogue, coord, sums, RowBroadcasts<kEpilogue>::load(epilogue, coord), [&](int i, int half) {
-    return ColumnBroadcasts<kSpec.epilogue>::load(epilogue, coord.batch, coord.column + i, half);
-  });
+  finish_quad<kEpilogue>(epilogue, coord, sums, load_row<kEpilogue>(epilogue, coord),
+                         [&](int i) { return load_column<kSpec.epilogue>(epilogue, coord.batch, coord.column + i); });
 }
 
 }  // namespace tgemm

@@ -12,7 +12,8 @@ Source source_of(const ReduceSpec& spec) {
                .params = "ReduceParams",
                .spec = "ReduceSpec" + code_of(spec),
                .launch_bounds = "kReduceThreads, 1",
-               .body = "reduce<kKernel>"}
+               .body = "reduce<kKernel>",
+               .preamble = program_source(spec.epilogue)}
       .source();
 }
 
@@ -44,6 +45,26 @@ Source source_of(const QuantizeSpec& spec) {
                .spec = "QuantizeSpec" + code_of(spec),
                .launch_bounds = "kQuantizeMaxThreads",
                .body = "quantize<kKernel>"}
+      .source();
+}
+
+Source source_of(const OrderSpec& spec) {
+  return Entry{.name = spec.only_counts ? "tgemm_count_pairs" : "tgemm_order_pairs",
+               .header = "kernels/passes/pairs.cuh",
+               .params = "OrderParams",
+               .spec = "OrderSpec" + code_of(spec),
+               .launch_bounds = "kOrderThreads",
+               .body = "order_pairs<kKernel>"}
+      .source();
+}
+
+Source source_of(const CombineSpec& spec) {
+  return Entry{.name = str("tgemm_combine_", name_of(spec.type)),
+               .header = "kernels/passes/pairs.cuh",
+               .params = "CombineParams",
+               .spec = "CombineSpec" + code_of(spec),
+               .launch_bounds = "kCombineThreads, 4",
+               .body = "combine_pairs<kKernel>"}
       .source();
 }
 

@@ -1,7 +1,8 @@
-// Descriptions and arguments of the memory-bound kernels: reduce, repack, cast and quantize.
+// Descriptions and arguments of the memory-bound kernels: reduce, repack, cast, quantize, and those of experts.
 #pragma once
 
 #include "device/epilogue/spec.h"
+#include "device/scheduler/groups.h"
 #include "device/scheduler/schedule.h"
 
 namespace tgemm {
@@ -103,6 +104,43 @@ struct QuantizeParams {
   Divisor blocks_per_row;
   Divisor tiles_down;  // in one matrix
   uint32_t rows;       // of one matrix for the tile pass, and of all for the block pass
+};
+
+constexpr int kMaxExperts = 4096;
+constexpr int kOrderThreads = 1024;
+constexpr int kOrderHeld = 4;  // pairs, by each thread
+
+struct OrderSpec {
+#define TGEMM_ORDER_FIELDS(X) X(bool, only_counts, false)
+  TGEMM_SPEC(OrderSpec, TGEMM_ORDER_FIELDS)
+};
+
+struct OrderParams {
+  Indices ids;  // the expert of each pair
+  uint32_t pairs;
+  uint32_t experts;
+  Divisor top_k;
+  int32_t* ends;       // of each expert's rows
+  int32_t* tokens;     // of each row
+  int32_t* places;     // the row of each pair
+  uint32_t* to_clear;  // counters of the products
+  uint32_t clear_count;
+  uint32_t* counts;  // [chunks, experts + 1]
+};
+
+constexpr int kCombineThreads = 128;
+
+struct CombineSpec {
+#define TGEMM_COMBINE_FIELDS(X) \
+  X(Type, type, Type::none)     \
+  X(uint8_t, run, 1) /* the columns that a thread takes */
+  TGEMM_SPEC(CombineSpec, TGEMM_COMBINE_FIELDS)
+};
+
+struct CombineParams {
+  Combine combine;
+  Divisor runs_per_row;
+  uint32_t runs;
 };
 
 }  // namespace tgemm

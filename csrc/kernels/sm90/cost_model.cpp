@@ -75,8 +75,8 @@ class Model : CostModel<Sm90Costs> {
     const EpilogueSpec& epilogue = kernel_.epilogue;
     const double out_bytes = bits_of(kernel_.stored_type()) / 8.0 / epilogue.halves();
     const double stores = plain_stores() ? costs_.per_plain_store * store_cost() : 0;
-    const double instructions = (epilogue.heavy_steps() * costs_.per_activation + stores) / epilogue.halves();
-    return costs_.per_out_byte * (out_bytes * store_cost() + bytes_of(epilogue.c)) +
+    const double instructions = (epilogue.needs.heavy_steps * costs_.per_activation + stores) / epilogue.halves();
+    return costs_.per_out_byte * (out_bytes * store_cost() + 1.0 * epilogue.needs.tile_bytes / epilogue.halves()) +
            instructions * (tile_.warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
   }
 

@@ -12,12 +12,15 @@
 namespace tgemm {
 
 // The epilogue of accumulators that are in registers: a warp's subtile of 16 rows, a staging buffer at a time.
-template <EpilogueSpec kSpec, int kTileColumns, int kOutBuffers, bool kTma>
+template <EpilogueSpec kSpec, int kTileColumns, int kOutBuffers, Store kStore>
 class SubtileEpilogue {
  public:
   TGEMM_DEVICE SubtileEpilogue(const EpilogueParams& params, const TensorMap& out_map, uint8_t* staging,
                                uint32_t& stored)
-      : params_(params), out_map_(out_map), out_(staging, stored), c_staging_(staging + kOutBuffers * kStagingBytes) {}
+      : params_(params),
+        out_map_(out_map),
+        out_(staging, stored),
+        input_staging_(staging + kOutBuffers * kStagingBytes) {}
 
   template <class Table>
   TGEMM_DEVICE void store(const Accum<kSpec> (&accumulators)[kTileColumns / 2], const OutCoord& tile, int first_row,
@@ -34,11 +37,11 @@ class SubtileEpilogue {
 #pragma unroll
       for (int i = 0; i < Out::Layout::kGroups; ++i) {
         const int group = first_group + i;
-        fetch_c(subtile, group);
+        fetch_tile_inputs(subtile, group);
 #pragma unroll
         for (int lower = 0; lower < 2; ++lower) {
-          typename Math::Input inputs[2][kHalves];
-          gather(inputs, accumulators, broadcasts, group, lower);
+          typename Math::Element inputs[2];
+          gather(inputs, accumulators, broadcasts, subtile, group, lower);
           const uint32_t column = subtile.column + fragment_column(lane, group);
           if constexpr (kSpec.quantize) {
             unscaled[lower][2 * i] = Math::unscaled(params_, rows[lower], column, inputs[0]);
@@ -59,8 +62,7 @@ class SubtileEpilogue {
   static constexpr int kHalves = Math::kHalves;
   static constexpr int kOutColumns = kTileColumns / kHalves;
   static constexpr int kGroups = kOutColumns / kGroupColumns;
-  using Out = OutStaging<kSpec.out, kOutColumns, kOutBuffers * kStagingBytes, kTma>;
-  using C = CStaging<kSpec.c, kOutColumns>;
+  using Out = OutStaging<kSpec.out, kOutColumns, kOutBuffers * kStagingBytes, kStore>;
 
   using Unscaled = float[2][2 * Out::Layout::kGroups];
 
@@ -76,7 +78,7 @@ class SubtileEpilogue {
       const DynamicScale<kSpec.out> scale(max_of_lanes<kRowLanes>(largest));
       const OutCoord block = corner.moved(fragment_row(lane_index(), lower), 0);
       if (lane_index() % kRowLanes == 0 && block.has_row() && block.column < params_.n) {
-        *block.scale_block().in<float>(params_.out_scale) = scale.value();
+        *block.scale_block().in<float>(params_.views[kOutScale]) = scale.value();
       }
 #pragma unroll
       for (int i = 0; i < Out::Layout::kGroups; ++i)
@@ -84,39 +86,43 @@ class SubtileEpilogue {
     }
   }
 
-  TGEMM_DEVICE void fetch_c(const OutCoord& subtile, int group) const {
-    if constexpr (kSpec.has_c()) {
-      if (group % C::Layout::kGroups != 0) return;
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        C(c_staging_ + half * kStagingBytes).fetch(params_, subtile.moved(0, group * kGroupColumns), half);
-      }
-    }
+  template <class Input>
+  TGEMM_DEVICE InputStaging<Input, kOutColumns> staging_of(int index) const {
+    return InputStaging<Input, kOutColumns>(input_staging_ + index * kStagingBytes);
+  }
+
+  TGEMM_DEVICE void fetch_tile_inputs(const OutCoord& subtile, int group) const {
+    Math::for_each_tile_input([&]<class Input>(Input /*input*/, int index) {
+      if (index < kMostStagedInputs && group % InputStaging<Input, kOutColumns>::Layout::kGroups == 0)
+        staging_of<Input>(index).fetch(params_, subtile.moved(0, group * kGroupColumns));
+    });
   }
 
   template <class Table>
-  TGEMM_DEVICE void gather(typename Math::Input (&inputs)[2][kHalves],
-                           const Accum<kSpec> (&accumulators)[kTileColumns / 2], const Table& broadcasts, int group,
-                           int lower) const {
+  TGEMM_DEVICE void gather(typename Math::Element (&inputs)[2], const Accum<kSpec> (&accumulators)[kTileColumns / 2],
+                           const Table& broadcasts, const OutCoord& subtile, int group, int lower) const {
     const int column = fragment_column(lane_index(), group);
 #pragma unroll
     for (int element = 0; element < 2; ++element) {
+      auto& input = inputs[element];
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        auto& input = inputs[element][half];
-        input.sum = accumulators[fragment_register(half * kGroups + group, lower, element)];
-        input.column = broadcasts.column(column + element, half);
-        if constexpr (kSpec.has_c()) {
-          input.c = C(c_staging_ + half * kStagingBytes).template at<Broadcast<kSpec>>(group, lower, element);
-        }
-      }
+      for (int half = 0; half < kHalves; ++half)
+        input.sums[half] = accumulators[fragment_register(half * kGroups + group, lower, element)];
+      input.column = broadcasts.column(column + element);
+      Math::for_each_tile_input([&]<class Input>(Input /*input*/, int index) {
+        const OutCoord own = subtile.moved(fragment_row(lane_index(), lower), column + element);
+        const Coord inside{own.batch, min(own.row, own.row_end - 1), min(own.column, params_.n - 1)};
+        input.tiles[index] = index < kMostStagedInputs
+                                 ? staging_of<Input>(index).template at<Broadcast<kSpec>>(group, lower, element)
+                                 : Input::template load<Broadcast<kSpec>>(params_, inside);
+      });
     }
   }
 
   const EpilogueParams& params_;
   const TensorMap& out_map_;
   Out out_;
-  uint8_t* c_staging_;
+  uint8_t* input_staging_;
 };
 
 // The row of its tile at which a warp's subtile starts, for the warpgroup's instruction `mma_row`.
@@ -147,8 +153,8 @@ class FragmentEpilogue {
         stored_(stored) {}
 
   TGEMM_DEVICE void finish(const OutTile<kSpec>& tile) const {
-    SubtileEpilogue<kSpec.epilogue, kSpec.tile.n, kOutBuffers, kSpec.tma_store> subtiles(
-        params_.gemm.epilogue, params_.out_map, staging_, stored_);
+    SubtileEpilogue<kSpec.epilogue, kSpec.tile.n, kOutBuffers, kStore> subtiles(params_.gemm.epilogue, params_.out_map,
+                                                                                staging_, stored_);
 #pragma unroll
     for (int i = 0; i < kMmaRows; ++i)
       subtiles.store(accumulator_[i], tile.origin, subtile_row<kSpec.tile>(warp_, i), tile.broadcasts);
@@ -177,7 +183,7 @@ class FragmentEpilogue {
 
   // By TMA, to which the workspace is a batch with a matrix for each split.
   TGEMM_DEVICE void write_for_reduce(const OutTile<kSpec>& tile) const {
-    using Out = OutStaging<kSpec.epilogue.accumulator, kSpec.tile.n, kOutBuffers * kStagingBytes, true>;
+    using Out = OutStaging<kSpec.epilogue.accumulator, kSpec.tile.n, kOutBuffers * kStagingBytes, Store::tma>;
     constexpr int kGroups = Out::Layout::kGroups;
     Out out(staging_, stored_);
     OutCoord origin = tile.origin;
@@ -208,6 +214,9 @@ class FragmentEpilogue {
 
  private:
   using Pair = Vector<Value, 2>;
+  static constexpr Store kStore = !kSpec.tma_store ? Store::plain
+                                  : kSpec.grouped  ? Store::tma_inside_group
+                                                   : Store::tma;
   static constexpr int kWarps = kSpec.tile.warps();
   static constexpr int kStaging = Sm90Memory(kSpec).staging;
   static constexpr int kOutBuffers = Sm90Memory(kSpec).out_buffers;

@@ -8,11 +8,13 @@ namespace tgemm::sm90 {
 
 bool serves(Family family);
 std::span<const MenuEntry> menu();
+std::span<const MenuEntry> grouped_menu();
 int copy_bytes(const GemmCall& call, Slot slot, Family family, Major major);
 std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const DeviceFacts& device);
 double microseconds(const Problem& problem, const Plan& plan, const DeviceFacts& device, std::span<const double> costs);
 
 std::span<const MenuEntry> swapped_menu();
+std::span<const MenuEntry> swapped_grouped_menu();
 std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem, const DeviceFacts& device);
 double swapped_microseconds(const Problem& problem, const Plan& plan, const DeviceFacts& device,
                             std::span<const double> costs);

@@ -7,8 +7,8 @@
 #include "device/epilogue/broadcasts.cuh"
 #include "device/reduction/reductions.cuh"
 #include "kernels/sm90/epilogue.cuh"
+#include "kernels/sm90/grouped_producer.cuh"
 #include "kernels/sm90/mainloop.cuh"
-#include "kernels/sm90/producer.cuh"
 #include "kernels/sm90/swapped_mainloop.cuh"
 
 namespace tgemm {
@@ -17,24 +17,24 @@ template <GemmSpec kSpec, class Instruction>
 class Sm90Gemm {
  public:
   TGEMM_DEVICE static void run(const Sm90Params& params) {
-    prefetch_operands(params);
+    if constexpr (!kSpec.grouped) prefetch_operands(params);
     const int warp = warp_index();
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters>();
       if (warp >= kFirstBroadcastLoader) {
-        join_cta(params);
+        join_cta<kSpec>(params);
         load_broadcasts(params);
       } else if (kSpec.has_scales() && warp == kConsumerWarps + kProducerWarps) {
         if constexpr (kSpec.has_scales()) load_scales<kSpec>(params);
       } else if (warp == kConsumerWarps) {
-        produce<kSpec, true>(params);
+        load_operand<true>(params);
       } else {
-        produce<kSpec, false>(params);
+        load_operand<false>(params);
       }
     } else {
       if (warp == 1 && ptx::elect_lane()) prefetch_maps(params);
       if (warp == 0 && ptx::elect_lane()) Barrier::initialise(params.gemm.schedule.cluster_ctas.value);
-      join_cta(params);
+      join_cta<kSpec>(params);
       if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
       consume(params, warp / kTileWarps, warp % kTileWarps);
     }
@@ -48,7 +48,7 @@ class Sm90Gemm {
   static constexpr int kTileWarps = kTile.warps();
   static constexpr int kConsumerWarps = kConsumers * kTileWarps;
   static constexpr int kFirstBroadcastLoader = kConsumerWarps + kProducerWarps + scale_loader_warps(kSpec);
-  static constexpr bool kHasBroadcasts = kMemory.table_bytes > 0 || kEpilogue.has_c();
+  static constexpr bool kHasBroadcasts = loads_broadcasts(kSpec);
 
   static constexpr bool kMovesRegisters = moves_registers(kSpec);
   static constexpr int kConsumerRegisters = consumer_registers(kSpec);
@@ -59,8 +59,10 @@ class Sm90Gemm {
       Select<kSpec.swapped, SwappedMainloop<kSpec, Instruction>, Sm90Mainloop<kSpec, WgmmaAtom<kSpec, Instruction>>>;
   using Table = typename OutTile<kSpec>::Table;
 
-  TGEMM_DEVICE static Scheduler auto scheduler(const Sm90Params& params) {
-    return PersistentScheduler<kSpec>(params.gemm.schedule);
+  template <bool kIsB>
+  TGEMM_DEVICE static void load_operand(const Sm90Params& params) {
+    if constexpr (kSpec.grouped) produce_groups<kSpec, kIsB>(params);
+    else produce<kSpec, kIsB>(params);
   }
 
   TGEMM_DEVICE static Table table_of(uint32_t consumer) {
@@ -71,8 +73,8 @@ class Sm90Gemm {
 
   TGEMM_DEVICE static void prefetch_maps(const Sm90Params& params) {
     ptx::prefetch_tensor_map(params.b_maps.whole);
-    ptx::prefetch_tensor_map(params.a_maps.whole);
-    ptx::prefetch_tensor_map(params.a_maps.edge);
+    if constexpr (!kSpec.a.gathered) ptx::prefetch_tensor_map(params.a_maps.whole);
+    if constexpr (!kSpec.grouped) ptx::prefetch_tensor_map(params.a_maps.edge);
     if constexpr (kSpec.tma_store) ptx::prefetch_tensor_map(params.out_map);
   }
 
@@ -82,18 +84,16 @@ class Sm90Gemm {
       const int thread = static_cast<int>(threadIdx.x) - kFirstBroadcastLoader * kWarpThreads;
       ptx::wait_for_previous_kernel();
       uint32_t count = 0;
-      for (const WorkTile work : scheduler(params)) {
+      for (const WorkTile work : scheduler_of<kSpec>(params.gemm)) {
         const uint32_t consumer = count % kConsumers;
         const OutCoord tile = origin_of(params.gemm.epilogue, work);
         ptx::mbarrier_wait(Barrier::broadcasts_empty(consumer), (count / kConsumers + 1) % 2);
         table_of(consumer).template fill<kThreads>(params.gemm.epilogue, tile, thread);
         ptx::mbarrier_arrive(Barrier::broadcasts_full(consumer));
-        if constexpr (kEpilogue.has_c()) {
-          for (int half = 0; half < Arithmetic<kEpilogue>::kHalves; ++half) {
-            CStaging<kEpilogue.c, kSpec.out_columns()>::template prefetch<kTile.m, kThreads>(params.gemm.epilogue, tile,
-                                                                                             half, thread);
-          }
-        }
+        Program<kEpilogue>::for_each_tile_input([&]<class Input>(Input /*input*/, int /*index*/) {
+          InputStaging<Input, kSpec.out_columns()>::template prefetch<kTile.m, kThreads>(params.gemm.epilogue, tile,
+                                                                                         thread);
+        });
         ++count;
       }
     }
@@ -102,11 +102,13 @@ class Sm90Gemm {
   TGEMM_DEVICE static void consume(const Sm90Params& params, int consumer, int consumer_warp) {
     Mainloop mainloop(params.gemm, consumer, consumer_warp);
     ptx::wait_for_previous_kernel();
+    if constexpr (kSpec.grouped) ptx::let_next_kernel_start();
 
-    auto next = scheduler(params).begin();
+    auto next = scheduler_of<kSpec>(params.gemm).begin();
     const auto leave_to_other_consumer = [&] {
       if constexpr (kConsumers > 1) {
-        if (next != EndOfWork{}) mainloop.skip(*next);
+        if (!(next != EndOfWork{})) return;
+        mainloop.skip(*next);
         ++next;
       }
     };

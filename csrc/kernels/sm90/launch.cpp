@@ -11,7 +11,8 @@
 namespace tgemm::sm90 {
 namespace {
 
-TensorMap encode(const Call& call, Slot slot, const Lines& matrix, int box_bytes, int box_lines) {
+TensorMap encode(const Call& call, Slot slot, const Lines& matrix, int box_bytes, int box_lines,
+                 cuuint32_t line_step = 1) {
   constexpr std::array kTypeBySize{CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                    CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
   constexpr std::array kSwizzleByVectors{CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_32B,
@@ -29,16 +30,16 @@ TensorMap encode(const Call& call, Slot slot, const Lines& matrix, int box_bytes
     sizes[2 + i] = call.batch[i].size;
     strides[1 + i] = call.batch[i].stride[slot] * size;
   }
-  const std::array<cuuint32_t, kRank> box{box_bytes / size, static_cast<cuuint32_t>(box_lines), 1, 1, 1};
-  const std::array<cuuint32_t, kRank> every_element{1, 1, 1, 1, 1};
+  const std::array<cuuint32_t, kRank> box{box_bytes / size, line_step * box_lines, 1, 1, 1};
+  const std::array<cuuint32_t, kRank> steps{1, line_step, 1, 1, 1};
 
   // wgmma would cut a float32's last bits off. This type makes TMA round them.
   const bool tf32 = slot != kOut && call.tensors[slot].type == Type::f32;
   CUtensorMap map;
   driver().cuTensorMapEncodeTiled(
       &map, tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypeBySize.at(std::countr_zero(size)), kRank,
-      reinterpret_cast<void*>(call.tensors[slot].address), sizes.data(), strides.data(), box.data(),
-      every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      reinterpret_cast<void*>(call.tensors[slot].address), sizes.data(), strides.data(), box.data(), steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE,
       kSwizzleByVectors.at(std::countr_zero(static_cast<unsigned>(box_bytes / kVectorBytes))),
       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return std::bit_cast<TensorMap>(map);
@@ -76,8 +77,9 @@ class OperandSetup {
     const bool k_major = spec_.major == Major::k;
     const auto map = [&](int box_rows) {
       const int box_bytes = min(spec_.bytes(plan_.kernel.tile.k), kSwizzleBytes);
-      return encode(call_, slot_, operand_lines(call_, slot_, spec_.major), box_bytes, box_rows);
+      return encode(call_, slot_, operand_lines(call_, slot_, spec_.major), box_bytes, box_rows, alternates() ? 2 : 1);
     };
+    if (slot_ == kA && call_.grouping) return spec_.gathered ? OperandMaps{} : OperandMaps{map(plan_.kernel.row_step)};
     const int edge_rows = k_major ? static_cast<int>(rows_ % tile_rows_) : 0;
     const TensorMap whole = map(edge_rows == rows_ ? edge_rows : k_major ? tile_rows_ : kMnMajorBox);
     return {whole, edge_rows == 0 || edge_rows == rows_ ? whole : map(edge_rows)};
@@ -113,6 +115,8 @@ class OperandSetup {
       planes = splits;
       plane_stride = split_k / per_unit * operand_.k_stride;
       rows *= halves_;
+    } else if (alternates()) {
+      rows *= halves_;
     } else if (halves_ > 1) {
       planes = halves_;
       plane_stride = rows_ * operand_.row_stride;
@@ -141,6 +145,8 @@ class OperandSetup {
   }
 
  private:
+  bool alternates() const { return slot_ == kB && plan_.kernel.epilogue.alternating; }
+
   const GemmCall& call_;
   Slot slot_;
   const Plan& plan_;
@@ -150,6 +156,26 @@ class OperandSetup {
   int64_t rows_;
   int tile_rows_;
 };
+
+GatheredRows gathered_rows(const GemmCall& call) {
+  const Matrix& a = call.tensors[kA];
+  const int64_t pitch = a.row_stride * bytes_of(a.type) / kVectorBytes;
+  if (call.rows_of_a() * pitch >= RowMap::kNone) fail("a spans 64 GiB or more, expected less where a_rows gathers it");
+  return {reinterpret_cast<const void*>(a.address), static_cast<uint32_t>(pitch),
+          static_cast<uint32_t>(ceil_div(call.k_bytes(kA), kVectorBytes))};
+}
+
+// Claiming tiles pays where they differ in their rows, and are long enough to hide the atomic's round trip.
+Workspace claim_counter(Stream& stream, const GemmCall& call, Groups& groups) {
+  constexpr int64_t kFewestRows = 48;
+  constexpr int64_t kShortestK = 1024;
+  const bool pays = call.m >= kFewestRows * groups.count && call.k >= kShortestK;
+  if (!pays) groups.claimed = nullptr;
+  if (!pays || groups.claimed != nullptr) return {};
+  Workspace counter = stream.filled_workspace(sizeof(uint32_t), 0);
+  groups.claimed = static_cast<uint32_t*>(counter.get());
+  return counter;
+}
 
 }  // namespace
 
@@ -161,16 +187,25 @@ void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams p
   Schedule& schedule = params.schedule;
   if (!in_cluster) schedule.clusters = min<uint32_t>(schedule.units, device.resident_clusters.at(cluster_ctas));
 
-  const Waves waves = waves_of(plan, count_tiles(spec, call.matrices(), call.m, call.n, call.k), device);
   const OperandSetup a(call, kA, plan);
   const OperandSetup b(call, kB, plan);
-  Sm90Params sm90{.a_maps = a.maps(),
-                  .b_maps = b.maps(),
-                  .prefetches = {b.prefetch(schedule, device), a.prefetch(schedule, device)},
-                  .a = a.params(waves.a),
-                  .b = b.params(waves.b),
-                  .matrices = static_cast<uint32_t>(call.matrices()),
-                  .gemm = params};
+  Sm90Params sm90{
+      .a_maps = a.maps(), .b_maps = b.maps(), .matrices = static_cast<uint32_t>(call.matrices()), .gemm = params};
+  Workspace claimed;
+  if (spec.grouped) {
+    // Where a group has more rows, the weight's bytes are better kept than those of the output.
+    constexpr int64_t kFewRows = 16;
+    if (spec.a.gathered) sm90.gathered = gathered_rows(call);
+    sm90.a = a.params({});
+    sm90.b = b.params({.streamed = call.m <= kFewRows * params.groups.count});
+    claimed = claim_counter(stream, call, sm90.gemm.groups);
+  } else {
+    const Waves waves = waves_of(plan, count_tiles(spec, call.matrices(), call.m, call.n, call.k), device);
+    sm90.prefetches[0] = b.prefetch(schedule, device);
+    sm90.prefetches[1] = a.prefetch(schedule, device);
+    sm90.a = a.params(waves.a);
+    sm90.b = b.params(waves.b);
+  }
   if (spec.tma_store) {
     sm90.out_map = spec.split_mode == SplitMode::batched ? out_map(into_workspace(call, params.partials), spec)
                                                          : out_map(call, spec);

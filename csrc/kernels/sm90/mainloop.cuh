@@ -76,11 +76,16 @@ class Sm90Mainloop {
 
   TGEMM_DEVICE void multiply(Accumulator& accumulators, const WorkTile& work) {
     take_turn();
-    if constexpr (kSpec.promote) {
-      multiply_and_promote(accumulators, work.k_tiles);
-    } else {
-      multiply_in_place(accumulators, work.k_tiles);
+    if constexpr (kSpec.grouped) {
+      // A group's tile may have no rows for this warpgroup, or for its second instruction.
+      clear(accumulators);
+      ptx::fence_operand(accumulators);
+      const int rows = __shfl_sync(~0U, static_cast<int>(work.row_end - work.row), 0) -
+                       subtile_row<kSpec.tile>(warp_ / kWarpgroupWarps * kWarpgroupWarps, 0);
+      if (rows <= 0 || (kSpec.combines && work.k_tiles == 0)) return pass_over(work.k_tiles);
+      if (kMmaRows > 1 && rows <= kWgmmaRows) return multiply_rows<1>(accumulators, work.k_tiles);
     }
+    multiply_rows<kMmaRows>(accumulators, work.k_tiles);
   }
 
   TGEMM_DEVICE FragmentEpilogue<kSpec> epilogue(const Accumulator& accumulator, const Sm90Params& params) {
@@ -115,17 +120,35 @@ class Sm90Mainloop {
                        first_b_.after(pipeline_.stage(), kStageBytes).after(first_column, kSwizzleBytes), accumulate);
   }
 
+  template <int kUsed>
+  TGEMM_DEVICE void multiply_rows(Accumulator& accumulators, uint32_t k_tiles) {
+    if constexpr (kSpec.promote) multiply_and_promote<kUsed>(accumulators, k_tiles);
+    else multiply_in_place<kUsed>(accumulators, k_tiles);
+  }
+
+  TGEMM_DEVICE void pass_over(uint32_t k_tiles) {
+#pragma unroll 1
+    for (; k_tiles > 0; --k_tiles) {
+      pipeline_.wait_until_full();
+      __syncwarp();  // a lane that fell a whole round behind would miss the phase
+      pipeline_.release(pipeline_.stage(), cluster_ctas_);
+      pipeline_.advance();
+    }
+    pass_turn();
+  }
+
   // One k-tile stays in flight while the next is issued, so the tensor cores never drain.
+  template <int kUsed>
   TGEMM_DEVICE void multiply_in_place(Accumulator& accumulators, uint32_t k_tiles) {
     // Before 12.9, ptxas serialises a wgmma whose accumulators start undefined, though the first ignores them.
-    if constexpr (kNvrtcVersion < 1209) clear(accumulators);
+    if constexpr (kNvrtcVersion < 1209 && !kSpec.grouped) clear(accumulators);
     uint32_t in_flight = 0;
 #pragma unroll 1
     for (uint32_t k_tile = 0; k_tile < k_tiles; ++k_tile) {
       pipeline_.wait_until_full();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kMmaRows; ++i) start(accumulators[i], i, 0, k_tile > 0);
+      for (int i = 0; i < kUsed; ++i) start(accumulators[i], i, 0, k_tile > 0);
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
       if (k_tile > 0) pipeline_.release(in_flight, cluster_ctas_);
@@ -141,15 +164,16 @@ class Sm90Mainloop {
   // Each k-tile starts from zero and is added in fp32: fp8 instructions keep few accumulator bits, and block scales
   // weigh each k-tile. While this warpgroup adds, another of its consumer has the tensor cores. That leaves no time for
   // anything else, so what the next wgmma needs is fetched while this one runs.
+  template <int kUsed>
   TGEMM_DEVICE void multiply_and_promote(Accumulator& accumulators, uint32_t k_tiles) {
-    clear(accumulators);
+    if constexpr (!kSpec.grouped) clear(accumulators);
     Scales next = wait_for_scales();
 #pragma unroll 1
     for (; k_tiles > 0; --k_tiles) {
       const Pipeline<kSpec> current = pipeline_;
 #pragma unroll
-      for (int mma = 0; mma < kMmaRows * kMmaColumns; ++mma) {
-        const bool last = mma == kMmaRows * kMmaColumns - 1;
+      for (int mma = 0; mma < kUsed * kMmaColumns; ++mma) {
+        const bool last = mma == kUsed * kMmaColumns - 1;
         typename Atom::Fragment partial;
         ptx::wgmma_fence();
         start(partial, mma / kMmaColumns, first_column(mma), false);

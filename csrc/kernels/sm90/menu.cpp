@@ -34,12 +34,18 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(128, 192, 1, 2)},
 };
 
-static_assert(is_short(kMenu), "every kernel is a compile that a user waits for");
+// A warpgroup skips the rows that a group's tile lacks.
+constexpr MenuEntry kGroupedMenu[] = {
+    {.tile = tile(64, 128, 1)},  {.tile = tile(64, 256, 1)},  {.tile = tile(128, 128, 2)},
+    {.tile = tile(128, 192, 2)}, {.tile = tile(128, 256, 2)}, {.tile = tile(128, 128, 1, 2)},
+};
+
+static_assert(is_short(kMenu) && is_short(kGroupedMenu), "every kernel is a compile that a user waits for");
 
 bool is_lean(const EpilogueSpec& epilogue) {
-  const int most_broadcasts = std::max(epilogue.row_broadcasts(), epilogue.column_broadcasts());
+  const int most_broadcasts = std::max(epilogue.needs.row_words, epilogue.needs.column_words);
   const bool plain_out = epilogue.out == Type::f32 || bits_of(epilogue.out) == 16;
-  return epilogue.activation == Activation::none && !epilogue.has_c() && !epilogue.zero_a &&
+  return epilogue.activation == Activation::none && !epilogue.has_c() && !epilogue.zero_a && !epilogue.user.any() &&
          (plain_out ? most_broadcasts <= 1 : epilogue.exact && most_broadcasts == 0);
 }
 
@@ -52,6 +58,10 @@ bool fits_in_registers(const GemmSpec& kernel) {
   const int converted = by_column && is_integer(kernel.a.type) && kernel.tile.n == 256 ? 2 * k_tile_accumulators : 0;
   constexpr int kForTheLoop = 12;
   constexpr int kMostBesideAnyEpilogue = 160;
+  constexpr int kForAnyEpilogue = 32;
+  if (const int program = kernel.epilogue.needs.registers;
+      program > 0 && accumulators + kForAnyEpilogue + program > consumer_registers(kernel))
+    return false;
   return accumulators + k_tile_accumulators + weights + converted + kForTheLoop <= consumer_registers(kernel) &&
          (accumulators <= kMostBesideAnyEpilogue || kernel.split_mode == SplitMode::batched ||
           is_lean(kernel.epilogue));
@@ -63,24 +73,28 @@ bool serves(Family family) { return family == Family::sm90; }
 
 std::span<const MenuEntry> menu() { return kMenu; }
 
+std::span<const MenuEntry> grouped_menu() { return kGroupedMenu; }
+
 int copy_bytes(const GemmCall& call, Slot slot, Family /*family*/, Major major) {
   const Matrix& matrix = call.tensors[slot];
   // The boxes of a gated weight's up half must start on 16 bytes too.
   const bool up_aligned = slot == kA || major == Major::k || !call.epilogue.gated ||
                           call.out_columns() * bytes_of(matrix.type) % kVectorBytes == 0;
   const bool by_tma = up_aligned && !matrix.run_stride && tma_addresses(call, slot, operand_lines(call, slot, major));
-  return by_tma ? kVectorBytes : 0;
+  const bool in_vectors = slot != kA || !call.gathers() || matrix.padded || call.k_bytes(kA) % kVectorBytes == 0;
+  return by_tma && in_vectors ? kVectorBytes : 0;
 }
 
 std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const DeviceFacts& /*device*/) {
   draft.tile.k = static_cast<int16_t>(draft.k_tile());
-  draft.tma_store =
-      draft.split_mode == SplitMode::none ? problem.out_takes_tma : draft.split_mode == SplitMode::batched;
+  if (draft.grouped) draft.row_step = kWgmmaRows;
+  draft.tma_store = draft.split_mode == SplitMode::none ? problem.out_takes_tma && !draft.combines
+                                                        : draft.split_mode == SplitMode::batched;
   draft.stages = static_cast<uint8_t>(Sm90Memory::most_stages(draft));
   const int columns = draft.out_columns();
   const bool whole_boxes = draft.b.major == Major::k || columns % kMnMajorBox == 0;
   const bool whole_buffers = columns % 16 == 0 && columns * bits_of(draft.stored_type()) % (8 * kVectorBytes) == 0;
-  const bool splittable = draft.split_mode == SplitMode::none || draft.tile.consumers == 1;
+  const bool splittable = (draft.split_mode == SplitMode::none && !draft.combines) || draft.tile.consumers == 1;
   if (whole_boxes && whole_buffers && splittable && fits_in_registers(draft) && draft.stages >= 3) return draft;
   return std::nullopt;
 }

@@ -3,6 +3,7 @@
 
 #include "device/ptx/barrier.cuh"
 #include "device/ptx/memory.cuh"
+#include "device/ptx/tma.cuh"
 #include "device/scales/block_scales.cuh"
 #include "device/scales/group_scales.cuh"
 #include "kernels/sm90/spec.h"
@@ -17,24 +18,31 @@ constexpr int broadcast_loader_warps(const GemmSpec& spec) {
   return kWarpgroupWarps - kProducerWarps - scale_loader_warps(spec);
 }
 
+constexpr bool loads_broadcasts(const GemmSpec& spec) {
+  return Sm90Memory(spec).table_bytes > 0 || spec.epilogue.needs.tile_inputs > 0;
+}
+
 template <GemmSpec kSpec>
 struct Barriers {
   static constexpr Sm90Memory kMemory{kSpec};
   static constexpr int kStages = kSpec.stages;
   static constexpr int kConsumers = kSpec.tile.consumers;
-  static_assert(kStages >= 2 && (2 * kStages + 3 * kConsumers) * 8 <= Sm90Memory::kBarrierBytes);
+  static_assert(kStages >= 2 && (2 * kStages + 3 * kConsumers + 2 * kQueueSlots) * 8 <= Sm90Memory::kBarrierBytes);
 
   TGEMM_DEVICE static uint32_t stage_full(uint32_t stage) { return at(stage); }
   TGEMM_DEVICE static uint32_t stage_empty(uint32_t stage) { return at(kStages + stage); }
   TGEMM_DEVICE static uint32_t broadcasts_full(uint32_t consumer) { return at(2 * kStages + consumer); }
   TGEMM_DEVICE static uint32_t broadcasts_empty(uint32_t consumer) { return at(2 * kStages + kConsumers + consumer); }
   TGEMM_DEVICE static uint32_t turn(uint32_t consumer) { return at(2 * kStages + 2 * kConsumers + consumer); }
+  TGEMM_DEVICE static uint32_t work_full(uint32_t slot) { return at(2 * kStages + 3 * kConsumers + slot); }
+  TGEMM_DEVICE static uint32_t work_empty(uint32_t slot) { return work_full(kQueueSlots + slot); }
 
   // By one thread: the instruction takes one address for a whole warp.
   TGEMM_DEVICE static void initialise(uint32_t cluster_ctas) {
     constexpr int kTileWarps = kSpec.tile.warps();
     constexpr int kStageWarps = kTileWarps / kSpec.tile.slices;
-    constexpr int kStageLoaders = kProducerWarps + scale_loader_warps(kSpec) * kWarpThreads;
+    constexpr int kByTma = kSpec.a.gathered ? 1 : kProducerWarps;
+    constexpr int kStageLoaders = kByTma + (gathering_warps(kSpec) + scale_loader_warps(kSpec)) * kWarpThreads;
     constexpr int kBroadcastLoaders = broadcast_loader_warps(kSpec) * kWarpThreads;
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
@@ -48,6 +56,13 @@ struct Barriers {
       ptx::mbarrier_init(broadcasts_empty(consumer), kTileWarps * kWarpThreads);
       ptx::mbarrier_init(turn(consumer), kTileWarps);
     }
+    constexpr int kWorkReaders = kConsumers * kTileWarps + kProducerWarps - 1 + scale_loader_warps(kSpec) +
+                                 (loads_broadcasts(kSpec) ? broadcast_loader_warps(kSpec) : 0);
+#pragma unroll
+    for (int slot = 0; kSpec.grouped && slot < kQueueSlots; ++slot) {
+      ptx::mbarrier_init(work_full(slot), 1);
+      ptx::mbarrier_init(work_empty(slot), kWorkReaders);
+    }
     ptx::fence_mbarrier_init();
   }
 
@@ -58,11 +73,13 @@ struct Barriers {
   }
 };
 
-// Every warp calls this once, before it uses a barrier.
+// Every warp calls this once, before it uses a barrier. A grouped product lets the next kernel start only once the
+// previous one is complete, which is what makes the next one's groups settled.
+template <GemmSpec kSpec>
 TGEMM_DEVICE void join_cta(const Sm90Params& params) {
   ptx::sync_cta();
   if (params.gemm.schedule.cluster_ctas.value > 1) ptx::sync_cluster();
-  ptx::let_next_kernel_start();
+  if constexpr (!kSpec.grouped) ptx::let_next_kernel_start();
 }
 
 // The stages of a work tile, counted along all of K.
@@ -102,7 +119,10 @@ class Pipeline {
     return Barrier::stage_full(stage_);
   }
 
-  TGEMM_DEVICE void wait_until_full() const { ptx::mbarrier_wait(Barrier::stage_full(stage_), phase_); }
+  TGEMM_DEVICE void wait_until_full() const {
+    ptx::mbarrier_wait(Barrier::stage_full(stage_), phase_);
+    if constexpr (kSpec.a.gathered) ptx::fence_for_tma();  // wgmma reads as TMA does, and cp.async does not write so
+  }
 
   // By a whole warp: lane i tells CTA i of the cluster.
   TGEMM_DEVICE static void release(uint32_t stage, uint32_t cluster_ctas) {

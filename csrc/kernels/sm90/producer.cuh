@@ -5,9 +5,7 @@
 #include "device/ptx/memory.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/warpgroup.cuh"
-#include "device/scheduler/schedulers.cuh"
-#include "kernels/sm90/pipeline.cuh"
-#include "kernels/sm90/spec.h"
+#include "kernels/sm90/work_queue.cuh"
 
 namespace tgemm {
 
@@ -40,20 +38,21 @@ struct Multicast {
 //
 // TMA fills rows past the edge with zeros, but the whole GPU manages only about six such rows a nanosecond. So they
 // are not loaded: wgmma multiplies whatever the stage holds there, and the epilogue drops those results.
-template <OperandSpec kOperand, int kRows, int kTileK, int kHalves>
+// A group's rows end anywhere, so they come in boxes of kRowStep, the last of which may reach into the next group.
+template <OperandSpec kOperand, int kRows, int kTileK, Halving kHalving, int kRowStep = 0>
 class OperandLoader {
  public:
   TGEMM_DEVICE OperandLoader(const OperandMaps& maps, const OperandParams& params, const Multicast& multicast)
       : maps_(maps), params_(params), multicast_(multicast), policy_(ptx::l2_policy(params.streamed)) {}
 
   // Returns how many bytes each stage of this tile brings.
-  TGEMM_DEVICE uint32_t aim(const BatchIndex& batch, uint32_t first_row) {
+  TGEMM_DEVICE uint32_t aim(const BatchIndex& batch, uint32_t first_row, uint32_t row_end) {
 #pragma unroll
     for (int i = 0; i < kBatchDims; ++i) batch_.at[i] = batch.at[i] & params_.batch_mask.at[i];
     first_row_ = first_row;
-    rows_ = min(kHalfRows, params_.rows - min(first_row_, params_.rows));
-    map_ = kMajor == Major::k && rows_ < kHalfRows ? &maps_.edge : &maps_.whole;
-    return kHalves * (kMajor == Major::k ? rows_ : round_up(rows_, kBoxRows)) * kRowBytes;
+    rows_ = min(kHalfRows, row_end - min(first_row_, row_end));
+    map_ = kHasEdge && rows_ < kHalfRows ? &maps_.edge : &maps_.whole;
+    return kHalves * (kHasEdge ? rows_ : round_up(rows_, kBoxRows)) * kRowBytes;
   }
 
   // `index` counts stages along K.
@@ -77,8 +76,10 @@ class OperandLoader {
   static constexpr uint32_t kRowBytes = kOperand.bytes(kTileK);
   static constexpr uint32_t kBoxBytes = min<uint32_t>(kRowBytes, kSwizzleBytes);
   static constexpr uint32_t kUnitBytes = bytes_of(kOperand.type);
+  static constexpr bool kHasEdge = kMajor == Major::k && kRowStep == 0;
+  static constexpr uint32_t kHalves = kHalving == Halving::none ? 1 : 2;
   static constexpr uint32_t kHalfRows = kRows / kHalves;
-  static constexpr uint32_t kBoxRows = kMajor == Major::k ? kHalfRows : kMnMajorBox;
+  static constexpr uint32_t kBoxRows = kHasEdge ? kHalfRows : kMajor == Major::k ? kRowStep : kMnMajorBox;
 
   template <class Visit>
   TGEMM_DEVICE void for_each_box(uint32_t index, Visit visit) const {
@@ -88,7 +89,7 @@ class OperandLoader {
 #pragma unroll
       for (uint32_t in_tile = 0; in_tile < kRows; in_tile += kBoxRows) {
         const uint32_t in_half = in_tile % kHalfRows;
-        const uint32_t row = first_row_ + in_half + in_tile / kHalfRows * params_.rows;
+        const uint32_t row = product_column(kHalving, first_row_ + in_half, in_tile / kHalfRows, params_.rows);
         if (in_half >= rows_) continue;
         visit(byte * kRows + in_tile * kBoxBytes,
               kMajor == Major::k ? ptx::Box{k, row, batch_} : ptx::Box{row, k, batch_});
@@ -107,29 +108,34 @@ class OperandLoader {
   uint32_t rows_ = 0;  // of each half that lie inside the operand
 };
 
-// Loads one operand, mostly in one lane. Each operand has a warp, as a narrow tile is bound by the time between loads.
 template <GemmSpec kSpec, bool kIsB>
-TGEMM_DEVICE void produce(const Sm90Params& params) {
+TGEMM_DEVICE auto loader_of(const Sm90Params& params) {
   const ClusterShape cluster = params.gemm.schedule.cluster;
   const CtaRank rank = rank_of(params.gemm.schedule, blockIdx.x);
   const Multicast in_row{cluster.n, rank.column, params.cluster_row_mask << rank.row};
   const Multicast in_column{cluster.m, rank.row, ((1U << cluster.m) - 1) << rank.column * cluster.m};
-  using ALoader = OperandLoader<kSpec.a, kSpec.tile.m, kSpec.tile.k, 1>;
-  using BLoader = OperandLoader<kSpec.b, kSpec.tile.n, kSpec.tile.k, kSpec.epilogue.halves()>;
-  Select<kIsB, BLoader, ALoader> loader(kIsB ? params.b_maps : params.a_maps, kIsB ? params.b : params.a,
-                                        kIsB ? in_column : in_row);
+  using ALoader = OperandLoader<kSpec.a, kSpec.tile.m, kSpec.tile.k, Halving::none, kSpec.row_step>;
+  using BLoader = OperandLoader<kSpec.b, kSpec.tile.n, kSpec.tile.k, kSpec.epilogue.halving()>;
+  if constexpr (kIsB) return BLoader(params.b_maps, params.b, in_column);
+  else return ALoader(params.a_maps, params.a, in_row);
+}
 
+// Loads one operand, mostly in one lane. Each operand has a warp, as a narrow tile is bound by the time between loads.
+template <GemmSpec kSpec, bool kIsB>
+TGEMM_DEVICE void produce(const Sm90Params& params) {
+  auto loader = loader_of<kSpec, kIsB>(params);
   Pipeline<kSpec> pipeline;
   PersistentScheduler<kSpec> scheduler(params.gemm.schedule);
   WorkTile work{};
   uint32_t bytes = 0;
   const auto aim = [&] {
     work = *scheduler;
-    bytes = loader.aim(params.gemm.epilogue.batch.index(work.matrix), kIsB ? work.column : work.row);
+    bytes = loader.aim(params.gemm.epilogue.batch.index(work.matrix), kIsB ? work.column : work.row,
+                       (kIsB ? params.b : params.a).rows);
   };
   // Every CTA has work. Finding it takes as long as the CTA's set-up, so the two overlap.
   aim();
-  join_cta(params);
+  join_cta<kSpec>(params);
   if (!ptx::elect_lane()) return;
   ptx::wait_for_previous_kernel();
   while (true) {
@@ -157,12 +163,12 @@ TGEMM_DEVICE void load_scales(const Sm90Params& sm90) {
   Pipeline<kSpec> pipeline;
   bool joined = false;
   const auto join = [&] {
-    join_cta(sm90);
-    ptx::wait_for_previous_kernel();
+    join_cta<kSpec>(sm90);
+    if (!kSpec.grouped || kSpec.block_scales.a || !params.groups.settled) ptx::wait_for_previous_kernel();
     joined = true;
   };
-  if constexpr (!kSpec.b.has_groups()) join();
-  for (const WorkTile work : PersistentScheduler<kSpec>(params.schedule)) {
+  if constexpr (!kSpec.b.has_groups() || kSpec.grouped) join();
+  for (const WorkTile work : scheduler_of<kSpec>(params)) {
     const OutCoord tile = origin_of(params.epilogue, work);
     const StageRange stages = stages_of<kSpec>(params, work);
     ScaleSource<kSpec, kWarpThreads> blocks(params, tile, stages.first, lane_index());

@@ -1,4 +1,6 @@
 // The few lines that instantiate the Hopper kernel, with the wrapper of its wgmma.
+#include <set>
+
 #include "kernels/sm90/host.h"
 
 namespace tgemm::sm90 {
@@ -9,10 +11,10 @@ std::string operand_name(const OperandSpec& operand) {
 }
 
 // wgmma names each of up to 128 accumulator registers, and its last operands depend on the type.
-std::string wgmma_wrapper(const GemmSpec& spec) {
+std::string wgmma_wrapper(const GemmSpec& spec, int columns) {
   const Type operand = spec.a.type;
   const bool integer = is_integer(operand);
-  const int count = wgmma_columns(spec) / 2;
+  const int count = columns / 2;
   std::string registers;
   std::string outputs;
   for (int i = 0; i < count; ++i) {
@@ -30,11 +32,21 @@ std::string wgmma_wrapper(const GemmSpec& spec) {
   const char* const a_inputs = spec.swapped ? R"("r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]))" : R"("l"(a))";
   const std::string transposes =
       spec.swapped ? ", 0" : str(", ", int{spec.a.major == Major::mn}, ", ", int{spec.b.major == Major::mn});
-  return str("struct Instruction {\n  TGEMM_DEVICE static void start(", integer ? "int32_t" : "float", " (&d)[", count,
-             "], ", spec.swapped ? "const Bytes16&" : "uint64_t", " a, uint64_t b, bool accumulate) {\n",
+  return str("  TGEMM_DEVICE static void start(", integer ? "int32_t" : "float", " (&d)[", count, "], ",
+             spec.swapped ? "const Bytes16&" : "uint64_t", " a, uint64_t b, bool accumulate) {\n",
              "    asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %", count + 1, ", 0; ", instruction, " {", registers,
              "}, ", a, ", %", count, ", p", integer ? "" : ", 1, 1", bits_of(operand) == 16 ? transposes : "",
-             "; }\"\n        : ", outputs, "\n        : \"l\"(b), \"r\"(int{accumulate}), ", a_inputs, ");\n  }\n};\n");
+             "; }\"\n        : ", outputs, "\n        : \"l\"(b), \"r\"(int{accumulate}), ", a_inputs, ");\n  }\n");
+}
+
+// With swapped operands, a group's tile takes the narrowest of several widths.
+std::string instruction(const GemmSpec& spec) {
+  std::set<int> widths{wgmma_columns(spec)};
+  for (int tokens = spec.row_step; spec.swapped && spec.grouped && tokens < spec.tile.m; tokens += spec.row_step)
+    widths.insert(wgmma_tokens(spec, tokens));
+  std::string text = "struct Instruction {\n";
+  for (const int columns : widths) text += wgmma_wrapper(spec, columns);
+  return text + "};\n";
 }
 
 }  // namespace
@@ -46,7 +58,7 @@ Source source(const GemmSpec& spec) {
                .spec = "GemmSpec" + code_of(spec),
                .launch_bounds = str(sm90_threads(spec.tile), ", 1"),
                .body = "Sm90Gemm<kKernel, Instruction>::run",
-               .preamble = wgmma_wrapper(spec),
+               .preamble = instruction(spec) + program_source(spec.epilogue),
                .shared_bytes = Sm90Memory(spec).total}
       .source();
 }

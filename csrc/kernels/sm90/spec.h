@@ -20,7 +20,7 @@ constexpr bool moves_registers(const GemmSpec& spec) {
   return warpgroups == 4 ? spec.promote : warpgroups > 1;
 }
 constexpr int producer_registers(const GemmSpec& spec) {
-  return consumer_warpgroups(spec.tile) == 2 && (!spec.swapped || spec.promote) ? 40 : 56;
+  return consumer_warpgroups(spec.tile) == 2 && (!spec.swapped || spec.promote) && !spec.grouped ? 40 : 56;
 }
 constexpr int consumer_registers(const GemmSpec& spec) {
   const int warpgroups = consumer_warpgroups(spec.tile);
@@ -32,8 +32,11 @@ constexpr int consumer_registers(const GemmSpec& spec) {
 constexpr int mma_rows(const Tile& tile) { return tile.warp_rows() / kSubtileRows; }
 
 // A promoted sum needs registers of its own, so the widest tile takes several instructions across.
+constexpr int wgmma_tokens(const GemmSpec& spec, int tokens) {
+  return spec.promote && tokens > 128 ? tokens / 2 : tokens;
+}
 constexpr int wgmma_columns(const GemmSpec& spec) {
-  if (spec.swapped) return spec.promote && spec.tile.m > 128 ? spec.tile.m / 2 : spec.tile.m;
+  if (spec.swapped) return wgmma_tokens(spec, spec.tile.m);
   if (!spec.promote || spec.tile.n < 256) return spec.tile.n;
   return spec.block_scales.segment == 1 ? 64 : 128;
 }
@@ -54,7 +57,14 @@ constexpr int swapped_batch(const GemmSpec& spec) {
 constexpr int swapped_pitch(const Tile& tile) { return tile.n + 4; }
 constexpr int swapped_box_tokens(const Tile& tile) { return tile.m % 128 == 0 && tile.n <= 128 ? tile.m / 4 : 32; }
 
-// Byte offsets: [stages | staging buffers | each stage's scales | each consumer's broadcast table | barriers].
+// Of the two producers, how many copy the rows of a gathered a.
+constexpr int gathering_warps(const GemmSpec& spec) { return !spec.a.gathered ? 0 : spec.tile.m <= 32 ? 1 : 2; }
+
+constexpr int kQueueSlots = 4;        // for a grouped product's tiles
+constexpr int kMostStagedInputs = 4;  // further tile inputs of an epilogue are read straight from global memory
+
+// Byte offsets: [stages | staging buffers | each stage's scales | each consumer's broadcast table | gathered rows'
+// sources | queue of tiles | barriers].
 struct Sm90Memory {
   static constexpr int kCapacity = 227 * 1024;
   static constexpr int kMaxStages = 24;
@@ -64,19 +74,21 @@ struct Sm90Memory {
   int out_buffers, warp_buffers;
   int round_rows;  // with swapped operands, that the whole consumer stages at a time
   int table_bytes;
-  int staging, scales, tables, barriers, total;
+  int staging, scales, tables, sources, queue, barriers, total;
 
   constexpr explicit Sm90Memory(const GemmSpec& spec)
       : a_bytes(spec.tile.m * spec.a.bytes(spec.tile.k)),
         stage_bytes(a_bytes + spec.tile.n * spec.b.bytes(spec.tile.k)),
-        out_buffers(spec.epilogue.has_c() || spec.block_scales.any() ? 1 : 2),
-        warp_buffers(out_buffers + (spec.epilogue.has_c() ? spec.epilogue.halves() : 0)),
+        out_buffers(spec.epilogue.needs.tile_inputs > 0 || spec.block_scales.any() ? 1 : 2),
+        warp_buffers(out_buffers + min<int>(spec.epilogue.needs.tile_inputs, kMostStagedInputs)),
         round_rows(rows_to_stage(spec)),
         table_bytes(spec.epilogue.broadcast_bytes(spec.tile.m, spec.tile.n)),
         staging(spec.stages * stage_bytes),
         scales(staging + staging_bytes(spec)),
         tables(scales + spec.stages * spec.scale_bytes()),
-        barriers(tables + spec.tile.consumers * table_bytes),
+        sources(tables + spec.tile.consumers * table_bytes),
+        queue(sources + spec.source_bytes()),
+        barriers(queue + (spec.grouped ? kQueueSlots * kVectorBytes : 0)),
         total(barriers + kBarrierBytes) {}
 
   static constexpr int most_stages(GemmSpec spec) {
@@ -133,11 +145,19 @@ struct OperandParams {
   bool streamed;          // all who want these bytes want them at one time, so L2 may drop them first
 };
 
+// In vectors of 16 bytes.
+struct GatheredRows {
+  const void* data;
+  uint32_t pitch;
+  uint32_t length;
+};
+
 struct Sm90Params {
   OperandMaps a_maps, b_maps;
   TensorMap out_map;
   L2Prefetch prefetches[2];  // of b and a
   OperandParams a, b;
+  GatheredRows gathered;
   uint32_t cluster_row_mask;  // a bit for each CTA in the first row of a cluster
   uint32_t matrices;
   GemmParams gemm;

@@ -1,21 +1,39 @@
-// A warp's staging buffers, through which its fragments of the output leave and those of c arrive.
+// A warp's staging buffers, through which its fragments of the output leave and those of tile inputs arrive.
 #pragma once
 
-#include "device/layout/element.cuh"
+#include "device/epilogue/program.cuh"
 #include "device/layout/fragment.h"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/tma.cuh"
 
 namespace tgemm {
 
+// TMA clips a box at the end of the tensor, and not of a group, so a group's last rows leave by plain stores.
+enum class Store : uint8_t { plain, tma, tma_inside_group };
+
+// Those rows of a staging buffer that `corner` has left, to an output that TMA could address.
+template <Type kType, int kRowBytes, int kThreads>
+TGEMM_DEVICE void store_vectors(const uint8_t* buffer, const OutCoord& corner, const EpilogueParams& params,
+                                int thread) {
+  constexpr uint32_t kRowVectors = kRowBytes / kVectorBytes;
+  const uint32_t byte = thread % kRowVectors * kVectorBytes;
+  const uint32_t column = byte / bytes_of(kType);
+  if (corner.column + column >= params.n) return;
+#pragma unroll 1
+  for (uint32_t row = thread / kRowVectors; corner.row + row < corner.row_end; row += kThreads / kRowVectors) {
+    *reinterpret_cast<Bytes16*>(corner.moved(row, column).in<Bits<kType>>(params.views[kOut])) =
+        *reinterpret_cast<const Bytes16*>(buffer + StagingLayout<8, kRowBytes>::byte_offset(row, byte));
+  }
+}
+
 // A warp's way from fragments to the output. A fragment holds a few bytes of many rows, so it goes through a
 // swizzled staging buffer, which leaves as whole rows. The buffers are the warp's own: it waits for no other warp.
-template <Type kOut, int kTileColumns, int kMemoryBytes, bool kTma>
+template <Type kType, int kTileColumns, int kMemoryBytes, Store kStore>
 class OutStaging {
  public:
-  static constexpr int kRowBytes = staging_row_bytes(kOut, kTileColumns);
-  using Layout = StagingLayout<bits_of(kOut), kRowBytes>;
-  using Pairs = PairBits<kOut>[Layout::kGroups][2];
+  static constexpr int kRowBytes = staging_row_bytes(kType, kTileColumns);
+  using Layout = StagingLayout<bits_of(kType), kRowBytes>;
+  using Pairs = PairBits<kType>[Layout::kGroups][2];
 
   // `stored` counts the warp's staging buffers across tiles: the oldest buffer is the one to wait for.
   TGEMM_DEVICE OutStaging(uint8_t* memory, uint32_t& stored) : memory_(memory), stored_(stored) {}
@@ -29,22 +47,27 @@ class OutStaging {
     if constexpr (kTma) ptx::fence_for_tma();
     __syncwarp();
     const OutCoord in_units{{coord.batch, coord.row, coord.column / kColumnsPerUnit}, coord.row_end};
-    if constexpr (kTma) {
-      if (lane_index() == 0) ptx::tma_store(map, {in_units.column, coord.row, coord.batch}, shared_address(buffer));
-    } else {
+    if constexpr (kStore == Store::plain) {
       copy_out(buffer, in_units, params);
+    } else if (kStore == Store::tma || coord.rows_left() >= kSubtileRows) {
+      const BatchIndex batch = kStore == Store::tma ? coord.batch : BatchIndex{};
+      if (lane_index() == 0) ptx::tma_store(map, {in_units.column, coord.row, batch}, shared_address(buffer));
+    } else {
+      store_vectors<kType, kRowBytes, kWarpThreads>(buffer, coord, params, lane_index());
+      if (lane_index() == 0) ptx::tma_store_nothing();
     }
   }
 
  private:
+  static constexpr bool kTma = kStore != Store::plain;
   static constexpr int kBufferBytes = kSubtileRows * kRowBytes;
   static constexpr int kBuffers = kMemoryBytes / kBufferBytes;
-  using Unit = Bits<kOut>;
-  static constexpr uint32_t kColumnsPerUnit = values_per_unit(kOut);
+  using Unit = Bits<kType>;
+  static constexpr uint32_t kColumnsPerUnit = values_per_unit(kType);
 
   TGEMM_DEVICE static void write(uint8_t* buffer, const Pairs& pairs) {
     const int lane = lane_index();
-    if constexpr (bits_of(kOut) == 16) {
+    if constexpr (bits_of(kType) == 16) {
 #pragma unroll
       for (int group = 0; group < Layout::kGroups; group += 2) {
         ptx::stmatrix<false>(shared_address(buffer) + Layout::stmatrix_offset(lane, group), pairs[group][0],
@@ -55,9 +78,9 @@ class OutStaging {
       for (int group = 0; group < Layout::kGroups; ++group) {
 #pragma unroll
         for (int lower = 0; lower < 2; ++lower) {
-          const PairBits<kOut> own = pairs[group][lower];
-          const PairBits<kOut> swapped = pairs[group ^ Layout::kGroupSwap][lower];
-          *reinterpret_cast<PairBits<kOut>*>(buffer + Layout::store_offset(lane, group, lower)) =
+          const PairBits<kType> own = pairs[group][lower];
+          const PairBits<kType> swapped = pairs[group ^ Layout::kGroupSwap][lower];
+          *reinterpret_cast<PairBits<kType>*>(buffer + Layout::store_offset(lane, group, lower)) =
               Layout::swaps_groups(lane) ? swapped : own;
         }
       }
@@ -74,13 +97,13 @@ class OutStaging {
 #pragma unroll 1
     for (uint32_t unit = lane_index() % kRowLanes; unit < kRowUnits; unit += kRowLanes) {
       if (coord.column + unit >= ceil_div(params.n, kColumnsPerUnit)) return;
-      Unit* out = coord.moved(first_row, unit).in<Unit>(params.out);
+      Unit* out = coord.moved(first_row, unit).in<Unit>(params.views[kOut]);
 #pragma unroll 8
       for (uint32_t above = 0; above < kSubtileRows; above += kRowsAtOnce) {
         const uint32_t row = above + first_row;
         const Unit bits = *reinterpret_cast<const Unit*>(buffer + Layout::byte_offset(row, unit * sizeof(Unit)));
         if (row < rows) *out = bits;
-        out += kRowsAtOnce * params.out.row_stride;
+        out += kRowsAtOnce * params.views[kOut].row_stride;
       }
     }
   }
@@ -89,23 +112,26 @@ class OutStaging {
   uint32_t& stored_;
 };
 
-// The output's trip in reverse: a warp reads whole rows of c into a buffer, where each lane picks its fragment.
-template <Type kC, int kTileColumns>
-class CStaging {
+// The output's trip in reverse: a warp reads whole rows of a tile input into a buffer, where each lane picks its
+// fragment.
+template <class Input, int kTileColumns>
+class InputStaging {
  public:
-  static constexpr int kRowBytes = staging_row_bytes(kC, kTileColumns);
-  using Layout = StagingLayout<bits_of(kC), kRowBytes>;
+  static constexpr int kRowBytes = staging_row_bytes(Input::kType, kTileColumns);
+  using Layout = StagingLayout<bits_of(Input::kType), kRowBytes>;
 
-  TGEMM_DEVICE explicit CStaging(uint8_t* memory) : memory_(memory) {}
+  TGEMM_DEVICE explicit InputStaging(uint8_t* memory) : memory_(memory) {}
 
-  // `coord` is in the output, and `half` is 1 for the up columns of a gated one.
-  TGEMM_DEVICE void fetch(const EpilogueParams& params, const OutCoord& coord, int half) const {
-    const Element* const c = coord.moved(0, half * params.n).in<const Element>(params.c);
+  // `coord` is in the output.
+  TGEMM_DEVICE void fetch(const EpilogueParams& params, const OutCoord& coord) const {
+    const View& view = params.views[Input::kSlot];
+    const Element* const first = Input::at(params, coord).template in<const Element>(view);
+    const bool in_vectors = Input::kColumnStep == 1 && (params.in_vectors >> Input::kSlot & 1) != 0;
     __syncwarp();
-    if (params.c_in_vectors && coord.column + Layout::kColumns <= params.n) {
-      copy_vectors(c, params.c.row_stride, coord.rows_left());
+    if (in_vectors && coord.column + Layout::kColumns <= params.n) {
+      copy_vectors(first, view.row_stride, coord.rows_left());
     } else if (coord.column < params.n) {
-      copy_elements(c, params.c, coord.rows_left(), params.n - coord.column);
+      copy_elements(first, view, coord.rows_left(), params.n - coord.column);
     }
     __syncwarp();
   }
@@ -114,27 +140,27 @@ class CStaging {
   TGEMM_DEVICE Value at(int group, int lower, int element) const {
     const int offset = Layout::pair_offset(lane_index(), group % Layout::kGroups, lower);
     const auto pair = *reinterpret_cast<const Vector<Element, 2>*>(memory_ + offset);
-    return decode<kC, Value>(pair.at[element]);
+    return decode<Input::kType, Value>(pair.at[element]);
   }
 
-  // Brings a tile of c as far as L2, while the tile's math runs.
+  // Brings a tile as far as L2, while the tile's math runs.
   template <int kTileRows, int kThreads>
-  TGEMM_DEVICE static void prefetch(const EpilogueParams& params, const OutCoord& tile, int half, int thread) {
-    constexpr int kLineColumns = 128 / sizeof(Element);
+  TGEMM_DEVICE static void prefetch(const EpilogueParams& params, const OutCoord& tile, int thread) {
+    constexpr int kLineColumns = kCacheLine / sizeof(Element) / Input::kColumnStep;
     constexpr int kLines = ceil_div(kTileColumns, kLineColumns);
 #pragma unroll 1
     for (int i = thread; i < kTileRows * kLines; i += kThreads) {
       const OutCoord line = tile.moved(i / kLines, i % kLines * kLineColumns);
       if (line.has_row() && line.column < params.n) {
-        ptx::prefetch_to_l2(line.moved(0, half * params.n).in<const Element>(params.c));
+        ptx::prefetch_to_l2(Input::at(params, line).template in<const Element>(params.views[Input::kSlot]));
       }
     }
   }
 
  private:
-  using Element = Bits<kC>;
+  using Element = Bits<Input::kType>;
 
-  TGEMM_DEVICE void copy_vectors(const Element* c, int64_t row_stride, uint32_t rows) const {
+  TGEMM_DEVICE void copy_vectors(const Element* first, int64_t row_stride, uint32_t rows) const {
     constexpr int kRowVectors = kRowBytes / kVectorBytes;
     constexpr int kRowsAtOnce = min(kSubtileRows, kWarpThreads / kRowVectors);
     const int vector = lane_index() % kRowVectors;
@@ -143,7 +169,7 @@ class CStaging {
 #pragma unroll
     for (int i = 0; i < kSubtileRows / kRowsAtOnce; ++i) {
       const uint32_t row = min(static_cast<uint32_t>(first_row + i * kRowsAtOnce), rows - 1);
-      held[i] = reinterpret_cast<const Bytes16*>(c + row * row_stride)[vector];
+      held[i] = reinterpret_cast<const Bytes16*>(first + row * row_stride)[vector];
     }
 #pragma unroll
     for (int i = 0; i < kSubtileRows / kRowsAtOnce; ++i) {
@@ -152,14 +178,14 @@ class CStaging {
     }
   }
 
-  TGEMM_DEVICE void copy_elements(const Element* c, const View& view, uint32_t rows, uint32_t columns) const {
+  TGEMM_DEVICE void copy_elements(const Element* first, const View& view, uint32_t rows, uint32_t columns) const {
 #pragma unroll 1
     for (uint32_t i = lane_index(); i < kSubtileRows * Layout::kColumns; i += kWarpThreads) {
       const uint32_t row = i / Layout::kColumns;
       const uint32_t column = i % Layout::kColumns;
       if (row < rows && column < columns) {
         *reinterpret_cast<Element*>(memory_ + Layout::offset(row, column)) =
-            c[row * view.row_stride + column * view.column_stride];
+            first[row * view.row_stride + column * Input::kColumnStep * view.column_stride];
       }
     }
   }

@@ -3,7 +3,7 @@
 
 #include "device/epilogue/arithmetic.cuh"
 #include "device/epilogue/staged.cuh"
-#include "device/ptx/tma.cuh"
+#include "kernels/sm90/staging.cuh"
 #include "kernels/sm90/weight_reader.cuh"
 
 namespace tgemm {
@@ -48,6 +48,7 @@ class SwappedEpilogue {
   static constexpr int kTokens = kSpec.tile.m;
   static constexpr int kMmas = swapped_mmas(kSpec.tile);
   static constexpr int kHalves = Math::kHalves;
+  using Columns = typename Math::Column[2 / kHalves];
   static constexpr int kStaging = kSpec.split_mode == SplitMode::cluster ? 0 : Sm90Memory(kSpec).staging;
 
   TGEMM_DEVICE Value sum(int mma, int group, int lower, int element) const {
@@ -96,14 +97,16 @@ class SwappedEpilogue {
     const int matrix = lane_index() / 8;
     const uint32_t own = buffers + Layout::offset(matrix / kVectors * kGroupColumns + lane_index() % 8,
                                                   warp_ % kWarpgroupWarps * kWarpColumns + matrix % kVectors * 8);
-    ColumnBroadcasts<kSpec.epilogue> columns[2];
+    Columns columns;
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower)
-      columns[lower] = tile.broadcasts.column(Rows::of_warp(warp_).of_lane(0, lower), 0);
+    for (int lower = 0; lower < 2 / kHalves; ++lower)
+      columns[lower] = tile.broadcasts.column(Rows::of_warp(warp_).of_lane(0, lower));
 
 #pragma unroll
     for (int box = 0; box < kTokens / kBoxTokens; ++box) {
       const int buffer = box % 2 * kBufferBytes;
+      const OutCoord corner = tile.origin.moved(box * kBoxTokens, warpgroup * kBoxColumns);
+      if (kSpec.grouped && box % 2 == 0 && !corner.has_row()) break;  // the next tile starts with the first buffer
 #pragma unroll
       for (int token = 0; token < kBoxTokens; token += kStepGroups * kGroupColumns) {
         uint32_t pairs[4];
@@ -115,21 +118,25 @@ class SwappedEpilogue {
       ptx::fence_for_tma();
       if (stores()) ptx::tma_store_wait<0>();
       ptx::sync_warpgroup(kConsumerBarrier + 1 + warpgroup);
-      const OutCoord corner = tile.origin.moved(box * kBoxTokens, warpgroup * kBoxColumns);
-      if (stores()) ptx::tma_store(params_.out_map, {corner.column, corner.row, corner.batch}, buffers + buffer);
+      if (kSpec.grouped && corner.row + kBoxTokens > corner.row_end) {
+        store_vectors<kSpec.epilogue.out, 2 * kBoxColumns, kWarpgroupThreads>(
+            shared_memory + kStaging + warpgroup * 2 * kBufferBytes + buffer, corner, params_.gemm.epilogue,
+            threadIdx.x % kWarpgroupThreads);
+      } else if (stores()) {
+        const BatchIndex batch = kSpec.grouped ? BatchIndex{} : corner.batch;
+        ptx::tma_store(params_.out_map, {corner.column, corner.row, batch}, buffers + buffer);
+      }
     }
   }
 
   // One column's outputs for the lane's two tokens of `group`.
-  TGEMM_DEVICE uint32_t pair(const OutTile<kSpec>& tile, const ColumnBroadcasts<kSpec.epilogue> (&columns)[2],
-                             int group, int lower) const {
+  TGEMM_DEVICE uint32_t pair(const OutTile<kSpec>& tile, const Columns& columns, int group, int lower) const {
     const auto output = [&](int element) {
-      typename Math::Input inputs[kHalves];
+      typename Math::Element input{.column = columns[lower]};
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half)
-        inputs[half] = {.sum = sum(0, group, lower + half, element), .column = columns[lower + half]};
-      return Math::output(params_.gemm.epilogue, tile.broadcasts.row(fragment_column(lane_index(), group) + element),
-                          inputs);
+      for (int half = 0; half < kHalves; ++half) input.sums[half] = sum(0, group, lower + half, element);
+      return Math::value(params_.gemm.epilogue, tile.broadcasts.row(fragment_column(lane_index(), group) + element),
+                         input);
     };
     return convert_pair<kSpec.epilogue.out>(output(0), output(1));
   }

@@ -29,11 +29,9 @@ class SwappedMainloop {
     own.advance(slice_);
     pipeline_.skip(stages.end - stages.first);
     clear(accumulator);
-    if constexpr (kSpec.promote) {
-      multiply_and_promote(accumulator, own, stages.first + slice_, stages.end);
-    } else {
-      multiply_in_place(accumulator, own, stages.first + slice_, stages.end);
-    }
+    const uint32_t tokens = kSpec.grouped ? __shfl_sync(~0U, work.row_end - work.row, 0) : kTokens;
+    multiply_tokens<kSpec.grouped ? kSpec.row_step : kTokens>(accumulator, tokens, own, stages.first + slice_,
+                                                              stages.end);
   }
 
   TGEMM_DEVICE auto epilogue(const Accumulator& accumulator, const Sm90Params& params) const {
@@ -51,6 +49,17 @@ class SwappedMainloop {
   static constexpr int kStageBytes = Sm90Memory(kSpec).stage_bytes;
   // A slice then meets the same stages each time round, and so cannot miss a phase of their barriers.
   static_assert(kSpec.stages % kSlices == 0);
+
+  // With the narrowest instruction, from kUsed on, that holds the tile's tokens.
+  template <int kUsed>
+  TGEMM_DEVICE void multiply_tokens(Accumulator& accumulator, uint32_t tokens, const Pipeline<kSpec>& at,
+                                    uint32_t first, uint32_t end) {
+    if constexpr (kUsed < kTokens) {
+      if (tokens > kUsed) return multiply_tokens<kUsed + kSpec.row_step>(accumulator, tokens, at, first, end);
+    }
+    if constexpr (kSpec.promote) multiply_and_promote<kUsed>(accumulator, at, first, end);
+    else multiply_in_place<kUsed>(accumulator, at, first, end);
+  }
 
   // Instruction `base + index` along the stage's K, on the tokens from `first_token` on. Their tile is boxes of 128
   // bytes of K, and `base` starts one.
@@ -72,6 +81,7 @@ class SwappedMainloop {
 
   // A batch of instructions runs while the weights of the next are dequantised into other registers. ptxas allows
   // that only with a branch between any two batches, so a round of the loop has two, and releases a stage in between.
+  template <int kUsed>
   TGEMM_DEVICE void multiply_in_place(Accumulator& accumulator, Pipeline<kSpec> at, uint32_t first, uint32_t end) {
     constexpr int kBatch = swapped_batch(kSpec);
     constexpr int kRound = 2 * kBatch;
@@ -82,8 +92,12 @@ class SwappedMainloop {
     for (uint32_t stage = first; stage < end; stage += kSlices) {
       at.wait_until_full();
       const GroupTable<kSpec> groups = at.groups(stage);
+      // An expert's K is short, so the zeros that fill its last stage would be a large share.
+      const int mmas = kSpec.grouped && kRound < kStageMmas
+                           ? min<int>(kStageMmas, ceil_div(params_.k - stage * kStageK, Weight::kMmaK))
+                           : kStageMmas;
 #pragma unroll 1
-      for (int base = 0; base < kStageMmas; base += kRound) {
+      for (int base = 0; base < mmas; base += kRound) {
         typename Weight::Fetched fetched[kMmas][kRound];
         const auto fetch = [&](int from, int to) {
 #pragma unroll
@@ -102,7 +116,8 @@ class SwappedMainloop {
           ptx::wgmma_fence();
 #pragma unroll
           for (int i = 0; i < kBatch * kMmas; ++i)
-            start(accumulator[i % kMmas], weights[i], at, base, index + i / kMmas, true);
+            start(reinterpret_cast<Value(&)[kUsed / 2]>(accumulator[i % kMmas]), weights[i], at, base,
+                  index + i / kMmas, true);
           ptx::wgmma_commit();
           ptx::wgmma_wait<1>();
           if (index == 0 && in_flight != kNone) release(in_flight);
@@ -119,10 +134,11 @@ class SwappedMainloop {
 
   // Each block of K is summed from zero, and added in fp32 with its scales. Its instructions run while the stage's
   // next weights are dequantised, and the other warpgroups have the tensor cores during the adding.
+  template <int kUsed>
   TGEMM_DEVICE void multiply_and_promote(Accumulator& accumulator, Pipeline<kSpec> at, uint32_t first, uint32_t end) {
     constexpr int kBlockMmas = kScaleBlock / Weight::kMmaK;
     constexpr int kBlocks = kStageK / kScaleBlock * kMmas;  // of the weight, in a stage
-    constexpr int kMmaTokens = wgmma_columns(kSpec);
+    constexpr int kMmaTokens = wgmma_tokens(kSpec, kUsed);
 #pragma unroll 1
     for (uint32_t stage = first; stage < end; stage += kSlices) {
       at.wait_until_full();
@@ -146,8 +162,8 @@ class SwappedMainloop {
                                  groups.scale(weight_.row(mma, 1), block / kMmas) * Weight::kUnbias};
         Bytes16 remainder = weight_.remainder(mma);
 #pragma unroll
-        for (int token = 0; token < kTokens; token += kMmaTokens) {
-          const bool last = token + kMmaTokens == kTokens;
+        for (int token = 0; token < kUsed; token += kMmaTokens) {
+          const bool last = token + kMmaTokens == kUsed;
           Number<accumulator_type(kSpec.a.type)> partial[kMmaTokens / 2];
           ptx::fence_operand(weights[block % 2]);
           if constexpr (Weight::kHasRemainder) ptx::fence_operand(remainder);

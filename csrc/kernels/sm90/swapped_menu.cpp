@@ -32,7 +32,15 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(256, 128, 64, 2)},
 };
 
-static_assert(is_short(kMenu), "every kernel is a compile that a user waits for");
+// Many groups fill the GPU without splitting K, so tiles of few tokens can be wide.
+constexpr MenuEntry kGroupedMenu[] = {
+    {.tile = tile(8, 64, 256, 1, 4)}, {.tile = tile(8, 128, 256, 2, 2)}, {.tile = tile(8, 192, 256, 3)},
+    {.tile = tile(8, 256, 256, 4)},   {.tile = tile(16, 256, 256, 4)},   {.tile = tile(32, 128, 256, 2)},
+    {.tile = tile(32, 256, 256, 4)},  {.tile = tile(64, 128, 256, 2)},   {.tile = tile(96, 256, 128, 2)},
+    {.tile = tile(128, 128, 256, 2)}, {.tile = tile(128, 192, 128, 3)},  {.tile = tile(256, 128, 64, 2)},
+};
+
+static_assert(is_short(kMenu) && is_short(kGroupedMenu), "every kernel is a compile that a user waits for");
 
 // More k-tiles in flight than this only lengthen the set-up, unless a slice would have fewer than three stages.
 constexpr int kMostKTiles = 8;
@@ -41,7 +49,7 @@ constexpr int kMostKTiles = 8;
 bool finishes_in_registers(const GemmSpec& kernel) {
   const Tile& tile = kernel.tile;
   return kernel.split_mode == SplitMode::none && tile.m >= 64 && tile.slices == 1 && swapped_mmas(tile) == 1 &&
-         bits_of(kernel.epilogue.out) == 16 && !kernel.epilogue.has_c();
+         bits_of(kernel.epilogue.out) == 16 && kernel.epilogue.needs.tile_inputs == 0 && !kernel.combines;
 }
 
 bool fits_in_registers(const GemmSpec& kernel) {
@@ -51,18 +59,25 @@ bool fits_in_registers(const GemmSpec& kernel) {
   const int beside = kernel.promote ? wgmma_columns(kernel) / 2 + block_registers * (reads_ahead ? 2 : 1)
                                     : 2 * 4 * mmas * swapped_batch(kernel);
   const int for_the_loop = 24 + (kernel.b.zero != Type::none ? 8 : 0) + (kernel.block_scales.a ? 16 : 0);
-  return kernel.tile.thread_accumulators() + beside + for_the_loop <= consumer_registers(kernel);
+  return kernel.tile.thread_accumulators() + max<int>(beside, kernel.epilogue.needs.registers) + for_the_loop <=
+         consumer_registers(kernel);
 }
 
 }  // namespace
 
 std::span<const MenuEntry> swapped_menu() { return kMenu; }
 
+std::span<const MenuEntry> swapped_grouped_menu() { return kGroupedMenu; }
+
 std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem, const DeviceFacts& /*device*/) {
   Tile& tile = draft.tile;
   // Slices change the order of the sum.
   if (tile.slices > 1 && problem.request.batch_invariant) return std::nullopt;
   draft.swapped = true;
+  // Below this width an instruction is no quicker. Several widths need more registers than three warpgroups have.
+  constexpr int kNarrowest = 32;
+  if (draft.grouped && tile.m > kNarrowest && consumer_warpgroups(tile) <= 2)
+    draft.row_step = static_cast<uint8_t>(max(kNarrowest, tile.m / 4));
   if (is_low_bit(draft.a.type, draft.b.type)) draft.b.mma_type = draft.a.type;
   // To this mainloop, a dense weight's block scales are those of groups.
   if (std::exchange(draft.block_scales.b, false)) draft.b.scale = Type::f32;

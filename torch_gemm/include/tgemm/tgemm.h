@@ -10,6 +10,7 @@
 #include <string>
 #include <tuple>
 #include <unordered_map>
+#include <vector>
 
 namespace tgemm {
 
@@ -28,6 +29,10 @@ struct Options {
   std::optional<bool> fast_accum, batch_invariant;
   std::optional<std::string> plan;
   std::optional<at::Tensor> zero_b, scale_b2;
+  std::optional<std::string> epilogue;  // its text, as docs/epilogues.md defines it
+  std::optional<std::vector<at::Tensor>> epilogue_args;
+  std::optional<std::vector<double>> epilogue_numbers;
+  std::optional<at::Tensor> a_rows;  // of grouped_gemm
 };
 
 namespace detail {
@@ -64,6 +69,10 @@ inline torch::jit::Stack call(const c10::OperatorHandle& op, torch::jit::Stack s
   add("fast_accum", options.fast_accum);
   add("batch_invariant", options.batch_invariant);
   add("plan", options.plan);
+  add("epilogue", options.epilogue);
+  add("epilogue_args", options.epilogue_args);
+  add("epilogue_numbers", options.epilogue_numbers);
+  add("a_rows", options.a_rows);
   op.schema().checkAndNormalizeInputs(stack, named);
   op.callBoxed(stack);
   return stack;
@@ -89,6 +98,12 @@ inline std::tuple<at::Tensor, at::Tensor> gemm_quant(const at::Tensor& a, const 
                                                      const Options& options = {}) {
   static const c10::OperatorHandle op = detail::find("tgemm::gemm_quant");
   return detail::values_and_scale(detail::call(op, {a, b}, options));
+}
+
+inline at::Tensor grouped_gemm(const at::Tensor& a, const at::Tensor& b, const at::Tensor& offsets,
+                               const Options& options = {}) {
+  static const c10::OperatorHandle op = detail::find("tgemm::grouped_gemm");
+  return detail::call(op, {a, b, offsets}, options)[0].toTensor();
 }
 
 inline at::Tensor reduce(const at::Tensor& partials, const Options& options = {}) {

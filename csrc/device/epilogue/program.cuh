@@ -1,0 +1,69 @@
+// What the JIT's printed epilogue is made of, beside the operations.
+#pragma once
+
+#include "device/epilogue/operations.cuh"
+#include "device/epilogue/spec.h"
+#include "device/layout/element.cuh"
+
+namespace tgemm {
+
+template <EpilogueSpec kSpec>
+using Real = Select<kSpec.accumulator == Type::f64, double, float>;
+
+// What the products add up in.
+template <EpilogueSpec kSpec>
+using Accum = Number<kSpec.accumulator>;
+
+// What an input is held in, and what the arithmetic is done in.
+template <EpilogueSpec kSpec>
+using Broadcast = Select<kSpec.exact, int32_t, Real<kSpec>>;
+
+template <EpilogueSpec kSpec>
+using Value = Select<kSpec.exact, int64_t, Real<kSpec>>;
+
+// jit/program_source.cpp defines it for each kernel, with:
+//   Row, Column                the values that are needed once a row or a column: kWords of them, which `load` finds
+//   for_each_tile_input(visit) calls visit(EpilogueInput, index) for each of kTileInputs
+//   output(params, row, column, element), and out_zero(row)
+template <EpilogueSpec kSpec>
+struct Program;
+
+template <EpilogueSpec kSpec>
+TGEMM_DEVICE Broadcast<kSpec> as_broadcast(const Factor& factor) {
+  if constexpr (kSpec.exact) return factor.i32;
+  else if constexpr (kSpec.accumulator == Type::f64) return factor.f64;
+  else return factor.f32;
+}
+
+template <EpilogueSpec kSpec>
+TGEMM_DEVICE Real<kSpec> number(const EpilogueParams& params, int index) {
+  if constexpr (kSpec.accumulator == Type::f64) return params.numbers_f64[index];
+  else return params.numbers_f32[index];
+}
+
+// A tensor of the epilogue, or the half of its columns that belongs to one half of the product's.
+template <Slot kTensor, Type kStored, Halving kHalving, int kHalf>
+struct EpilogueInput {
+  static constexpr Slot kSlot = kTensor;
+  static constexpr Type kType = kStored;
+  static constexpr int kColumnStep = kHalving == Halving::alternating ? 2 : 1;
+
+  // Given where the output is.
+  TGEMM_DEVICE static Coord at(const EpilogueParams& params, const Coord& out) {
+    return {out.batch, out.row, product_column(kHalving, out.column, kHalf, params.n)};
+  }
+
+  template <class T>
+  TGEMM_DEVICE static T load(const EpilogueParams& params, const Coord& out) {
+    return decode<kType, T>(*at(params, out).template in<const Bits<kType>>(params.views[kSlot]));
+  }
+
+  // One that goes by the rows of a.
+  template <class T>
+  TGEMM_DEVICE static T load_gathered(const EpilogueParams& params, const Coord& out) {
+    const uint32_t row = params.a_rows.source(out.row);
+    return row == RowMap::kNone ? 0 : load<T>(params, {out.batch, row, 0});
+  }
+};
+
+}  // namespace tgemm
