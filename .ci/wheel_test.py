@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 INT8_ERROR = 0.02
+WITHOUT_IMPORT = "import torch; assert torch.compile(lambda x: x @ x.T, backend='tgemm')(torch.ones(1, 3)) == 3"
 
 
 def python(*arguments: str | Path, cwd: Path = Path()) -> None:
@@ -32,6 +33,7 @@ def main() -> None:
         python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site, wheel)
         # A script's own folder comes first on the import path.
         python(shutil.copy("examples/demo.py", site), cwd=site)
+        python("-c", WITHOUT_IMPORT, cwd=site)
         run_cpp_example(site, Path(name) / "cpp")
 
 

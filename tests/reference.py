@@ -13,6 +13,7 @@ ACTIVATIONS = {
     "silu": F.silu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "quick_gelu": lambda y: y * torch.sigmoid(1.702 * y),
 }
 GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
@@ -54,6 +55,8 @@ def epilogue(
     activation=None,
     out_dtype=None,
     out_format=None,
+    epilogue=None,
+    epilogue_args=(),
 ):
     y = alpha * sums
     if scale_a is not None:
@@ -65,6 +68,9 @@ def epilogue(
     if bias is not None:
         y = y + bias.double()
     y = activate(y, activation)
+    if epilogue:
+        wide = [x.double() if torch.is_tensor(x) and x.dtype != torch.bool else x for x in epilogue_args]
+        y = epilogue(y, *wide).double()
     if out_scale is not None:
         y = y / out_scale.double()
     if default_dtype == torch.int32 and (scale_a is not None or scale_b is not None):
@@ -144,6 +150,42 @@ def plain_gemm(a, b, *, zero_a=None, a_format=None, b_format=None, scale_block=0
         b, default_dtype = b * (scale_b if scale_b.shape[-2] == 1 else spread(scale_b, -2, k)), torch.bfloat16
     sums = a @ b
     return epilogue(sums.long().int().double() if default_dtype == torch.int32 else sums, default_dtype, **arguments)
+
+
+def grouped_gemm(a, b, offsets, *, a_rows=None, scale_a=None, **arguments):
+    if a_rows is not None:
+        inside = ((a_rows >= 0) & (a_rows < len(a)))[:, None]
+        taken = a_rows.clamp(0, len(a) - 1)
+        if scale_a is not None and scale_a.numel() > 1:
+            scale_a = torch.where(inside, by_row(scale_a)[taken], 0)
+        a = torch.where(inside, a.double()[taken], 0).to(a.dtype)
+    of_groups = {name: arguments.pop(name) for name in ("bias", "scale_b", "zero_b", "scale_b2") if name in arguments}
+
+    def product(group, rows):
+        own = {name: tensor[group] if tensor.numel() > 1 else tensor for name, tensor in of_groups.items()}
+        if scale_a is not None:
+            own["scale_a"] = scale_a[rows] if scale_a.numel() > 1 else scale_a
+        return gemm(a[rows], b[group], **own, **arguments)
+
+    sample = product(0, slice(1))
+    result, start = torch.zeros(len(a), sample.shape[1], device=a.device).to(sample.dtype), 0
+    for group, end in enumerate(offsets.tolist()):
+        end = min(max(end, start), len(a))
+        if end > start:
+            result[start:end] = product(group, slice(start, end))
+        start = end
+    return result
+
+
+def experts(x, ids, weights, gate_up, down, activation="swiglu", gate_up_bias=None, down_bias=None):
+    result = torch.zeros(len(x), down.shape[1], dtype=torch.float64, device=x.device)
+    for expert in set(ids.flatten().tolist()) & set(range(len(down))):
+        token, slot = torch.where(ids == expert)
+        y = x[token].double() @ gate_up[expert].double().T + (0 if gate_up_bias is None else gate_up_bias[expert])
+        y = activation(y) if callable(activation) else activate(y, activation)
+        y = y @ down[expert].double().T + (0 if down_bias is None else down_bias[expert])
+        result.index_add_(0, token, y * weights[token, slot, None].double())
+    return result
 
 
 def quantize(x, dtype, granularity):

@@ -4,13 +4,28 @@ import copy
 import functools
 import itertools
 import json
+import os
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from publishers import act_order_layer
-from small_models import LOW_BIT, PRECISIONS, GatedMlp, assert_near, logits, plain_mlp, rows, tokens, transformer
+from small_models import (
+    LOW_BIT,
+    PRECISIONS,
+    GatedMlp,
+    assert_near,
+    logits,
+    mixture,
+    ops_in,
+    plain_mlp,
+    rows,
+    tokens,
+    transformer,
+)
 from support import BF16, E4M3, F32, I8, I32, U8, assert_same, gemm, powers_of_two, whole
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, parallel
@@ -233,11 +248,44 @@ def a_sharded_mlp_compiles_to_one_graph(mesh):
 
 
 @check
+def an_epilogue_s_tensors_are_sharded_with_the_product(mesh):
+    a, b, x = whole(8, 32), whole(32, 16), whole(8, 16)
+    for function in (lambda y, x: y.relu() * x, lambda y, x: (y + x)[..., ::2] * y[..., 1::2]):
+        expected = torch_gemm.gemm(a, b, epilogue=function, epilogue_args=(x,))
+        for of_a, of_b in itertools.product(PLACEMENTS, repeat=2):
+            parts = [distribute_tensor(each, mesh, [how]) for each, how in ((a, of_a), (b, of_b), (x, Shard(0)))]
+            assert_same(torch_gemm.gemm(*parts[:2], epilogue=function, epilogue_args=parts[2:]).full_tensor(), expected)
+
+
+@check
 def warmup_sees_the_local_calls(mesh):
     parts = sharded(convert(GatedMlp(hidden=512)), mesh)
     calls = calls_of([parts.gate_up_proj, parts.down_proj], max_tokens=8)
     assert [str(call.op) for call in calls] == ["tgemm.gemm.default"] * 2 + ["tgemm.reduce.default"]
     assert [call.arguments["b"].shape for call in calls[:2]] == [(256, 512), (256, 256)]
+
+
+@check
+def experts_on_two_ranks_give_the_whole_model_s_result(mesh):
+    """By transformers' own expert parallelism, which marks another rank's experts with an id past the last."""
+    folder = Path(os.environ["STORE"]).with_name("experts")
+    whole_model, ids = mixture("qwen3_moe"), tokens()
+    whole_model.save_pretrained(folder)
+    dist.barrier()
+
+    def spread(**options):
+        config = transformers.distributed.DistributedConfig(tp_size=RANKS, enable_expert_parallel=True)
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config, **options)
+
+    def only_experts(path, _):
+        return path.endswith("experts")
+
+    torch.testing.assert_close(logits(spread(experts_implementation="tgemm"), ids), logits(whole_model, ids))
+    for precision in (None, "fp8", "int4_weight"):
+        parts, one = (convert(each, precision, filter=only_experts) for each in (spread(), copy.deepcopy(whole_model)))
+        assert len(parts.model.layers[0].mlp.experts.dequantized()[0]) == 4 // RANKS
+        assert ops_in(parts, ids).count("_experts") == 2
+        assert_near(logits(parts, ids), logits(one, ids))
 
 
 def main(rank, store):

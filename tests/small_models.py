@@ -33,6 +33,21 @@ CONFIGS = {
     "bert": _SIZES,
     "distilbert": {"dim": 128, "hidden_dim": 320, "n_layers": 2, "n_heads": 4},
 }
+_EXPERTS = _DECODER | {"intermediate_size": 128, "num_experts_per_tok": 2}
+_SHARED = {"num_experts": 4, "moe_intermediate_size": 256}
+_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
+MIXTURES = {
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "qwen2_moe": _EXPERTS | _SHARED | {"shared_expert_intermediate_size": 128},
+    "qwen3_moe": _EXPERTS | _SHARED,
+    "deepseek_v3": _EXPERTS
+    | _LATENT
+    | {"num_key_value_heads": 4, "n_routed_experts": 4, "moe_intermediate_size": 128}
+    | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    "gpt_oss": _EXPERTS | {"num_local_experts": 4, "intermediate_size": 96},
+    "llama4_text": _EXPERTS | {"num_local_experts": 4, "intermediate_size_mlp": 128},
+    "olmoe": _SIZES | {"num_experts": 4, "num_experts_per_tok": 2},
+}
 VOCABULARY = 96
 
 
@@ -41,6 +56,16 @@ def transformer(kind="llama", dtype=BF16, **changes):
     settings = CONFIGS.get(kind, _DECODER) | special | {"vocab_size": VOCABULARY, "use_cache": False} | changes
     auto = transformers.AutoModelForMaskedLM if "bert" in kind else transformers.AutoModelForCausalLM
     return auto.from_config(transformers.AutoConfig.for_model(kind, **settings), dtype=dtype).eval()
+
+
+def mixture(kind, dtype=torch.float32, **changes):
+    """With experts that matter to the result. In float32, rounding does not change a router's choice."""
+    model = transformer(kind, dtype, **MIXTURES[kind] | changes)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if ".experts." in name or name.endswith(("gate.weight", "router.weight")):
+                parameter.normal_(0, 0.1)
+    return model
 
 
 def tokens(batch=2, length=9):

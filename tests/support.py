@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -70,7 +71,7 @@ def cuda_tool(name):
 
 
 def each(name, values):
-    return pytest.mark.parametrize(name, values, ids=lambda value: str(value).replace("torch.", "").replace(" ", ""))
+    return pytest.mark.parametrize(name, values, ids=lambda value: re.sub(r"torch\.| at 0x\w+| ", "", str(value)))
 
 
 def needs_gpu(test):
@@ -88,7 +89,7 @@ def tile_hint(tile, cluster=None):
 def has_tile(plan, hint):
     """A hint for a tile that cannot run the call quietly gets another."""
     asked, given = hints_of(hint), hints_of(str(plan))
-    return all(given[key] == asked[key] for key in ("tile", "schedule", "slices") if key in asked)
+    return all(given.get(key) == asked[key] for key in ("tile", "schedule", "slices") if key in asked)
 
 
 def fits(hint, **arguments):
@@ -181,6 +182,20 @@ def check_out(a, b, transposed=False, aligned=True, **arguments):
     torch_gemm.gemm(a, b, out=out, **arguments)
     assert_same(out, expected)
     assert_same(buffer, surrounded(expected, transposed, aligned)[1])
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def kernels_of(run):
+    """The names of what a call runs on the GPU, once it is warm."""
+    run()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 def assert_clean(plan):

@@ -62,7 +62,7 @@ def test_a_changed_header_is_compiled_again(cache, tmp_path):
     count = COMPILE + "print(torch_gemm.cache_info().compiled)"
     assert finish(start_python(count, PYTHONPATH=str(tmp_path)))[0].split()[-1] == "0"
     library = package / "_C.abi3.so"
-    library.write_bytes(library.read_bytes().replace(b"// Activations.", b"// ACTIVATIONS."))
+    library.write_bytes(library.read_bytes().replace(b"// What an epilogue is", b"// WHAT an epilogue is"))
     assert finish(start_python(count, PYTHONPATH=str(tmp_path)))[0].split()[-1] == "1"
 
 

@@ -51,7 +51,7 @@ def test_an_architecture_keeps_its_results(kind):
 
 def test_clip_s_mlp_is_fused_where_its_activation_is_one_of_ours():
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
-    for name, activation in (("gelu", "gelu"), ("quick_gelu", None)):
+    for name, activation in (("gelu", "gelu"), ("quick_gelu", "quick_gelu"), ("mish", None)):
         model, ids = transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes, hidden_act=name)).eval(), tokens()
         expected = model(ids).last_hidden_state
         torch.testing.assert_close(convert(model)(ids).last_hidden_state, expected, rtol=1e-4, atol=1e-4)
@@ -135,14 +135,20 @@ def test_it_logs_what_it_leaves_and_why(caplog):
     ]
 
 
-def test_it_warns_of_experts_and_not_of_a_model_that_it_takes(caplog):
+def test_it_warns_of_experts_that_it_leaves_and_not_of_a_model_that_it_takes(caplog):
+    class OwnExperts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = torch.nn.Parameter(torch.zeros(2, 8, 8))
+
     with caplog.at_level(logging.INFO, "torch_gemm"):
+        convert(torch.nn.Sequential(OwnExperts()), "fp8")
         convert(transformer("mixtral"), "fp8")
         convert(transformer(), "fp8")
-    experts, dense = caplog.records
-    assert (experts.levelno, dense.levelno) == (logging.WARNING, logging.INFO)
-    assert "converted 4.7% of the weights to fp8" in experts.getMessage()
-    assert "3-D parameter are not supported: 2 of model.layers.*.mlp.experts" in experts.getMessage()
+    own, mixtral, dense = caplog.records
+    assert (own.levelno, mixtral.levelno, dense.levelno) == (logging.WARNING, logging.INFO, logging.INFO)
+    assert "lack transformers' usual interface: 0 (build torch_gemm.nn.Experts from them)" in own.getMessage()
+    assert "converted 98.7% of the weights to fp8" in mixtral.getMessage()
 
 
 class LookAlike(GatedMlp):

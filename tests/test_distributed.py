@@ -12,7 +12,10 @@ from support import finish, start_python
 def test_sharded_results_are_the_whole_ones(tmp_path):
     code = "import os, sharded_checks; sharded_checks.main(int(os.environ['RANK']), os.environ['STORE'])"
     environment = {"STORE": str(tmp_path / "store"), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    ranks = [start_python(code, RANK=str(rank), **environment) for rank in range(RANKS)]
+    ranks = [
+        start_python(code, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), **environment)
+        for rank in range(RANKS)
+    ]
     try:
         reports = [json.loads(finish(rank)[0].splitlines()[-1]) for rank in ranks]
     finally:

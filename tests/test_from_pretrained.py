@@ -224,7 +224,6 @@ FAULTS = {
     "version is 'gemv'": {"quant_method": "awq", "bits": 4, "version": "GEMV"},
     "transform_config: rotations": {"quant_method": "compressed-tensors", "transform_config": {"config_groups": 1}},
     r"weight_block_size is \[64, 64\]": {"weight_block_size": [64, 64]},
-    "mxfp4 experts": {"quant_method": "mxfp4"},
     f"expected weight_scale.*loading {Q}": lambda tensors: tensors.pop(f"{Q}.weight_scale_inv"),
     f"expected weight as well.*loading {Q}": lambda tensors: tensors.pop(f"{Q}.weight"),
     f"lacks {Q}.weight, which": lambda tensors: [tensors.pop(f"{Q}.weight{end}") for end in ("", "_scale_inv")],
@@ -272,7 +271,7 @@ def test_experts_are_never_left_random(name, tmp_path):
     weight = tensors.pop(key + "weight")
     rewrite(tmp_path, tensors | ({key + name: weight.to(E4M3)} if name else {}))
     with pytest.raises(
-        (ValueError, RuntimeError), match="quantised experts are not supported" if name else "shape|mismatch"
+        (ValueError, RuntimeError), match="loading model.layers.1.mlp.experts" if name else "shape|mismatch"
     ):
         from_pretrained(tmp_path, "fp8")
 

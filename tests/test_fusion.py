@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from small_models import (
     GatedMlp,
     assert_near,
@@ -202,3 +203,83 @@ def test_a_half_s_weight_can_be_written_to_but_not_replaced():
         model.up_proj.weight = nn.Parameter(torch.zeros_like(model.up_proj.weight))
     model.up_proj.weight.zero_()
     assert_same(model(x), torch.zeros_like(x))
+
+
+def seq2seq(kind):
+    sizes = {"d_model": 128, "vocab_size": 96} | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
+    if kind.startswith("t5"):
+        sizes |= {"d_ff": 320, "num_layers": 1, "feed_forward_proj": "gated-gelu" if kind == "t5_gated" else "relu"}
+    else:
+        sizes |= {
+            f"{side}_{name}": size
+            for side in ("encoder", "decoder")
+            for name, size in (("layers", 1), ("ffn_dim", 320), ("attention_heads", 4))
+        }
+        sizes |= {"max_source_positions": 10, "decoder_start_token_id": 0}
+    model = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model(kind.removesuffix("_gated"), **sizes)
+    ).eval()
+    inputs = torch.randn(2, 80, 20) if kind == "whisper" else torch.randint(96, (2, 7))
+    decoder_ids = torch.randint(96, (2, 5))
+    return model, lambda model: model(inputs, decoder_input_ids=decoder_ids, use_cache=False)[0]
+
+
+def clip():
+    config = transformers.CLIPVisionConfig(
+        hidden_size=128, intermediate_size=320, num_hidden_layers=1, num_attention_heads=4, image_size=64
+    )
+    pixels = torch.randn(2, 3, 64, 64)
+    return transformers.CLIPVisionModel(config).eval(), lambda model: model(pixels)[0]
+
+
+@each("kind", ["whisper", "bart", "t5", "t5_gated", "clip"])
+@torch.no_grad()
+def test_mlps_inside_larger_forwards_are_fused_and_their_layers_keep_their_meaning(device, kind):
+    original, run = clip() if kind == "clip" else seq2seq(kind)
+    model = convert(copy.deepcopy(original))
+    firsts = [layer for layer in converted_layers(model).values() if layer.activation]
+    activations = {"gelu", "relu", "sigmoid", "tanh"}
+    assert len(firsts) == (1 if kind == "clip" else 2)
+    # Whisper's two convolutions have a GELU each.
+    assert len([name for name in ops_in(run, model) if name in activations]) == 2 * (kind == "whisper")
+    assert model.state_dict().keys() == original.state_dict().keys()
+    torch.testing.assert_close(run(model), run(original), rtol=1e-4, atol=1e-4)
+    torch.compiler.reset()
+    torch.testing.assert_close(run(torch.compile(model, backend="eager", fullgraph=True)), run(model))
+    torch.testing.assert_close(run(pickle.loads(pickle.dumps(model))), run(model))
+
+    for each_model in (model, original):
+        for name in converted_layers(model):
+            if model.get_submodule(name).activation:
+                each_model.get_submodule(name).register_forward_hook(lambda layer, inputs, y: y - 1)
+    torch.testing.assert_close(run(model), run(original), rtol=1e-4, atol=1e-4)
+
+
+class UsesItsFirstResultTwice(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.act, self.fc2 = torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8)
+
+    def forward(self, x, mask=None):
+        plain = self.fc1(x)
+        activated = self.act(plain)
+        return self.fc2(activated) + (plain if mask is None else 0)
+
+
+def test_a_first_layer_whose_plain_result_is_used_stays_plain():
+    original, x = UsesItsFirstResultTwice(), torch.randn(3, 8)
+    torch.testing.assert_close(convert(copy.deepcopy(original))(x), original(x))
+
+
+def test_a_class_without_source_is_fused_and_its_readers_are_still_found():
+    scope = {"torch": torch, "GatedMlp": GatedMlp}
+    exec(
+        "class Typed(GatedMlp):\n"
+        "    def forward(self, x):\n"
+        "        return self.down_proj(torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))\n"
+        "class Reading(GatedMlp):\n"
+        "    def forward(self, x): return self.up_proj(x) @ self.down_proj.weight.to(x.dtype).t()",
+        scope,
+    )
+    assert convert(scope["Typed"](), "fp8").gate_up_proj.activation == "swiglu"
+    assert type(convert(scope["Reading"](), "fp8").down_proj) is torch.nn.Linear

@@ -34,10 +34,11 @@ def test_a_library_built_for_another_pytorch_says_how_to_rebuild(tmp_path):
 def test_the_schemas_are_the_published_ones():
     tensors = "Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, Tensor? scale_a=None, Tensor? scale_b=None, "
     tensors += "Tensor? zero_a=None, Tensor? b_sums=None, Tensor? out_scale=None, Tensor? out_zero=None, "
-    tensors += "Tensor? zero_b=None, Tensor? scale_b2=None"
+    tensors += "Tensor? zero_b=None, Tensor? scale_b2=None, Tensor[]? epilogue_args=None"
     options = "Scalar alpha=1, Scalar beta=1, str? activation=None, ScalarType? out_dtype=None, str? a_format=None, "
     options += "str? b_format=None, int scale_block=0, str? out_format=None, int interleave=0, int? split_k=None, "
     options += "str? split_k_mode=None, bool fast_accum=False, bool batch_invariant=False, str? plan=None"
+    options += ", str? epilogue=None, float[]? epilogue_numbers=None"
     assert str(torch.ops.tgemm.gemm.default._schema) == f"tgemm::gemm({tensors}, *, {options}) -> Tensor"
     options = options.replace("ScalarType? out_dtype=None, ", "")
     expected = f"tgemm::gemm_out(Tensor(a!) out, {tensors}, *, {options}) -> ()"

@@ -131,6 +131,17 @@ def test_a_model_s_equal_layers_are_tuned_once(path):
 
 
 @pytest.mark.gpu
+def test_both_products_of_a_layer_of_experts_are_tuned(path):
+    gate_up, down = torch.randn(8, 256, 256, device="cuda").to(BF16), torch.randn(8, 256, 128, device="cuda").to(BF16)
+    layer = torch_gemm.nn.Experts.from_float(gate_up / 16, down / 16)
+    x, weights = torch.randn(40, 256, device="cuda").to(BF16), torch.rand(40, 2, device="cuda")
+    ids = torch.randint(8, (40, 2), device="cuda")
+    expected = layer(x, ids, weights)
+    assert len(torch_gemm.tune(layer, x, ids, weights)) == 2
+    torch.testing.assert_close(layer(x, ids, weights), expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.gpu
 def test_racing_many_candidates_takes_the_memory_of_few():
     size = 64 << 20
     torch.cuda.empty_cache()

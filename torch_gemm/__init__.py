@@ -9,13 +9,16 @@ import torch
 from torch_gemm import _library, nn  # noqa: F401
 from torch_gemm._dtensors import register_sharding_rules
 from torch_gemm._imports import when_imported
-from torch_gemm._ops import gemm, gemm_quant, quantize, reduce
+from torch_gemm._ops import gemm, gemm_quant, grouped_gemm, quantize, reduce
 from torch_gemm._packing import deinterleave, interleave, pack_int4, unpack_int4
 from torch_gemm._pickles import alias_moved_modules
 from torch_gemm.compile.aot_inductor import pass_dtypes_by_name
+from torch_gemm.compile.backend import register_backend
 from torch_gemm.compile.flops import register_flop_formulas
 from torch_gemm.convert.calibration import calibrate
 from torch_gemm.convert.conversion import convert
+from torch_gemm.convert.experts import register_implementation
+from torch_gemm.epilogues.tracing import hide_from
 from torch_gemm.nn.adapters import watch_for_adapters
 from torch_gemm.pretrained.loading import from_pretrained
 from torch_gemm.pretrained.saving import correct_diffusers, correct_transformers
@@ -39,6 +42,7 @@ __all__ = [
     "from_pretrained",
     "gemm",
     "gemm_quant",
+    "grouped_gemm",
     "interleave",
     "nn",
     "pack_int4",
@@ -59,8 +63,10 @@ load_plans_or_warn()
 pass_dtypes_by_name()
 when_imported("torch.utils.flop_counter", register_flop_formulas)
 when_imported("torch.distributed.tensor", register_sharding_rules)
+when_imported("torch._dynamo", register_backend, hide_from)
 when_imported("peft", watch_for_adapters)
 when_imported("transformers.modeling_utils", correct_transformers)
+when_imported("transformers.integrations.moe", register_implementation)
 when_imported("diffusers.models.modeling_utils", correct_diffusers)
 
 

@@ -10,6 +10,10 @@ def is_dtensor(value: object) -> bool:
     return hasattr(value, "device_mesh")
 
 
+def local_part(tensor: Any) -> Any:
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
 def register_sharding_rules(dtensors: Any) -> None:
     for name in ("gemm", "gemm_quant", "quantize"):
         torch.library.register_torch_dispatch(f"tgemm::{name}", dtensors.DTensor, _dispatch)

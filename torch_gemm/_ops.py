@@ -1,12 +1,19 @@
 """The ops, typed and documented. docs/operators.md is the full reference."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_gemm import _library  # noqa: F401
+from torch_gemm.epilogues.statements import guarded
+from torch_gemm.epilogues.tracing import Epilogue, epilogue_arguments
+
+_PLAIN, _GATED = torch.ops.tgemm._activations()
 # Each gated activation, by what it applies to the gate.
-GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
+GATED: dict[str, str] = {plain: gated for plain, gated in zip(_PLAIN, _GATED, strict=True) if gated}
+ACTIVATIONS: tuple[str, ...] = (*_PLAIN, *GATED.values())
 
 
 def gemm(
@@ -38,6 +45,8 @@ def gemm(
     batch_invariant: bool = False,
     plan: str | None = None,
     out: Tensor | None = None,
+    epilogue: Epilogue | None = None,
+    epilogue_args: Sequence[Tensor | float] = (),
 ) -> Tensor:
     """`torch.matmul(a, b)` with a fused epilogue, rounded once.
 
@@ -60,8 +69,8 @@ def gemm(
         out_zero: One int32, added to an integer result before it saturates.
         zero_b: The int8 or uint8 zero point of a low-bit integer weight: one element, or `scale_b`'s shape.
         scale_b2: A low-bit weight's second scale, such as NVFP4's global one: one element or one a column.
-        activation: `relu`, `gelu`, `gelu_tanh`, `silu`, `sigmoid` or `tanh`; or, on columns `[gate | up]`,
-            `swiglu`, `geglu` or `geglu_tanh`.
+        activation: `relu`, `gelu`, `gelu_tanh`, `silu`, `sigmoid`, `tanh` or `quick_gelu`; or, on columns
+            `[gate | up]`, `swiglu`, `geglu` or `geglu_tanh`.
         out_dtype: The result's type. By default the operands' own, bfloat16 for fp8 and for scaled integers,
             and int32 for other integers.
         a_format, b_format, out_format: `int4` or `uint4`, for a uint8 tensor with two values a byte. A low-bit
@@ -75,11 +84,13 @@ def gemm(
         batch_invariant: Give a row the same bits whatever other rows are in the call.
         plan: A kernel family, or the text of a plan from `explain`.
         out: Write the result here, and return it. It may be `c` itself.
+        epilogue: Pointwise PyTorch code, `f(y, *epilogue_args)`, that runs in the kernel after the activation.
+        epilogue_args: Numbers, and tensors that broadcast to the values that they meet.
     """
     tensors = (a, b, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero, zero_b, scale_b2)
     options: dict[str, Any] = {
-        "alpha": _guarded(alpha),
-        "beta": _guarded(beta),
+        "alpha": guarded(alpha),
+        "beta": guarded(beta),
         "activation": activation,
         "a_format": a_format,
         "b_format": b_format,
@@ -91,6 +102,7 @@ def gemm(
         "fast_accum": fast_accum,
         "batch_invariant": batch_invariant,
         "plan": plan,
+        **epilogue_arguments(epilogue, epilogue_args, a.dtype),
     }
     if out is None:
         result: Tensor = torch.ops.tgemm.gemm.default(*tensors, out_dtype=out_dtype, **options)
@@ -101,13 +113,65 @@ def gemm(
     return out
 
 
-def gemm_quant(a: Tensor, b: Tensor, *tensors: Tensor | None, **arguments: Any) -> tuple[Tensor, Tensor]:
+def gemm_quant(
+    a: Tensor,
+    b: Tensor,
+    *tensors: Tensor | None,
+    epilogue: Epilogue | None = None,
+    epilogue_args: Sequence[Tensor | float] = (),
+    **arguments: Any,
+) -> tuple[Tensor, Tensor]:
     """`quantize(gemm(a, b, ...), out_dtype, "block")` in one kernel, by default to float8_e4m3fn.
 
     It takes `gemm`'s arguments but `out_scale`, `out_zero`, `out_format`, `interleave` and `out`.
     """
-    arguments |= {name: _guarded(arguments[name]) for name in ("alpha", "beta") if name in arguments}
+    arguments |= {name: guarded(arguments[name]) for name in ("alpha", "beta") if name in arguments}
+    arguments |= epilogue_arguments(epilogue, epilogue_args, a.dtype)
     result: tuple[Tensor, Tensor] = torch.ops.tgemm.gemm_quant.default(a, b, *tensors, **arguments)
+    return result
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    a_rows: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    zero_b: Tensor | None = None,
+    scale_b2: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    b_format: str | None = None,
+    scale_block: int = 0,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+    plan: str | None = None,
+    epilogue: Epilogue | None = None,
+    epilogue_args: Sequence[Tensor | float] = (),
+) -> Tensor:
+    """Multiplies runs of rows by their own matrices. The host reads no index, so one graph serves every routing.
+
+    Args:
+        a: `[T, K]`.
+        b: `[G, K, N]`. `bias`, `scale_b`, `zero_b` and `scale_b2` have a leading G too.
+        offsets: int32 `[G]`, where each group's rows end. Rows past the last end are 0.
+        a_rows: int32 or int64 `[R]`. Row r of the result then takes `a[a_rows[r]]`, or zeros if there is no such row.
+        scale_a: As for `gemm`, by the rows of `a`. The other arguments are `gemm`'s.
+    """
+    result: Tensor = torch.ops.tgemm.grouped_gemm.default(
+        *(a, b, offsets, a_rows, bias, scale_a, scale_b, zero_b, scale_b2),
+        activation=activation,
+        out_dtype=out_dtype,
+        b_format=b_format,
+        scale_block=scale_block,
+        fast_accum=fast_accum,
+        batch_invariant=batch_invariant,
+        plan=plan,
+        **epilogue_arguments(epilogue, epilogue_args, a.dtype),
+    )
     return result
 
 
@@ -125,12 +189,20 @@ def reduce(
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
     out_format: str | None = None,
+    epilogue: Epilogue | None = None,
+    epilogue_args: Sequence[Tensor | float] = (),
 ) -> Tensor:
     """Sum `partials` (`[splits, ..., M, N]`; float32, int32 or float64) in index order and apply `gemm`'s epilogue."""
-    alpha, beta = _guarded(alpha), _guarded(beta)
+    alpha, beta = guarded(alpha), guarded(beta)
     tensors = (partials, c, bias, scale_a, scale_b, out_scale, out_zero)
     result: Tensor = torch.ops.tgemm.reduce.default(
-        *tensors, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype, out_format=out_format
+        *tensors,
+        alpha=alpha,
+        beta=beta,
+        activation=activation,
+        out_dtype=out_dtype,
+        out_format=out_format,
+        **epilogue_arguments(epilogue, epilogue_args, partials.dtype),
     )
     return result
 
@@ -142,12 +214,3 @@ def quantize(x: Tensor, dtype: torch.dtype, granularity: str = "row") -> tuple[T
     """
     result: tuple[Tensor, Tensor] = torch.ops.tgemm.quantize.default(x, dtype, granularity)
     return result
-
-
-def _guarded(factor: float) -> float:
-    """Inductor bakes a float that the graph computes into its code, and leaves the value out of its cache key."""
-    if torch.compiler.is_compiling() and isinstance(factor, (float, torch.SymFloat)):
-        from torch.fx.experimental.symbolic_shapes import guard_scalar  # it imports sympy
-
-        return guard_scalar(factor)
-    return factor

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-_OPS = ("gemm", "gemm_quant", "reduce", "quantize")
+_OPS = ("gemm", "gemm_quant", "grouped_gemm", "_grouped_gemm_quant", "reduce", "quantize")
 
 
 def pass_dtypes_by_name() -> None:
@@ -18,12 +18,18 @@ def pass_dtypes_by_name() -> None:
             torch.library.register_torch_dispatch(f"tgemm::{name}", FunctionalTensorMode, _dispatch)
 
 
-def _dispatch(mode: Any, op: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def for_this_compiler(
+    op: Any, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     inductor = sys.modules.get("torch._inductor.virtualized")
-    if inductor and inductor.V.aot_compilation is True:
-        op = getattr(torch.ops.tgemm, f"_{op.overloadpacket.__name__}_by_name").default
-        arguments = tuple(_named(value) for value in arguments)
-        options = {name: _named(value) for name, value in options.items()}
+    if torch.__version__ >= "2.13" or not inductor or inductor.V.aot_compilation is not True:
+        return op, arguments, options
+    twin = getattr(torch.ops.tgemm, f"_{op.overloadpacket.__name__.removeprefix('_')}_by_name").default
+    return twin, tuple(map(_named, arguments)), {name: _named(value) for name, value in options.items()}
+
+
+def _dispatch(mode: Any, op: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    op, arguments, options = for_this_compiler(op, arguments, options)
     return mode.__torch_dispatch__(op, types, arguments, options)
 
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_gemm.convert import hooks
+from torch_gemm.convert import experts, hooks
 from torch_gemm.convert.fusion import fuse_mlps
 from torch_gemm.convert.reads import ancestors, weight_reader
 from torch_gemm.convert.report import Reason, Report
 from torch_gemm.formats import format_named
 from torch_gemm.formats.base import is_wide_float
-from torch_gemm.nn import adapters
+from torch_gemm.nn import Experts, adapters
 from torch_gemm.nn.halves import Half
 from torch_gemm.nn.linear import Linear, is_conv1d, is_linear, shape_of
 from torch_gemm.nn.loading import rehearse_loading
@@ -36,7 +36,11 @@ _HOOKED = Reason("left alone, because it has hooks, or a forward of its own", "a
 _OFFLOADED = Reason("left alone, because accelerate offloads it", "load with torch_gemm.from_pretrained")
 _FOREIGN = Reason("left alone, because another library quantised it", "load with torch_gemm.from_pretrained")
 _NO_PARAMETER = Reason("left alone, because its weight is no plain parameter of a 16-, 32- or 64-bit float type")
-_EXPERTS = Reason("left alone, because experts in one 3-D parameter are not supported")
+_ROUTER = Reason("not quantised, as a router", level=logging.INFO)
+_OTHER_EXPERTS = Reason(
+    "left alone, because these experts lack transformers' usual interface", "build torch_gemm.nn.Experts from them"
+)
+_ADAPTED = Reason("not quantised, because an adapter changes the experts' weights", "merge it first")
 
 
 def convert(
@@ -49,7 +53,7 @@ def convert(
     group_size: int | None = None,
     fuse: bool = True,
 ) -> Model:
-    """Swap the model's `torch.nn.Linear` and `Conv1D` layers for `torch_gemm.nn.Linear`, and fuse its MLPs.
+    """Swap the model's `torch.nn.Linear` and `Conv1D` layers and its experts for ours, and fuse its MLPs.
 
     It works in place, a layer at a time, and returns the model. One line in the log `torch_gemm` says what it did.
 
@@ -71,6 +75,10 @@ def convert(
     return model
 
 
+def weights_of_experts(module: Module) -> int:
+    return sum(getattr(module, name).numel() for name in experts.projections_of(module))
+
+
 def _is_falcon_s(layer: Module) -> bool:
     """It adds the bias after the product is rounded, and is otherwise a `torch.nn.Linear`."""
     return type(layer).__name__ == "FalconLinear" and type(layer).__module__.startswith("transformers.")
@@ -84,6 +92,8 @@ class Conversion:
         self.report = Report(model)
         self.new_layers: set[Module] = set()
         self.precisions: dict[Module, str | None] = {}
+        self.routers: dict[Module, str] = {}  # with the precision that they did not get
+        self.experts: dict[Module, str | None] = {}
         self.paths: dict[Module, list[str]] = defaultdict(list)
         for path, module in model.named_modules(remove_duplicate=False):
             self.paths[module].append(path)
@@ -96,12 +106,17 @@ class Conversion:
         left = self.report.left
         heads = set() if quantize_head else self.heads()
         for layer, paths in self.paths.items():
-            if not is_linear(layer) or isinstance(layer, Half) or self.is_part_of_an_adapter(paths[0]):
+            if paths != [""] and experts.holds_experts(layer):
+                self.choose_experts(layer, precision, filter)
+            elif not is_linear(layer) or isinstance(layer, Half) or self.is_part_of_an_adapter(paths[0]):
                 self.note_other_weights(layer)
             elif filter and not all(filter(path, layer) for path in paths):
                 left[_FILTERED] += paths
             elif reason := self.obstacle(layer):
-                left[reason] += paths
+                left[_ROUTER if experts.is_router(self.model, paths[0]) else reason] += paths
+            elif precision and experts.is_router(self.model, paths[0]):
+                left[_ROUTER] += paths
+                self.precisions[layer], self.routers[layer] = None, precision
             elif precision and layer in heads:
                 left[_HEAD] += paths
                 self.precisions[layer] = None
@@ -119,22 +134,80 @@ class Conversion:
                 self.precisions[layer] = None
         taken = {layer.weight for layer, chosen in self.precisions.items() if chosen == precision}
         self.report.taken = sum(cast(Tensor, weight).numel() for weight in taken)
+        self.report.taken += sum(
+            weights_of_experts(each) for each, chosen in self.experts.items() if chosen == precision
+        )
+
+    def choose_experts(self, module: Module, precision: str | None, filter: Filter | None) -> None:
+        paths, left = self.paths[module], self.report.left
+        if filter and not all(filter(path, module) for path in paths):
+            left[_FILTERED] += paths
+            return
+        if reason := self.obstacle_of_experts(module):
+            left[reason] += paths
+            return
+        inputs = [weight.values.size(2) for weight, _ in experts.float_projections(module)]
+        obstacles = [obstacle for size in inputs if (obstacle := format_named(precision).obstacle(size))]
+        holders = (
+            other for name in experts.projections_of(module) for other in self.holders[id(getattr(module, name))]
+        )
+        if obstacles:
+            reason = Reason(f"not quantised, because {obstacles[0]}")
+        elif precision and any(other is not module for other in holders):
+            reason = TIED
+        elif precision and paths[0].endswith(adapters.BASE):
+            reason = _ADAPTED
+        if reason:
+            left[reason] += paths
+        self.experts[module] = None if reason else precision
+
+    def obstacle_of_experts(self, module: Module) -> Reason | None:
+        weights = [module._parameters.get(name) for name in experts.projections_of(module)]
+        if not all(weight is not None and weight.dim() == 3 and is_wide_float(weight) for weight in weights):
+            return _FOREIGN
+        parents = [type(self.parent_of(path)).__name__ for path in self.paths[module]]
+        if getattr(module, "has_post_expert_norm", False) or (
+            experts.is_llama4(module) and set(parents) != {"Llama4TextMoe"}
+        ):
+            return _OTHER_EXPERTS
+        # transformers' own wrappers spread the experts over several GPUs.
+        is_spread = getattr(module.forward, "__module__", "").startswith("transformers.") and not experts.is_llama4(
+            module
+        )
+        if hooks.has_foreign_forward(module) and not is_spread:
+            return _HOOKED
+        return _OFFLOADED if any(hooks.is_offloaded(above) for above in self.around(module)) else None
+
+    def parent_of(self, path: str) -> Module:
+        return self.model.get_submodule(path.rpartition(".")[0])
 
     def finish(self, fuse: bool) -> None:
         # Each step leaves a working model, so that running out of memory breaks nothing.
         while self.precisions:
             self.swap(next(iter(self.precisions)))
+        for module, precision in self.experts.items():
+            experts.take_experts(module, precision, self.group_size, self.batch_invariant)
+        self.route_llama4()
         if fuse:
             fuse_mlps(self.model, self.new_layers)
         self.model.register_load_state_dict_pre_hook(rehearse_loading)
+
+    def route_llama4(self) -> None:
+        for module in self.model.modules():
+            if type(module).__name__ == "Llama4TextMoe" and isinstance(module.experts, Experts):
+                from torch_gemm.convert.llama4 import RoutedLlama4Moe  # it imports transformers
+
+                hooks.change_class(module, RoutedLlama4Moe)
 
     def note_other_weights(self, module: Module) -> None:
         tensors = {**module._parameters, **module._buffers}
         is_stacked = any(tensor is not None and tensor.dim() == 3 for tensor in tensors.values())
         if any(name in tensors for name in _PACKED):
             self.report.left[_FOREIGN] += self.paths[module]
+        elif isinstance(module, Experts):
+            self.report.left[_CONVERTED] += self.paths[module]
         elif is_stacked and "expert" in type(module).__name__.lower():
-            self.report.left[_EXPERTS] += self.paths[module]
+            self.report.left[_OTHER_EXPERTS] += self.paths[module]
 
     def is_part_of_an_adapter(self, path: str) -> bool:
         """As LoRA's two small layers are."""
@@ -191,6 +264,8 @@ class Conversion:
         hooks.place_like(new, old)
         if new.precision and not is_conv1d(old) and self.was_left(old):
             new.was_left = True
+        if old in self.routers:
+            new.released_precision = self.routers[old]
         for path in self.paths[old]:
             self.model.set_submodule(path, new)
         self.new_layers.add(new)

@@ -7,7 +7,7 @@ from typing import Any
 from torch.nn import Module
 
 from torch_gemm.convert.hooks import change_class
-from torch_gemm.convert.program import Activate, Program, Result, Step
+from torch_gemm.convert.program import Activate, OwnCode, Program, Result, StandIn, Step
 from torch_gemm.convert.tracing import traced_method
 from torch_gemm.formats import FORMATS
 from torch_gemm.nn import loading, restoring
@@ -67,7 +67,7 @@ def is_final(module: Module) -> bool:
     """Whether its program does what a new trace of its code would not find."""
     if not isinstance(module, FusedMlp) or module._program is None:
         return False
-    return module._gate_and_up is not None or module._program.children is None
+    return module._gate_and_up is not None or module._program.children is None or isinstance(module._program, OwnCode)
 
 
 def give_program(module: Module, program: Program, gate_and_up: tuple[str, str] | None) -> None:
@@ -85,6 +85,8 @@ def _fused_class(original: type) -> type[FusedMlp]:
     @wraps(own_code)
     def fused(self: FusedMlp, /, *arguments: Any, **options: Any) -> Any:
         inputs, program = (*arguments, *options.values()), self._program
+        if isinstance(program, OwnCode):
+            return own_code(StandIn(self, program) if program.is_valid(self) else self, *arguments, **options)
         if program is not None and len(inputs) == 1 and program.is_valid(self):
             return program.run(self, inputs[0])
         return own_code(self, *arguments, **options)

@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch_gemm._ops import GATED
 from torch_gemm.convert import hooks
 from torch_gemm.convert.fused import JOINED, give_program, is_final
+from torch_gemm.convert.in_own_code import fuse_in_own_code
 from torch_gemm.convert.mlps import Mlp, find_mlps
 from torch_gemm.convert.program import Activate, Program, Result, Skipped, Step
 from torch_gemm.convert.tracing import ACROSS_CHILDREN, IMMUTABLE, Trace, trace, traced_method
@@ -24,8 +25,9 @@ def fuse_mlps(model: Module, new_layers: set[Module]) -> None:
     for owner in [module for module in model.modules() if module._modules]:
         reach = owner.modules() if traced_method(type(owner)) == ACROSS_CHILDREN else owner.children()
         layers = {each for layer in reach for each in ([layer] if layer in new_layers else _fused_before(layer))}
-        if layers & new_layers and not is_final(owner) and (traced := trace(owner)):
-            new_layers -= _fuse(owner, traced, layers)
+        if layers & new_layers and not is_final(owner):
+            traced = trace(owner)
+            new_layers -= _fuse(owner, traced, layers) if traced else fuse_in_own_code(owner, layers & new_layers)
 
 
 def _unshared_layers(model: Module) -> set[Module]:
@@ -157,7 +159,5 @@ def _skipped(owner: Module, traced: Trace, mlps: list[Mlp]) -> tuple[Skipped, ..
     for mlp in mlps:
         for node in [*([mlp.first, mlp.up] if mlp.up else []), *mlp.absorbed]:
             if node.op == "call_module":
-                module = _module(owner, node)
-                settings = {name: value for name, value in vars(module).items() if name == "approximate"}
-                skipped.append(Skipped(str(node.target), type(module), settings))
+                skipped.append(Skipped.of(str(node.target), _module(owner, node)))
     return tuple(skipped)

@@ -1,7 +1,7 @@
 """Finding the MLPs in a module's trace."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from operator import getitem, mul
 from typing import Any
@@ -24,6 +24,7 @@ _ACTIVATION_CLASSES = {
     "transformers.activations": {
         "GELUActivation": "gelu",
         "SiLUActivation": "silu",
+        "QuickGELUActivation": "quick_gelu",
         **dict.fromkeys(
             ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "GELUTanh", "PytorchGELUTanh"),
             "gelu_tanh",
@@ -56,6 +57,14 @@ class Mlp:
     def nodes(self) -> list[fx.Node]:
         """All before the second layer."""
         return [self.first, *filter(None, [self.up]), *self.absorbed, *self.dropouts]
+
+
+def activation_of_module(module: Module) -> str | None:
+    return _approximated(_ACTIVATION_CLASSES.get(type(module).__module__, {}).get(type(module).__name__), vars(module))
+
+
+def _approximated(name: str | None, options: Mapping[str, Any]) -> str | None:
+    return "gelu_tanh" if name == "gelu" and options.get("approximate") == "tanh" else name
 
 
 def find_mlps(owner: Module, graph: fx.Graph, layers: Collection[Module]) -> list[Mlp]:
@@ -106,12 +115,10 @@ class _Search:
 
     def activation_of(self, node: fx.Node) -> str | None:
         if module := self.module_of(node):
-            name = _ACTIVATION_CLASSES.get(type(module).__module__, {}).get(type(module).__name__)
-            options = vars(module)
-        else:
-            name = _ACTIVATION_FUNCTIONS.get(node.target) if node.op == "call_function" else None
-            options = dict(node.kwargs)
-        return "gelu_tanh" if name == "gelu" and options.get("approximate") == "tanh" else name
+            return activation_of_module(module)
+        return (
+            _approximated(_ACTIVATION_FUNCTIONS.get(node.target), node.kwargs) if node.op == "call_function" else None
+        )
 
     def halves_of(self, node: fx.Node) -> tuple[fx.Node, fx.Node | None]:
         """`gate, up = node.chunk(2, dim=-1)`, as in Phi-3; or else the node itself and None."""

@@ -5,6 +5,7 @@ nothing could tell them apart. Pickles hold these classes.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.nn import Dropout, Identity, Module
@@ -92,6 +93,10 @@ class Skipped:
     # Its hooks may place tensors for code that is inlined, so none can be left out.
     inlined: bool = False
 
+    @classmethod
+    def of(cls, path: str, module: Module) -> "Skipped":
+        return cls(path, type(module), {name: value for name, value in vars(module).items() if name == "approximate"})
+
     def holds(self, owner: Module) -> bool:
         module = _child(owner, self.path)
         hooked = has_hooks if self.inlined else is_watched
@@ -125,6 +130,35 @@ class Program:
             for number in step.frees:
                 results[number] = None
         return _filled(self.result, results)
+
+
+@dataclass(frozen=True)
+class OwnCode(Program):
+    """It has no steps. The owner's own code runs, on a stand-in for `self` whose first layers activate."""
+
+    # Each first layer's name, and its activation's.
+    pairs: tuple[tuple[str, str], ...] = ()
+
+
+class StandIn:
+    def __init__(self, owner: Module, program: OwnCode) -> None:
+        self._owner, self._pairs = owner, program.pairs
+
+    def __getattr__(self, name: str) -> Any:
+        for first, activation in self._pairs:
+            if name == first:
+                return partial(getattr(self._owner, name), activate=True)
+            if name == activation:
+                return _unchanged
+        return getattr(self._owner, name)
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        """transformers' wrappers look it up on the class."""
+        return self._owner.forward(*arguments, **options)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 def _child(owner: Module, path: str) -> Any:

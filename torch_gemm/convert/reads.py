@@ -1,17 +1,17 @@
-"""What a module's own code does with its children, read from the bytecode of its methods."""
+"""What a module's own code does with its children, read from the source of its methods."""
 
-import dis
+import ast
 import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import pairwise
-from types import CodeType
 from typing import NamedTuple
 
 import torch
 
+from torch_gemm.convert.source import attribute_of_self, body_of
+from torch_gemm.epilogues.fingerprint import names_in
 from torch_gemm.nn import adapters
 
 # Methods that run while a model is built, and never for a request.
@@ -36,7 +36,8 @@ def _reads_by_method(kind: type) -> dict[str, list[Read]]:
         for name, member in vars(base).items():
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             if inspect.isfunction(function) and not _SET_UP.search(name):
-                reads[name] += _reads_in(getattr(inspect.unwrap(function), "__code__", function.__code__))
+                # Its callers spell a private name without the class's.
+                reads[re.sub(rf"^_+{base.__name__.lstrip('_')}(?=__)", "", name)] += _reads_in(function)
     return dict(reads)
 
 
@@ -51,26 +52,17 @@ def _reads_of(kind: type, in_any_method: bool) -> list[Read]:
     return [read for method in methods for read in by_method[method]]
 
 
-def _reads_in(code: CodeType) -> Iterator[Read]:
-    instructions = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for (before, step), (_, after) in pairwise(pairwise(instructions)):
-        if attribute := _attribute_of(step):
-            # Python 3.13 loads two variables with one instruction.
-            variable = before.argval[-1] if before.opname.count("FAST") == 2 else before.argval
-            on_self = before.opname.startswith(("LOAD_", "STORE_FAST_LOAD")) and variable == "self"
-            owner = _attribute_of(before) or ("self" if on_self else None)
-            yield Read(owner, attribute, _attribute_of(after))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _reads_in(constant)
-
-
-def _attribute_of(step: dis.Instruction) -> str | None:
-    return step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
-
-
-def has_branch(method: Callable[..., object]) -> bool:
-    return any(re.search("JUMP.*IF", step.opname) for step in dis.get_instructions(inspect.unwrap(method)))
+def _reads_in(method: Callable[..., object]) -> list[Read]:
+    nodes = body_of(method)
+    if nodes is None:  # then any of its names may be read from any other
+        names = names_in(getattr(inspect.unwrap(method), "__code__", method.__code__))
+        return [Read(None, name, None) for name in names] + [
+            Read(name, "weight", None) for name in names if "weight" in names
+        ]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)]
+    then = {node.value: node.attr for node in attributes}
+    owners = ["self" if attribute_of_self(node) else getattr(node.value, "attr", None) for node in attributes]
+    return [Read(owner, node.attr, then.get(node)) for owner, node in zip(owners, attributes, strict=True)]
 
 
 def ancestors(model: torch.nn.Module, path: str) -> Iterator[tuple[torch.nn.Module, list[str]]]:

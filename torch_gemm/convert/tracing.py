@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_gemm.convert.hooks import has_foreign_forward, has_hooks
-from torch_gemm.convert.reads import has_branch
+from torch_gemm.convert.source import may_branch
 
 # BERT and its descendants keep an MLP's layers in two children, which this method calls.
 ACROSS_CHILDREN = "feed_forward_chunk"
@@ -37,7 +37,7 @@ def trace(owner: Module) -> Trace | None:
     if has_foreign_forward(owner) if method == "forward" else method in vars(owner):
         return None
     # A trace would see one side of a branch.
-    if len(inspect.signature(code).parameters) != 2 or has_branch(code):
+    if len(inspect.signature(code).parameters) != 2 or may_branch(code):
         return None
     tracer = _Tracer(inlines=method == ACROSS_CHILDREN)
     try:
@@ -96,7 +96,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 
     def call(self, child: Module, path: str, /, *arguments: Any, **options: Any) -> Any:
         code = _own_code(child, "forward")
-        if self.inlines and child._modules and not has_hooks(child) and not has_branch(code):
+        if self.inlines and child._modules and not has_hooks(child) and not may_branch(code):
             return code(self.stand_in(child, path), *arguments, **options)
         return self.create_proxy("call_module", path, arguments, options)
 

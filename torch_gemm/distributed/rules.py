@@ -44,6 +44,8 @@ def splits_at_blocks(size: int, shards: int, block: int = SCALE_BLOCK) -> bool:
 
 
 def _meta(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_meta(each) for each in value]
     return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Tensor) else value
 
 
@@ -53,11 +55,13 @@ def _sharded_dim(tensor: DTensor, placement: Placement) -> int | None:
 
 
 def _gemm(whole: Tensor, **arguments: Any) -> DTensor:
-    for name, value in arguments.items():
+    of_epilogue = [("a tensor of the epilogue", tensor) for tensor in arguments.get("epilogue_args", ())]
+    for name, value in (*arguments.items(), *of_epilogue):
         if isinstance(value, Tensor) and not isinstance(value, DTensor) and (value.numel() != 1 or name in ("a", "b")):
             raise RuntimeError(f"tgemm: {name} is a plain tensor among DTensors, expected a DTensor")
     product = _Product(arguments)
     axes, gated = product.axes, arguments.get("activation") in GATED.values()
+    gated |= "epilogue" in arguments and whole.shape[-1:] != arguments["b"].shape[-1:]
     # The epilogue needs whole sums, and a gate needs its partner from the other half of the columns.
     final_axes = [None if axis == K or (axis == N and gated) else axis for axis in axes]
     if final_axes == axes:
@@ -115,16 +119,19 @@ class _Product:
     def local(self, arguments: dict[str, Any], axes: Axes) -> dict[str, Any]:
         # The op sums the local columns of b itself.
         local = {name: value for name, value in arguments.items() if name not in ("b_sums", "out_dtype")}
-        for name, value in local.items():
-            if not isinstance(value, DTensor):
-                continue
-            in_tiles = name in ("scale_b", "zero_b") and value.dim() >= 2 and "scale_b" in self.block_scales
-            columns = self.b.size(-1)
-            if in_tiles and value.size(-1) != columns and value.numel() > 1 and not self._splits_at_blocks(N, columns):
-                value = self._scale_of_each_column(value)
-            dims = [self._dim_of(name, value, axis) for axis in axes]
-            local[name] = local_shard(value, [Replicate() if dim is None else Shard(value.dim() + dim) for dim in dims])
-        return local
+        if "epilogue_args" in local:
+            local["epilogue_args"] = [self._local("c", tensor, axes) for tensor in local["epilogue_args"]]
+        return {name: self._local(name, value, axes) for name, value in local.items()}
+
+    def _local(self, name: str, value: Any, axes: Axes) -> Any:
+        if not isinstance(value, DTensor):
+            return value
+        in_tiles = name in ("scale_b", "zero_b") and value.dim() >= 2 and "scale_b" in self.block_scales
+        columns = self.b.size(-1)
+        if in_tiles and value.size(-1) != columns and value.numel() > 1 and not self._splits_at_blocks(N, columns):
+            value = self._scale_of_each_column(value)
+        dims = [self._dim_of(name, value, axis) for axis in axes]
+        return local_shard(value, [Replicate() if dim is None else Shard(value.dim() + dim) for dim in dims])
 
     def _splits_at_blocks(self, axis: int, size: int, block: int = SCALE_BLOCK) -> bool:
         for shards in (self.mesh.size(i) for i, split in enumerate(self.axes) if split == axis):

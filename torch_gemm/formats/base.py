@@ -62,6 +62,19 @@ class Format:
     feeds: ClassVar[bool] = False
     calibrates: ClassVar[bool] = False
 
+    @property
+    def b_format(self) -> str | None:
+        return None
+
+    @property
+    def granularity(self) -> str | None:
+        """What shares a scale in the input, if that is quantised."""
+        return None
+
+    def rows_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """What inputs of `dtype` are cast to, before any quantising."""
+        return torch.float32 if self.granularity and dtype == torch.float64 else dtype
+
     # Quantising
 
     def checked_group_size(self, group_size: int | None) -> int | None:
@@ -110,6 +123,10 @@ class Format:
     def with_adjoining_outputs(self, zero_point: Tensor, outputs: int) -> Tensor:
         """The same for a weight's zero points."""
         return zero_point
+
+    def laid_out_as_experts(self, stack: Weight) -> Weight:
+        """The same for all tensors of a stack."""
+        return stack
 
     # Sharding
 

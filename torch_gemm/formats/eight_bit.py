@@ -36,7 +36,11 @@ def scale_of_each_row(block_scale: Tensor, rows: int) -> Tensor:
 
 def quantize_input(x: Tensor, dtype: torch.dtype, granularity: str, channel_scale: Tensor | None = None) -> Quantized:
     if torch.compiler.is_compiling():
-        from torch_gemm.compile import shared_inputs  # noqa: F401  (it imports Inductor, which takes seconds)
+        from torch_gemm.compile.graph_pass import (
+            share_inputs_under_inductor,  # it imports Inductor, which takes seconds
+        )
+
+        share_inputs_under_inductor()
     stands_for = result_dtype(x)
     if x.dtype == torch.float64:
         x = x.float()
@@ -56,6 +60,10 @@ class ChannelScaled(Format):
     _of_weight: ClassVar[str] = "row"
     _of_input: ClassVar[str] = "row"
     _rows_per_scale: ClassVar[int] = 1
+
+    @property
+    def granularity(self) -> str | None:
+        return self._of_input
 
     def quantize(self, weight: Tensor, group_size: int | None) -> Weight:
         """Works on a few rows at a time, so that the temporaries stay far smaller than the layer."""

@@ -27,6 +27,13 @@ class LowBit(Format):
     # If the format prescribes it, and then the groups' size too.
     scale_dtype: torch.dtype | None = None
 
+    @property
+    def b_format(self) -> str | None:
+        return self.element.b_format
+
+    def rows_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return super().rows_dtype(dtype) if self.granularity else _narrowed(dtype)
+
     def checked_group_size(self, group_size: int | None) -> int:
         if group_size is None:
             return self.default_group_size
@@ -113,17 +120,27 @@ class LowBit(Format):
         return _stored_tensors(weights[0]) | super().join(halves[0], halves[1], group_size)
 
     def with_aligned_rows(self, values: Tensor) -> Tensor:
-        rows, size = values.shape
-        pitch = size + -size % _ROW_ALIGNMENT
-        if values.stride() == (pitch, 1) or not values.numel():
+        *leading, size = values.shape
+        pitch = size + -size % (_ROW_ALIGNMENT // values.itemsize)
+        if values.stride()[-2:] == (pitch, 1) or not values.numel():
             return values
-        return values.new_zeros(rows, pitch)[:, :size].copy_(values)
+        return values.new_zeros(*leading, pitch)[..., :size].copy_(values)
 
     def with_adjoining_outputs(self, zero_point: Tensor, outputs: int) -> Tensor:
         """A tile's zero points for one group are then a single cache line."""
-        if outputs % _ROW_ALIGNMENT or zero_point.t().is_contiguous():
+        if outputs % _ROW_ALIGNMENT or zero_point.mT.is_contiguous():
             return zero_point
-        return zero_point.t().contiguous().t()
+        return zero_point.mT.contiguous().mT
+
+    def laid_out_as_experts(self, stack: Weight) -> Weight:
+        """Experts' sizes often leave a row of scales too odd for cp.async, as gpt-oss's 90 bytes are."""
+        values, scale, zero_point = self.with_aligned_rows(stack.values), stack.scale, stack.zero_point
+        assert scale is not None
+        return stack._replace(
+            values=values,
+            scale=self.with_aligned_rows(scale) if scale.size(2) > 1 else scale,
+            zero_point=None if zero_point is None else self.with_adjoining_outputs(zero_point, values.size(1)),
+        )
 
     def scale_block(self, weight: Weight) -> int:
         assert weight.scale is not None
@@ -138,7 +155,7 @@ class LowBit(Format):
         return {
             **self._input_arguments(x),
             "b": weight.values.t(),
-            "b_format": self.element.b_format,
+            "b_format": self.b_format,
             "scale_b": weight.scale.t(),
             "scale_block": self.scale_block(weight),
             "zero_b": None if weight.zero_point is None else weight.zero_point.t(),
@@ -172,6 +189,10 @@ class LowBit(Format):
 @dataclass(frozen=True)
 class LowBitWithFp8Inputs(LowBit):
     """Each row of the input is quantised, as for "fp8"."""
+
+    @property
+    def granularity(self) -> str | None:
+        return "row"
 
     def _input_arguments(self, x: Tensor) -> dict[str, Any]:
         values, scale, dtype = quantize_input(x, E4M3, "row")

@@ -17,7 +17,7 @@ CHECKPOINT_FORMATS = ("gptq", "gptq_v2")
 # In our own state dicts alone.
 GROUP_SIZE = "weight_group_size"
 # In a saved folder, beside the floats of a weight that compressed-tensors cannot describe.
-_OWN = "tgemm_"
+OWN = "tgemm_"
 
 _INTEGERS = {4: INT4, 8: INT8}
 # The nibble of an AWQ word that holds each of its columns.
@@ -29,9 +29,9 @@ _UNUSED = ("input_scale", "input_global_scale", "input_zero_point", "activation_
 
 def with_own_names(tensors: Tensors) -> dict[str, Tensor]:
     """Less those that say nothing about the weight."""
-    if f"{_OWN}precision" in tensors:
-        kept = {name for name in tensors if name.startswith(_OWN) or name == "bias"} - {f"{_OWN}precision"}
-        return {name.removeprefix(_OWN): tensors[name] for name in kept}
+    if f"{OWN}precision" in tensors:
+        kept = {name for name in tensors if name.startswith(OWN) or name == "bias"} - {f"{OWN}precision"}
+        return {name.removeprefix(OWN): tensors[name] for name in kept}
     if any("bitsandbytes" in name or name.endswith(("absmax", "quant_map")) for name in tensors):
         kind = "fp4" if any(name.endswith("bitsandbytes__fp4") for name in tensors) else "nf4"
         raise ValueError(
@@ -47,17 +47,15 @@ def with_own_names(tensors: Tensors) -> dict[str, Tensor]:
     return own
 
 
-def as_own(precision: str, weight: Weight) -> dict[str, Tensor]:
+def as_own(precision: str, stored: Tensors) -> dict[str, Tensor]:
     """A state dict's tensors and the precision's name, under names that no other reader takes."""
-    tensors = {name: x.view(torch.uint8) if x.dtype == E8M0 else x for name, x in weight.by_name().items()}
+    tensors = {name: x.view(torch.uint8) if x.dtype == E8M0 else x for name, x in stored.items()}
     tensors["precision"] = torch.tensor(list(precision.encode()), dtype=torch.uint8)
-    if weight.group_size is not None:
-        tensors[GROUP_SIZE] = torch.tensor(weight.group_size, dtype=torch.int32)
-    return {_OWN + name: tensor for name, tensor in tensors.items()}
+    return {OWN + name: tensor for name, tensor in tensors.items()}
 
 
 def own_precision(tensors: Tensors) -> str | None:
-    name = tensors.get(f"{_OWN}precision")
+    name = tensors.get(f"{OWN}precision")
     return None if name is None else bytes(name.tolist()).decode()
 
 

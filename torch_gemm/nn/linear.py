@@ -1,29 +1,31 @@
 """A linear layer on the op. What depends on how its weight is stored is in `torch_gemm.formats`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from torch_gemm._dtensors import is_dtensor
-from torch_gemm._ops import GATED, gemm
+from torch_gemm._ops import ACTIVATIONS, GATED, gemm
+from torch_gemm.epilogues.tracing import halving_of
 from torch_gemm.formats import FORMATS, format_implied_by, format_named
 from torch_gemm.formats.base import STORED_NAMES, Format, Quantized, Weight, is_wide_float
 from torch_gemm.formats.published import CHECKPOINT_FORMATS, GROUP_SIZE
 from torch_gemm.nn import loading, restoring
 from torch_gemm.nn.adapters import Adaptable
+from torch_gemm.nn.eager import in_one_call
 from torch_gemm.nn.graphs import warn_of_stale_graphs
 from torch_gemm.nn.loading import MARKER
+from torch_gemm.nn.mixture import Activation
+from torch_gemm.nn.quantized import Quantizable, as_parameter
 from torch_gemm.nn.restoring import WEIGHT_BUFFERS
 
-_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", *GATED.values())
 _BUFFERS = (*WEIGHT_BUFFERS, GROUP_SIZE, "format_version")
 
 
-class Linear(loading.Loading, Adaptable, torch.nn.Linear):
+class Linear(Quantizable, Adaptable, torch.nn.Linear):
     """`activation(x @ weight.t() + bias)` in one GEMM.
 
     Args:
@@ -33,7 +35,8 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
             "int4_fp8" is "int4_weight" with the input of "fp8".
         group_size: How many inputs share a scale in the last six, or 0 for all. By default 128 for int4, and 0 for
             8 bits. mxfp4's is 32 and nvfp4's 16.
-        activation: As `gemm`'s. With a gated one the weight has `2 * out_features` rows, the gate's first.
+        activation: One of `gemm`'s, or a function as for its `epilogue`. With one that halves the columns, the weight
+            has `2 * out_features` rows.
         batch_invariant: Give a row the same bits whatever other rows are in the call.
     """
 
@@ -44,9 +47,10 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
     # Whether a plain call applies `activation`, and hands `fed` 8 bits. In a converted MLP, only the MLP's call does.
     activates = True
     feeds = True
-    # Whether release 0.1.0 left this layer in floats, so that its state dicts have it so.
-    was_left = False
     was_conv1d = False
+    # The precision that release 0.1.0 gave this layer, if it now stays in floats. Its state dicts have it so.
+    released_precision: str | None = None
+    _halving: str | None = None
 
     def __init__(
         self,
@@ -57,15 +61,18 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         precision: str | None = None,
-        activation: str | None = None,
+        activation: Activation | None = None,
         batch_invariant: bool = False,
         group_size: int | None = None,
     ) -> None:
         self.group_size = format_named(precision).checked_group_size(group_size)
-        if activation not in (None, *_ACTIVATIONS):
-            raise ValueError(f"tgemm: activation is {activation!r}, expected None or one of {', '.join(_ACTIVATIONS)}")
-        self.activation = activation
-        super().__init__(in_features, 2 * out_features if self.gated else out_features, bias, device, dtype)
+        if not callable(activation) and activation not in (None, *ACTIVATIONS):
+            raise ValueError(
+                f"tgemm: activation is {activation!r}, expected None, a function or one of {', '.join(ACTIVATIONS)}"
+            )
+        halving = _halving_of(activation)
+        super().__init__(in_features, 2 * out_features if halving else out_features, bias, device, dtype)
+        self.activation, self._halving = activation, halving
         self.out_features = out_features
         self.precision = precision
         self.batch_invariant = batch_invariant
@@ -84,7 +91,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         layer: torch.nn.Module,
         precision: str | None = None,
         *,
-        activation: str | None = None,
+        activation: Activation | None = None,
         batch_invariant: bool = False,
         group_size: int | None = None,
     ) -> "Linear":
@@ -115,7 +122,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         group_size: int | None = None,
         checkpoint_format: str | None = None,
         dtype: torch.dtype = torch.bfloat16,
-        activation: str | None = None,
+        activation: Activation | None = None,
         batch_invariant: bool = False,
         **published: Tensor,
     ) -> "Linear":
@@ -190,7 +197,8 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
 
     @property
     def gated(self) -> bool:
-        return self.activation in GATED.values()
+        """Whether the weight's rows are two halves, the gate's first."""
+        return self.activation in GATED.values() or self._halving == "chunks"
 
     @property
     def activated_features(self) -> int:
@@ -202,12 +210,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
 
     @property
     def sharded(self) -> bool:
-        return is_dtensor(self.weight)
-
-    @property
-    def input_dtype(self) -> torch.dtype:
-        """What the weight's type would be if it were not quantised."""
-        return self._dtype if self.precision else self.weight.dtype
+        return is_dtensor(self._parameters.get("weight"))
 
     def dequantized(self) -> Tensor:
         """The `[N, K]` weight that the layer multiplies by, as a new float32 tensor."""
@@ -217,8 +220,11 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         self, input: Tensor | Quantized, *, activate: bool = False, feed: bool = False, half: int | None = None
     ) -> Any:
         """The keywords are for a converted MLP, and for the halves of its joined layer."""
-        weight, bias = self._stored(), self.bias
         activation = self.activation if (activate or self.activates) and half is None else None
+        fed = self.fed if self._fed and (feed or self.feeds) and self._hands_on() else None
+        if half is None and (y := in_one_call(self, input, activation, fed is not None)) is not None:
+            return y
+        weight, bias = self._stored(), self.bias
         if weight.values.dim() > 2:
             from torch_gemm.distributed.shards import on_gated_shards
 
@@ -230,14 +236,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
             return on_gated_shards(partial(self._multiply, activation=activation), input, weight, bias)
         if half is not None:
             return self._multiply(input, weight.half(half), None if bias is None else bias.chunk(2)[half])
-        return self._multiply(input, weight, bias, activation, self.fed if feed or self.feeds else None)
-
-    def named_parameters(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Parameter]]:
-        """accelerate looks up each of a layer's own parameters in the state dict."""
-        everything = super().named_parameters(prefix, recurse, remove_duplicate)
-        return ((name, parameter) for name, parameter in everything if recurse or not name.endswith(MARKER))
+        return self._multiply(input, weight, bias, activation, fed)
 
     def extra_repr(self) -> str:
         names = "precision", "group_size", "activation", "batch_invariant", "transposed"
@@ -258,7 +257,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         x: Tensor | Quantized,
         weight: Weight,
         bias: Tensor | None,
-        activation: str | None = None,
+        activation: Activation | None = None,
         fed: "Linear | None" = None,
     ) -> Any:
         format = self.format
@@ -267,10 +266,15 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         elif not format.feeds:
             raise TypeError(f"tgemm: the input is quantised, expected a tensor for {self}")
         arguments = format.arguments(x, weight)
-        arguments.update(bias=bias, activation=activation, batch_invariant=self.batch_invariant)
-        if fed is not None and (fed.calibrated or not format.calibrates):
+        arguments.update(bias=bias, batch_invariant=self.batch_invariant)
+        arguments["epilogue" if callable(activation) else "activation"] = activation
+        if fed is not None:
             return format.feed(arguments, fed.channel_scale)
         return gemm(**arguments)
+
+    def _hands_on(self) -> bool:
+        """Whether the next layer is ready to take the result in 8 bits."""
+        return not FORMATS[self.precision].calibrates or self._fed[0]._buffers["channel_scale"] is not None
 
     def _stored(self) -> Weight:
         buffers = self._buffers  # far quicker than attributes
@@ -289,7 +293,7 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         cls, format: Format, weight: Weight, bias: Tensor | None, transposed: bool = False, **options: Any
     ) -> "Linear":
         rows, columns = weight.values.shape[::-1] if transposed else (len(weight.values), format.inputs_of(weight))
-        halves = 2 if options["activation"] in GATED.values() else 1
+        halves = 2 if _halving_of(options["activation"]) else 1
         if rows % halves:
             raise ValueError(f"tgemm: the weight has {rows} outputs, expected an even number for a gated activation")
         if bias is not None and bias.shape != (rows,):
@@ -309,28 +313,21 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
             setattr(self, GROUP_SIZE, torch.tensor(weight.group_size, dtype=torch.int32, device=device))
         if self.precision is not None:
             self.format_version = loading.format_version(device)
-        self.weight = _as_parameter(weight.values)
-        self.register_parameter("bias", None if bias is None else _as_parameter(bias))
+        self.weight = as_parameter(weight.values)
+        self.register_parameter("bias", None if bias is None else as_parameter(bias))
         self._lay_out()
 
+    def _weights(self) -> list[Tensor]:
+        return [self.weight]
+
     def _lay_out(self) -> None:
-        """Gives the tensors their fastest strides. Copies and moves may lose those, so each is followed by this."""
-        self._mark_compute_type()
-        # torch.export counts a root module's absent buffers among its inputs, unless they come last.
-        for name in [name for name, buffer in self._buffers.items() if buffer is None]:
-            self._buffers[name] = self._buffers.pop(name)
+        super()._lay_out()
         if self.sharded:
             return
         if (aligned := self.format.with_aligned_rows(self.weight)) is not self.weight:
             self.weight.data = aligned
         if self.weight_zero_point is not None:
             self.weight_zero_point = self.format.with_adjoining_outputs(self.weight_zero_point, self.activated_features)
-
-    def _mark_compute_type(self) -> None:
-        marker, form = self._parameters.get(MARKER), (self._dtype, self.weight.device)
-        if self.precision is not None and (marker is None or (marker.dtype, marker.device) != form):
-            empty = Parameter(torch.empty(0, dtype=self._dtype, device=self.weight.device), requires_grad=False)
-            self._parameters = {MARKER: empty} | {name: x for name, x in self._parameters.items() if name != MARKER}
 
     def _set_channel_scale(self, channel_scale: Tensor) -> None:
         """From now on the input counts in these units, and the weight's columns make up for them."""
@@ -342,36 +339,17 @@ class Linear(loading.Loading, Adaptable, torch.nn.Linear):
         self.channel_scale = channel_scale
         self._lay_out()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        """Behind `.to()`, `.half()` and their kin. A quantised weight and its scales move, but keep their types."""
-        fixed = [self.weight, *self.buffers(recurse=False)] if self.precision else []
-        device = self.weight.device
-
-        def keeping_fixed_types(tensor: Tensor) -> Tensor:
-            sample = fn(torch.empty(0, dtype=tensor.dtype, device=device))
-            keep = sample.dtype != tensor.dtype and any(tensor is other for other in fixed)
-            return tensor.to(sample.device) if keep else fn(tensor)
-
-        super()._apply(keeping_fixed_types, recurse)  # type: ignore[no-untyped-call]
-        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=device)).dtype
-        self._lay_out()
-        return self
-
     def _as_stored(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         return restoring.as_stored(self, tensors)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.pop(prefix + MARKER, None)
-        if self.precision is not None and not keep_vars:  # safetensors takes no other strides
-            for key in {prefix + "weight", prefix + "weight_zero_point"} & destination.keys():
-                destination[key] = destination[key].contiguous()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         loading.adapt(self, state_dict, prefix)
         own = loading.below(state_dict, prefix)
         if restoring.returns_to_floats(self, own):
             restoring.drop_precision(self, own["weight"])
+            warn_of_stale_graphs(self.weight.device)
+        elif restoring.regains_precision(self, own):
+            restoring.take_released_precision(self)
             warn_of_stale_graphs(self.weight.device)
         before = restoring.form_of(self)
         if self.precision is not None:
@@ -399,8 +377,5 @@ def shape_of(layer: Any) -> tuple[int, int]:
     return (columns, rows) if is_conv1d(layer) else (rows, columns)
 
 
-def _as_parameter(tensor: Tensor) -> Parameter:
-    """A float parameter stays the same object, and so stays tied."""
-    if isinstance(tensor, Parameter) and tensor.element_size() > 1:
-        return tensor
-    return Parameter(tensor.detach().contiguous(), requires_grad=False)
+def _halving_of(activation: Activation | None) -> str | None:
+    return halving_of(activation) if callable(activation) else "chunks" if activation in GATED.values() else None

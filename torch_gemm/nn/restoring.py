@@ -20,6 +20,9 @@ def as_stored(layer: "Linear", tensors: Mapping[str, Any]) -> dict[str, Any]:
     own = loading.with_own_names(tensors)
     if returns_to_floats(layer, own):
         return own
+    if regains_precision(layer, own):
+        sizes = layer.in_features, len(layer.weight), layer.bias is not None
+        return as_stored(type(layer)(*sizes, "meta", layer.input_dtype, precision=layer.released_precision), tensors)
     if "weight" in own and own["weight"].dim() > layer.weight.dim():  # gathered from ColwiseParallel's gated layer
         own = {name: tensor.flatten(0, 1) if tensor.dim() > 1 else tensor for name, tensor in own.items()}
     if "channel_scale" in own and not layer.format.calibrates:
@@ -40,6 +43,21 @@ def returns_to_floats(layer: "Linear", tensors: Mapping[str, Any]) -> bool:
     weight = tensors.get("weight")
     is_float = weight is not None and is_wide_float(weight)
     return layer.was_left and is_float and layer.precision is not None and not layer.sharded
+
+
+def regains_precision(layer: "Linear", tensors: Mapping[str, Any]) -> bool:
+    weight = tensors.get("weight")
+    return (
+        layer.precision is None
+        and layer.released_precision is not None
+        and weight is not None
+        and not is_wide_float(weight)
+    )
+
+
+def take_released_precision(layer: "Linear") -> None:
+    layer.precision, layer._dtype = layer.released_precision, layer.input_dtype
+    layer._store(layer.format.quantize(layer.weight, None), layer.bias)
 
 
 def drop_precision(layer: "Linear", weight: Tensor) -> None:

@@ -1,7 +1,8 @@
 """Which of a model's layers a checkpoint holds in a quantised form, from its files' headers alone."""
 
+import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 from torch import Tensor
@@ -10,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
+from torch_gemm.convert.experts import holds_experts
 from torch_gemm.formats import published
 from torch_gemm.formats.base import is_wide_float
 from torch_gemm.nn.linear import is_linear
@@ -18,11 +20,22 @@ from torch_gemm.nn.linear import is_linear
 _QUANTISED = ("qweight", "qzeros", "scales", "_packed", "_blocks", "weight_scale", "_scale_inv", "weight_zero_point")
 
 
-def quantized_layers(model: Any, files: list[str], key_mapping: dict[str, str] | None) -> dict[str, dict[str, Tensor]]:
-    """By each layer's path, its tensors on the meta device. Any other quantised tensor is refused."""
+Stored = dict[str, dict[str, Tensor]]
+
+
+class Quantized(NamedTuple):
+    """By each layer's path, its tensors on the meta device."""
+
+    linear: Stored
+    experts: Stored
+
+
+def quantized_layers(model: Any, files: list[str], key_mapping: dict[str, str] | None) -> Quantized:
+    """Any other quantised tensor is refused."""
     names = _Names(model, key_mapping)
-    own, layers = names.own, {}
-    for stored_path, tensors in _headers(files).items():
+    own, layers, modules = names.own, {}, _headers(files)
+    experts = _take_experts(modules, model, names)
+    for stored_path, tensors in modules.items():
         if "format_version" in tensors or (stored_path.endswith(".gate_up_proj") and not names.has(stored_path)):
             raise ValueError(
                 f"tgemm: {stored_path} is as a converted model's state_dict has it, which release 0.1.0 saved. Build "
@@ -42,9 +55,28 @@ def quantized_layers(model: Any, files: list[str], key_mapping: dict[str, str] |
             target, _ = names.of(key)
             is_narrowed = target in own and own[target].is_floating_point() and not is_wide_float(tensor)
             if is_narrowed or (target not in own and name.endswith(_QUANTISED) and _is_for(model, target)):
-                what = "experts" if "expert" in key else "tensors outside plain linear layers"
+                what = "experts of this layout" if "expert" in key else "tensors outside plain linear layers"
                 raise ValueError(f"tgemm: the checkpoint has {key}, and quantised {what} are not supported")
-    return layers
+    return Quantized(layers, experts)
+
+
+def _take_experts(modules: Stored, model: Module, names: "_Names") -> Stored:
+    """If any are quantised, the float ones come too, as transformers then joins none of them."""
+    paths = {path for path, module in model.named_modules() if holds_experts(module)}
+    found: Stored = defaultdict(dict)
+    sources, any_quantized = [], False
+    for stored_path, tensors in modules.items():
+        above, below = (
+            match.groups() if (match := re.fullmatch(r"(.*)\.(\d+\.\w+)", stored_path)) else (stored_path, "")
+        )
+        if (path := names.of_module(above, "down_proj")) in paths:
+            found[path] |= {f"{below}.{name}".lstrip("."): tensor for name, tensor in tensors.items()}
+            sources.append(stored_path)
+            stacked = any(name.endswith("_blocks") or name.startswith(published.OWN) for name in tensors)
+            any_quantized |= _is_quantized(tensors) if below else stacked
+    for stored_path in sources if any_quantized else ():
+        del modules[stored_path]
+    return dict(found) if any_quantized else {}
 
 
 class _Names:
@@ -60,6 +92,11 @@ class _Names:
         """And whether the tensor is split, joined or reordered on the way."""
         name, converter = rename_source_key(key, self.renamings, self.converters, self.prefix, self.own)
         return (key, False) if name not in self.own and key in self.own else (name, converter is not None)
+
+    def of_module(self, path: str, parameter: str) -> str:
+        """One that has this parameter in the model, whatever it has in the checkpoint."""
+        name, _ = rename_source_key(f"{path}.{parameter}", self.renamings, [], self.prefix, self.own)
+        return str(name).removesuffix(f".{parameter}")
 
     def has(self, path: str) -> bool:
         return self.of(f"{path}.weight")[0] in self.own

@@ -6,16 +6,22 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
+from transformers.core_model_loading import WeightConverter
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torch_gemm.convert.conversion import TIED, Conversion
+from torch_gemm.convert.conversion import TIED, Conversion, weights_of_experts
+from torch_gemm.convert.experts import projections_of, take_experts
 from torch_gemm.convert.report import Reason
 from torch_gemm.formats import published
+from torch_gemm.formats.base import is_wide_float
+from torch_gemm.nn.experts import Experts
 from torch_gemm.nn.linear import Linear, is_conv1d, shape_of
+from torch_gemm.pretrained import experts
 from torch_gemm.pretrained.checkpoint import quantized_layers
+from torch_gemm.pretrained.placeholders import Placeholder
 from torch_gemm.pretrained.schemes import Scheme
 
 _METHOD = "tgemm"
@@ -32,32 +38,6 @@ class Request(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
-
-
-class _Placeholder(Module):
-    """Has the checkpoint's names, shapes and types, so that the loader casts nothing."""
-
-    _when_full: Callable[[dict[str, Any]], None]
-    _awaited: set[str]
-
-    def __init__(self, tensors: dict[str, Tensor], when_full: Callable[[dict[str, Tensor]], None]) -> None:
-        super().__init__()
-        for name, tensor in tensors.items():
-            if isinstance(tensor, Parameter):
-                self.register_parameter(name, tensor)
-            else:
-                self.register_buffer(name, tensor)
-        vars(self).update(_when_full=when_full, _awaited=set(tensors), _is_hf_initialized=True)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # transformers fills what a checkpoint lacks with tensors that do not have this mark.
-        if name in self._awaited and getattr(value, "_is_hf_initialized", False):
-            self._awaited.remove(name)
-            if not self._awaited:
-                tensors = self._parameters | self._buffers
-                vars(self).update(_parameters={}, _buffers={})
-                self._when_full(tensors)
 
 
 @register_quantizer(_METHOD)
@@ -80,7 +60,8 @@ class _Quantizer(HfQuantizer):
         self.options, self.scheme = request.options, request.scheme
         self.element_sizes: dict[str, float] = {}
         self.loaded: set[Module] = set()
-        stored = quantized_layers(model, checkpoint_files, request.key_mapping)
+        linear, self.stored_experts = quantized_layers(model, checkpoint_files, request.key_mapping)
+        stored = linear | self.stored_experts
         precision, filter = self.options["precision"], self.options["filter"]
         if stored and self.options["group_size"] is not None:
             raise ValueError("tgemm: group_size is given, but a quantised checkpoint keeps its own groups")
@@ -88,17 +69,71 @@ class _Quantizer(HfQuantizer):
         plan = Conversion(model, False, None)
         plan.choose_layers(None if stored else precision, filter, self.options["quantize_head"])
         self.report, tied = plan.report, {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        self.paths = {path for layer in plan.precisions for path in plan.paths[layer]}
+        self.paths = {path for layer in (*plan.precisions, *plan.experts) for path in plan.paths[layer]}
         if stored or precision:
             self.report.taken = 0
         for layer, paths in plan.paths.items():
-            if paths[0] in stored:
+            if paths[0] in self.stored_experts:
+                self._await_quantized_experts(model, paths, layer, layer in plan.experts)
+            elif plan.experts.get(layer):
+                self._await_float_experts(model, paths, layer)
+            elif paths[0] in stored:
                 self._await_quantized(model, paths, layer, stored[paths[0]], layer in plan.precisions)
             elif plan.precisions.get(layer) and not any(f"{path}.weight" in tied for path in paths):
                 self._await_floats(model, paths, layer)
-            elif layer in plan.precisions and (stored or plan.precisions[layer]):
+            elif (stored and layer in plan.experts) or (
+                layer in plan.precisions and (stored or plan.precisions[layer])
+            ):
                 self.report.left[_IN_FLOATS if stored else TIED] += paths
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
+        """Published experts arrive as they are stored. Those that we saved have floats beside them, to be joined."""
+        if all(published.OWN + "precision" in tensors for tensors in self.stored_experts.values()):
+            return conversions
+        return [
+            each
+            for each in conversions
+            if not isinstance(each, WeightConverter) or not any("experts" in name for name in each.target_patterns)
+        ]
+
+    def _await_float_experts(self, model: Any, paths: list[str], module: Any) -> None:
+        options = [self.options[name] for name in ("precision", "group_size", "batch_invariant")]
+        empty = copy.deepcopy(module)
+        take_experts(empty, *options)
+        size = sum(tensor.nbytes for tensor in empty.state_dict().values()) / weights_of_experts(module)
+        self.element_sizes |= {f"{paths[0]}.{name}": size for name in projections_of(module)}
+
+        def build(tensors: dict[str, Tensor]) -> Module:
+            module.load_state_dict(tensors, assign=True)
+            take_experts(module, *options)
+            return cast(Module, module)
+
+        self._await(model, paths, module, module.state_dict(keep_vars=True), build)
+
+    def _await_quantized_experts(self, model: Any, paths: list[str], module: Any, is_taken: bool) -> None:
+        stored = self.stored_experts[paths[0]]
+        if not is_taken:
+            raise ValueError(
+                f"tgemm: the filter or the model's own code leaves {paths[0]}, which the checkpoint has quantised"
+            )
+        if published.OWN + "precision" in stored:
+            stored = module.state_dict(keep_vars=True) | {
+                k: x for k, x in stored.items() if k.startswith(published.OWN)
+            }
+
+        def read(name: str, tensors: dict[str, Any], original: Any) -> Linear:
+            if tensors.keys() != {"weight"} or not is_wide_float(tensors["weight"]):
+                return self._read(f"{paths[0]}.{name}", tensors, original)
+            filled = copy.deepcopy(original)
+            filled.load_state_dict({"weight": tensors["weight"].to(original.weight.dtype)}, assign=True)
+            return Linear.from_float(filled)
+
+        def build(tensors: dict[str, Tensor]) -> Module:
+            experts.fill(module, tensors, read, self.options["precision"], self.options["batch_invariant"])
+            return cast(Module, module)
+
+        self._await(model, paths, module, stored, build)
 
     def _await_floats(self, model: Any, paths: list[str], layer: Any) -> None:
         options = {name: self.options[name] for name in ("precision", "group_size", "batch_invariant")}
@@ -153,6 +188,8 @@ class _Quantizer(HfQuantizer):
     def _await(
         self, model: Any, paths: list[str], layer: Any, tensors: dict[str, Tensor], build: Callable[..., Module]
     ) -> None:
+        weights = sum(tensor.numel() for tensor in layer.parameters() if tensor.dim() == 3)
+
         def swap(loaded: dict[str, Tensor]) -> None:
             try:
                 new = build(loaded)
@@ -166,8 +203,11 @@ class _Quantizer(HfQuantizer):
             if isinstance(new, Linear):
                 self.loaded.add(new)
                 self.report.taken += new.in_features * new.out_features
+            elif isinstance(new, Experts):
+                self.loaded.add(new)
+                self.report.taken += weights if new.precision else 0
 
-        placeholder = _Placeholder(tensors, swap)
+        placeholder = Placeholder(tensors, swap)
         for path in paths:
             model.set_submodule(path, placeholder)
 
@@ -180,7 +220,7 @@ class _Quantizer(HfQuantizer):
                 raise ValueError(
                     f"tgemm: the checkpoint's {name} has shape {list(tensor.shape)}, expected {list(self.shapes[name])}"
                 )
-        precisions = {str(layer.precision) for layer in self.loaded}
+        precisions = {str(layer.precision) for layer in self.loaded if layer.precision}
         rest = Conversion(model, self.options["batch_invariant"], None)
         rest.choose_layers(None, lambda path, layer: path in self.paths and layer not in self.loaded, False)
         rest.new_layers, self.loaded = self.loaded, set()

@@ -17,8 +17,9 @@ from torch_gemm.convert.fused import JOINED, FusedMlp
 from torch_gemm.formats import published
 from torch_gemm.formats.base import Weight
 from torch_gemm.nn.adapters import BASE
+from torch_gemm.nn.experts import Experts
 from torch_gemm.nn.linear import Linear
-from torch_gemm.pretrained import compressed_tensors
+from torch_gemm.pretrained import compressed_tensors, experts
 from torch_gemm.pretrained.schemes import Settings
 
 
@@ -38,11 +39,14 @@ def _wrap(base: Any, is_transformers: bool) -> None:
         # With an adapter loaded, transformers saves that alone.
         if getattr(model, "_hf_peft_config_loaded", False) and is_transformers:
             return own_method(model, *arguments, **options)
-        if not any(isinstance(module, Linear) for module in model.modules()):
+        if not any(isinstance(module, (Linear, Experts)) for module in model.modules()):
             return own_method(model, *arguments, **options)
         rearranged = _rearranged_names(model) if is_transformers else []
+        has_experts = any(isinstance(module, Experts) for module in model.modules())
         # Given compressed-tensors' config, transformers takes all that it rearranges, such as experts, for quantised.
-        folder = _Folder(model, options.pop("state_dict", None), compresses=is_transformers and not rearranged)
+        folder = _Folder(
+            model, options.pop("state_dict", None), compresses=is_transformers and not rearranged and not has_experts
+        )
         with ExitStack() as undo:
             vars(model)["state_dict"] = lambda: dict(folder.tensors)
             undo.callback(vars(model).pop, "state_dict")
@@ -71,6 +75,8 @@ class _Folder:
         for path, layer in model.named_modules(remove_duplicate=False):
             if isinstance(layer, Linear):
                 self._rewrite(path, layer)
+            elif isinstance(layer, Experts) and layer.precision:
+                self._rewrite_experts(path, layer)
 
     def quantization_config(self) -> Settings:
         layers = [path for path, module in self.model.named_modules() if isinstance(module, torch.nn.Linear)]
@@ -91,6 +97,13 @@ class _Folder:
                 copy = tensor.detach().to("cpu", copy=len(parts) > 1)
                 self.tensors[f"{part}.{name}"] = copy.contiguous()
 
+    def _rewrite_experts(self, path: str, layer: Experts) -> None:
+        if layer.is_shard or layer.down_proj.is_meta:
+            raise ValueError(f"tgemm: {path} is sharded or offloaded, expected it whole. Save the model before that")
+        for name in (*layer.projections, *dict(layer.named_buffers(recurse=False))):
+            self.tensors.pop(f"{path}.{name}", None)
+        self.tensors |= {f"{path}.{name}": x.detach().cpu().contiguous() for name, x in experts.as_saved(layer).items()}
+
     def _tensors_of(self, path: str, layer: Linear, weight: Weight) -> dict[str, Tensor]:
         self.quantized.append(path)
         # compressed-tensors knows no Conv1D.
@@ -99,7 +112,10 @@ class _Folder:
             return written.tensors
         # Others read the floats, and we the rest.
         values = layer.format.dequantize(weight).to(layer.input_dtype)
-        return {"weight": values.t() if layer.was_conv1d else values, **published.as_own(str(layer.precision), weight)}
+        stored = weight.by_name()
+        if weight.group_size is not None:
+            stored[published.GROUP_SIZE] = torch.tensor(weight.group_size, dtype=torch.int32)
+        return {"weight": values.t() if layer.was_conv1d else values, **published.as_own(str(layer.precision), stored)}
 
 
 def _parts_of(model: Module, path: str, layer: Linear) -> Iterator[tuple[str, Weight, Tensor | None]]:

@@ -1,6 +1,7 @@
 """What a checkpoint's `quantization_config` says that its tensors do not, and what it may not say."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,8 +63,6 @@ def scheme_of(settings: Settings | None) -> Scheme:
         "bitsandbytes" if settings.get("load_in_4bit") or settings.get("load_in_8bit") else settings.get("quant_method")
     )
     method = getattr(method, "value", method)
-    if method == "mxfp4":
-        raise ValueError("tgemm: the checkpoint has gpt-oss's mxfp4 experts, and quantised experts are not supported")
     if method not in _READERS:
         raise ValueError(
             f"tgemm: the checkpoint is quantised by {method}, expected {', '.join(_READERS)}. Load the float model "
@@ -117,10 +116,11 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     return _CompressedTensors(groups=groups) if groups else Scheme()
 
 
-_READERS = {
+_READERS: dict[str, Callable[[Any], Scheme]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "modelopt": _modelopt,
+    "mxfp4": lambda _: Scheme(),
 }

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_gemm.epilogues.tracing import epilogue_arguments
+
 Arguments = dict[str, Any]
 
 
@@ -57,8 +59,12 @@ class CacheInfo:
 def explain(a: Tensor, b: Tensor, arch: str | None = None, **gemm_arguments: Any) -> Plan:
     """The plan of `gemm(a, b, **gemm_arguments)`. With an `arch` such as "sm_90" it takes meta tensors too.
 
-    `block_quantized=True` gives the plan of `gemm_quant` instead.
+    `block_quantized=True` gives the plan of `gemm_quant` instead, and `offsets` that of `grouped_gemm`.
     """
+    if callable(gemm_arguments.get("epilogue")):
+        gemm_arguments |= epilogue_arguments(
+            gemm_arguments["epilogue"], gemm_arguments.get("epilogue_args", ()), a.dtype
+        )
     arguments = {"a": a, "b": b, "arch": arch, **gemm_arguments}
     text, family, tile, split_k, split_k_mode = torch.ops.tgemm._explain(**arguments)
     return Plan(text, family, tuple(tile), split_k, split_k_mode, partial(torch.ops.tgemm._compile, **arguments))

@@ -107,9 +107,10 @@ def size_of(*tensors: Tensor) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def input_sets(make: Callable[[], Inputs]) -> list[Inputs]:
+def input_sets(make: Callable[[], Inputs], other_bytes: int = 0) -> list[Inputs]:
+    """`other_bytes` are those that a call reads beside its inputs."""
     first = make()
-    return [first] + [make() for _ in range(min(64, -(-ROTATE_BYTES // size_of(*first))) - 1)]
+    return [first] + [make() for _ in range(min(64, -(-ROTATE_BYTES // (size_of(*first) + other_bytes))) - 1)]
 
 
 def race(

@@ -12,12 +12,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm.auto import tqdm
 
 from torch_gemm._dtensors import is_dtensor
-from torch_gemm._ops import gemm, gemm_quant
+from torch_gemm._ops import gemm, grouped_gemm
+from torch_gemm.nn.mixture import products_in_steps
 from torch_gemm.tuning.plans import Arguments, arguments_by_name, candidates
 from torch_gemm.tuning.timing import STEADY_ROUNDS, Backlog, Contender, Inputs, input_sets, race
 from torch_gemm.tuning.tuning_file import check_plans_can_be_saved, save_plans
 
 _ops = torch.ops.tgemm
+
+# Without a quantising epilogue, and with one.
+_DENSE = _ops.gemm.default, _ops.gemm_quant.default
+_GROUPED = _ops.grouped_gemm.default, _ops._grouped_gemm_quant.default
 
 _MOST_CANDIDATES = 24
 _FINALISTS = 3
@@ -40,13 +45,14 @@ class Tuned:
 def tune(what: Tensor | Callable[..., object], /, *inputs: Any, **options: Any) -> list[Tuned]:
     """Time the candidate plans, and save the winners for this process and later ones.
 
-    `tune(a, b, ...)` takes `gemm`'s arguments. `tune(model, *inputs, **options)` runs a converted model, or any
-    function, once, and tunes the calls that it makes. A winner serves its exact sizes alone.
+    `tune(a, b, ...)` takes `gemm`'s arguments, or with `offsets=` `grouped_gemm`'s.
+    `tune(model, *inputs, **options)` runs a converted model, or any function, once, and tunes the calls that it makes.
+    A winner serves its exact sizes alone, and a grouped one about as many rows.
     """
     check_plans_can_be_saved()
-    with torch.no_grad(), _Recorder() as recorder:
+    with torch.no_grad(), products_in_steps(), _Recorder() as recorder:
         if isinstance(what, Tensor):
-            gemm(what, *inputs, **options)
+            (grouped_gemm if "offsets" in options else gemm)(what, *inputs, **options)
         else:
             what(*inputs, **options)
     if not recorder.calls:
@@ -63,7 +69,8 @@ def tune(what: Tensor | Callable[..., object], /, *inputs: Any, **options: Any) 
 def contenders_for(arguments: Arguments, plans: list[str]) -> dict[str, Contender]:
     """For each plan, the call as a function of `a` and `b`, compiled."""
     rest = {name: value for name, value in arguments.items() if name not in ("a", "b", "block_quantized")}
-    op: Contender = gemm_quant if arguments.get("block_quantized") else gemm
+    quantizes = bool(arguments.get("block_quantized"))
+    op: Contender = _GROUPED[quantizes] if "offsets" in arguments else _DENSE[quantizes]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda plan: _ops._compile(**arguments | {"plan": plan}), plans))
     return {plan: partial(op, **rest | {"plan": plan}) for plan in plans}
@@ -106,8 +113,8 @@ class _Recorder(TorchDispatchMode):
         if any(map(is_dtensor, types)):
             return NotImplemented  # a DTensor comes back here as its local shard
         result = op(*args, **kwargs)
-        if op in (_ops.gemm.default, _ops.gemm_out.default, _ops.gemm_quant.default):
-            self._note(arguments_by_name(op, args, kwargs) | {"block_quantized": op is _ops.gemm_quant.default})
+        if op in (*_DENSE, *_GROUPED, _ops.gemm_out.default):
+            self._note(arguments_by_name(op, args, kwargs) | {"block_quantized": op in (_DENSE[1], _GROUPED[1])})
         return result
 
     def _note(self, arguments: Arguments) -> None:

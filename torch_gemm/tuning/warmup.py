@@ -13,13 +13,14 @@ from tqdm.auto import tqdm
 from torch_gemm._dtensors import is_dtensor
 from torch_gemm._ops import gemm
 from torch_gemm.convert.fused import FusedMlp
-from torch_gemm.nn import Linear
+from torch_gemm.nn import Experts, Linear
 from torch_gemm.tuning.plans import Plan, arguments_by_name, explain
 
 _ops = torch.ops.tgemm
 
 # The arguments that have a row for each token, if they are matrices.
 _BY_TOKEN = ("x", "a", "scale_a", "partials")
+_MOST_TOP_K, _FEW_PAIRS = 16, 2048
 
 
 def warmup(model: torch.nn.Module, max_tokens: int) -> None:
@@ -31,18 +32,52 @@ def warmup(model: torch.nn.Module, max_tokens: int) -> None:
     if not isinstance(max_tokens, int) or max_tokens < 1:
         raise ValueError(f"tgemm: max_tokens is {max_tokens!r}, expected a whole number from 1")
     layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
-    if not layers:
-        raise ValueError("tgemm: the model has no torch_gemm.nn.Linear, expected one that went through convert()")
+    mixtures = [layer for layer in model.modules() if isinstance(layer, Experts)]
+    if not layers and not mixtures:
+        raise ValueError(
+            "tgemm: the model has no torch_gemm.nn.Linear or Experts, expected one that went through convert()"
+        )
     calls = calls_of([layer for layer in layers if layer.weight.is_cuda], max_tokens, unfused_calls(model))
-    if not calls:
+    distinct = {_form_of(layer): layer for layer in mixtures if layer.down_proj.is_cuda}.values()
+    if not calls and not distinct:
         return
     jobs = [(call, tokens) for call in tqdm(calls, desc="Planning") for tokens in call.token_counts()]
     # The ops release the GIL, and only threads that want the same kernel wait for each other.
     with ThreadPoolExecutor() as pool:
         list(tqdm(pool.map(lambda job: job[0].run(job[1]), jobs), desc="Compiling", total=len(jobs)))
+    for layer in distinct:
+        _warm_up_experts(layer, max_tokens)
     # The threads' stream need not be the caller's, which will reuse their buffers.
     for device in {call.device for call in calls}:
         torch.cuda.synchronize(device)
+
+
+def _form_of(layer: Experts) -> tuple[Any, ...]:
+    tensors = (*layer.parameters(), *layer.buffers())
+    return repr(layer), *((x.shape, x.stride(), x.dtype, x.device) for x in tensors)
+
+
+def _warm_up_experts(layer: Experts, max_tokens: int) -> None:
+    """A plan depends on the number of pairs alone, and serves at least a third more. One token is not ordered."""
+    device, hidden = layer.down_proj.device, layer.projection("down_proj").weight.values.size(1)
+    top_k = layer.top_k or _MOST_TOP_K
+    pairs = [1]
+    while pairs[-1] < max_tokens * top_k:
+        pairs.append(min(pairs[-1] + pairs[-1] // 4 + 1, max_tokens * top_k))
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+
+    def run(shape: tuple[int, int]) -> None:
+        with torch.inference_mode(), torch.autocast("cuda", dtype, enabled=dtype is not None):
+            ids = torch.full(shape, -1, device=device)  # no expert has any work
+            layer.mixture(torch.zeros(shape[0], hidden, dtype=layer.input_dtype, device=device), ids, ids.float())
+
+    # The long inputs go one by one, so that only one has its workspace at a time.
+    short = [(1, count) for count in range(1, top_k + 1)] + [(count, 1) for count in pairs if count <= _FEW_PAIRS]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run, short))
+    for count in tqdm([count for count in pairs if count > _FEW_PAIRS], desc="Compiling experts"):
+        run((-(-count // top_k), top_k))
+    torch.cuda.synchronize(device)
 
 
 class Operand(NamedTuple):

@@ -1,0 +1,172 @@
+"""A graph's matrix products, as arguments of our ops."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_gemm.compile import aot_inductor
+from torch_gemm.compile.nodes import VIEWS, add_call, aten, is_contiguous, likely, same, value_of
+from torch_gemm.formats.eight_bit import SCALE_BLOCK
+from torch_gemm.tuning.plans import Arguments, arguments_by_name
+
+_ops = torch.ops.tgemm
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+# After these, a further function of the result is no epilogue.
+_CLOSING = ("epilogue", "out_scale", "out_zero", "out_format", "interleave")
+
+
+@dataclass
+class Product:
+    node: fx.Node
+    arguments: Arguments  # of `gemm`, or with `offsets` of `grouped_gemm`
+    is_ours: bool = False
+
+    @property
+    def takes_tail(self) -> bool:
+        is_closed = any(self.arguments.get(name) for name in _CLOSING) or value_of(self.arguments["b"]).dim() < 2
+        dtype = value_of(self.node).dtype
+        return not is_closed and (dtype in _FLOATS or (dtype == torch.int32 and not self.is_ours))
+
+    def replace(self, end: fx.Node, arguments: Arguments, covered: Sequence[fx.Node]) -> None:
+        """`covered` is the product and its tail, up to `end`, in the graph's order."""
+        graph, result = end.graph, value_of(end)
+        op = _ops.grouped_gemm.default if "offsets" in arguments else _ops.gemm.default
+        op, args, kwargs = aot_inductor.for_this_compiler(op, *_positional(op, arguments | {"out_dtype": result.dtype}))
+        with graph.inserting_before(end):
+            call = add_call(graph, op, *args, **kwargs)
+            if not same(value_of(call).shape, result.shape):
+                call = add_call(graph, aten.reshape.default, call, _shape_argument(end, covered))
+        end.replace_all_uses_with(call)
+        for node in reversed(covered):
+            graph.erase_node(node)
+
+    def __str__(self) -> str:
+        a, b = (value_of(self.arguments[name]) for name in "ab")
+        return f"{self.node.name} ({str(a.dtype).removeprefix('torch.')} {list(a.shape)} @ {list(b.shape)})"
+
+
+def _shape_argument(end: fx.Node, covered: Sequence[fx.Node]) -> list[Any]:
+    """The tail's last view has the sizes as nodes, where they are symbolic. Only the columns can have changed since."""
+    shape = value_of(end).shape
+    if all(isinstance(size, int) for size in shape):
+        return list(shape)
+    views = (
+        node.args[1]
+        for node in reversed(covered)
+        if node.target in VIEWS and same(value_of(node).shape[:-1], shape[:-1])
+    )
+    sizes: Any = next(views)
+    return [*sizes[:-1], shape[-1] if isinstance(shape[-1], int) else sizes[-1]]
+
+
+def _positional(op: Any, arguments: Arguments) -> tuple[tuple[Any, ...], Arguments]:
+    """As the dispatcher would record the call."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    args = [given.pop(each.name, None) for each in op._schema.arguments if not each.kwarg_only]
+    while args[-1] is None:
+        args.pop()
+    return tuple(args), given
+
+
+def product_at(node: fx.Node) -> Product | str | None:
+    """A reason, for a product that our ops cannot take. None for any other node."""
+    if node.op != "call_function":
+        return None
+    if node.target in (_ops.gemm.default, _ops._gemm_by_name.default):
+        return Product(node, arguments_by_name(node.target, node.args, dict(node.kwargs)), is_ours=True)
+    if node.target not in _READERS:
+        return None
+    arguments = _READERS[node.target](**arguments_by_name(node.target, node.args, dict(node.kwargs)))
+    if isinstance(arguments, str):
+        return arguments
+    return Product(node, arguments) if is_contiguous(value_of(node)) else "its result is not contiguous"
+
+
+def _mm(self: fx.Node, mat2: fx.Node, out_dtype: torch.dtype | None = None) -> Arguments | str:
+    return {"a": self, "b": mat2} if value_of(self).dtype in _FLOATS else f"its operands are {value_of(self).dtype}"
+
+
+def _addmm(
+    self: fx.Node, beta: Any = 1, alpha: Any = 1, out_dtype: torch.dtype | None = None, **operands: fx.Node
+) -> Arguments | str:
+    a, b = operands.values()
+    arguments = _mm(a, b)
+    if isinstance(arguments, str):
+        return arguments
+    if not isinstance(alpha, (int, float)) or not isinstance(beta, (int, float)):
+        return "alpha or beta is symbolic"
+    shape, columns = value_of(self).shape, value_of(arguments["b"]).size(-1)
+    is_bias = beta == 1 and len(shape) >= 1 and same(shape[-1], columns) and (len(shape) == 1 or same(shape[-2], 1))
+    return (
+        arguments
+        | ({} if alpha == 1 else {"alpha": alpha})
+        | ({"bias": self} if is_bias else {"c": self, "beta": beta})
+    )
+
+
+def _int_mm(self: fx.Node, mat2: fx.Node) -> Arguments | str:
+    return {"a": self, "b": mat2}
+
+
+def _scaled_mm(
+    self: fx.Node,
+    mat2: fx.Node,
+    scale_a: fx.Node,
+    scale_b: fx.Node,
+    bias: fx.Node | None = None,
+    scale_result: fx.Node | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Arguments | str:
+    a, b, of_a, of_b = map(value_of, (self, mat2, scale_a, scale_b))
+    (m, k), n = a.shape, b.size(1)
+    if (
+        a.dtype not in _FP8
+        or b.dtype not in _FP8
+        or {of_a.dtype, of_b.dtype} != {torch.float32}
+        or scale_result is not None
+    ):
+        return "it has a scale_result, or types other than fp8 with float32 scales"
+    if bias is not None and not same(value_of(bias).shape, (n,)):
+        return "its bias is no vector"
+    arguments = {
+        "a": self,
+        "b": mat2,
+        "scale_a": scale_a,
+        "scale_b": scale_b,
+        "bias": bias,
+        "fast_accum": use_fast_accum,
+    }
+    if (same(of_a.numel(), 1) or same(of_a.shape, (m, 1))) and (same(of_b.numel(), 1) or same(of_b.shape, (1, n))):
+        return arguments
+    k_blocks, n_blocks = (-(-likely(size) // SCALE_BLOCK) for size in (k, n))
+    if same(of_a.shape, (m, k_blocks)) and any(same(of_b.shape, (k_blocks, columns)) for columns in (n_blocks, n)):
+        return arguments | {"scale_block": SCALE_BLOCK}
+    return "its scales are neither by tensor, by row, nor by blocks of 128"
+
+
+def _grouped_mm(
+    self: fx.Node,
+    mat2: fx.Node,
+    offs: fx.Node | None = None,
+    bias: fx.Node | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Arguments | str:
+    dims = value_of(self).dim(), value_of(mat2).dim()
+    if bias is not None or dims != (3 if offs is None else 2, 3):
+        return "it has a bias, or its groups divide K or N"
+    return {"a": self, "b": mat2} | ({} if offs is None else {"offsets": offs})
+
+
+_READERS: dict[Any, Callable[..., Arguments | str]] = {
+    **dict.fromkeys((aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype), _mm),
+    **dict.fromkeys((aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype), _addmm),
+    aten._int_mm.default: _int_mm,
+    aten._scaled_mm.default: _scaled_mm,
+    aten._grouped_mm.default: _grouped_mm,
+}
