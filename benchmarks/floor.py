@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import torch
 
-from benchmarks import low_bit
+from benchmarks import experts, low_bit, tails
 from benchmarks.cases import Shape
 from benchmarks.work import on_sets, rand
 from benchmarks.workloads import KINDS
@@ -16,6 +16,7 @@ from torch_gemm.tuning.timing import Contender, Replay, race
 PEAK_SHAPE = Shape(1, 4224, 4096, 8192)
 PEAK_KIND = {"bias_gelu": "bf16", "swiglu": "bf16", "fp8": "fp8_tensor_fast", "int4": "int8"}
 PEAK_KIND |= {kind: "fp8_tensor_fast" if kind == "int4_fp8" else "bf16" for kind in low_bit.KINDS}
+PEAK_KIND |= {kind: "fp8_tensor_fast" if "block" in kind else "bf16" for kind in (*experts.KINDS, *tails.KINDS)}
 
 
 @cache

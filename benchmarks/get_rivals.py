@@ -13,6 +13,12 @@ from typing import NamedTuple
 PINS = ["vllm==0.22.1", "humming-kernels==0.1.21.post1"]
 PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in (24, 28, 31, 34, 35)]
 DEEP_GEMM = PurePosixPath("vllm/third_party/deep_gemm")
+# Its number types, and its Triton layer of experts with the tuning for Hopper cards.
+AS_THEY_ARE = [
+    "vllm/scalar_type.py",
+    "fused_moe/fused_moe.py",
+    *(f"fused_moe/configs/*NVIDIA_{card}*" for card in ("H100", "H200")),
+]
 
 FATBIN_MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 FATBIN_HEADER = struct.Struct("<8xQ")  # the bytes of its images
@@ -59,9 +65,9 @@ def parts_of_vllm(wheel: zipfile.ZipFile) -> Iterator[tuple[PurePosixPath, bytes
         if path.is_relative_to(DEEP_GEMM):
             if ".cpython-" not in name or ".cpython-312-" in name:
                 yield path.relative_to(DEEP_GEMM.parent), wheel.read(name)
-        elif name.startswith("vllm/_C") and path.suffix == ".so":
+        elif name.startswith(("vllm/_C", "vllm/_moe_C")) and path.suffix == ".so":
             yield PurePosixPath("vllm_parts", path.name), for_hopper(wheel.read(name))
-        elif name == "vllm/scalar_type.py":
+        elif any(path.match(pattern) for pattern in AS_THEY_ARE):
             yield PurePosixPath("vllm_parts", path.name), wheel.read(name)
 
 

@@ -1,6 +1,5 @@
 """One case: check each contender against float64, and race those that pass."""
 
-import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,13 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import torch_gemm
 from benchmarks import rivals
 from benchmarks.cases import WITHOUT_RIVALS, Case
 from benchmarks.floor import floor_microseconds
 from benchmarks.isolation import first_line, suspect
 from benchmarks.results import INVARIANT, OURS, Result
-from benchmarks.work import Function, Route, Work, on_sets
+from benchmarks.work import Function, Prepared, Route, Work, on_sets
 from benchmarks.workloads import KINDS
 from torch_gemm.tuning.timing import Replay, input_sets, race, size_of
 from torch_gemm.tuning.tuning_file import use_plans
@@ -83,7 +81,7 @@ def race_contenders(case: Case, field: Field, failures: dict[str, str]) -> Resul
     """The contenders that `failures` names are left out."""
     result, work = Result.of(case, failures), KINDS[case.kind](case.shape)
     torch.manual_seed(0)
-    sets = input_sets(work.inputs)
+    sets = input_sets(work.inputs, work.weight_bytes)
     exact = work.exact(*sets[0])
     contenders, bytes_moved = {}, 0
     for name, route in field.routes(case, work).items():
@@ -92,10 +90,11 @@ def race_contenders(case: Case, field: Field, failures: dict[str, str]) -> Resul
         with on_trial(name, result):
             contender = on_sets(route, sets)
             output = contender(*sets[0])
+            output = route.tidy(output, *sets[0]) if isinstance(route, Prepared) else output
             tolerance = work.tolerance if name in (OURS, INVARIANT) else PEER_TOLERANCE
             check(output, work.answers[name](*sets[0]) if name in work.answers else exact, tolerance)
             Replay(contender, sets, 1).microseconds()  # a failure to capture shows here, and not in the race
-            contenders[name], bytes_moved = contender, size_of(*sets[0], output)
+            contenders[name], bytes_moved = contender, size_of(*sets[0], output) + work.weight_bytes
     if not contenders:
         return result
 
@@ -106,10 +105,10 @@ def race_contenders(case: Case, field: Field, failures: dict[str, str]) -> Resul
     )
     if result.ours_us:
         with on_trial("explain", result):
-            result.plan = str(torch_gemm.explain(**work.arguments(*sets[0]), plan=case.plan))
+            result.plan = work.plan(*sets[0], plan=case.plan)
     if "floor" not in failures:
         with on_trial("floor", result):
-            operations = 2 * work.products * math.prod(case.shape)
+            operations = work.operations(case.shape)
             result.floor_us = round(floor_microseconds(case.kind, operations, bytes_moved), 2)
     return result
 

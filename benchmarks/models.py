@@ -1,10 +1,11 @@
-"""Race converted transformers models against the originals in bfloat16, both compiled and in CUDA graphs.
+"""Race models, converted or under our back end, against the originals in bfloat16, all compiled and in CUDA graphs.
 
 Each contender has a process of its own, so that all compile at once. They are then timed in turns.
 """
 
 import argparse
 import statistics
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
@@ -13,80 +14,23 @@ from multiprocessing import get_context
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import torch_gemm
+from benchmarks.experts import with_grouped_mm
+from benchmarks.model_cases import CASES, Case, new_input, new_model, step_of
 from torch_gemm.formats import PRECISIONS
 from torch_gemm.tuning.timing import Replay, size_of
 
-LLAMA_3_8B: dict[str, Any] = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "num_hidden_layers": 8,
-    "max_position_embeddings": 8192,
-}
 ROUNDS = 9
 # Of the last hidden state, against the original's. Random weights amplify rounding more than trained ones.
-TOLERANCES = {"bfloat16": 0.05, "fp8": 0.4, "fp8_block": 0.4, "int8": 0.1}
+TOLERANCES = {"bfloat16": 0.05, "backend": 0.05, "fp8": 0.4, "fp8_block": 0.4, "int8": 0.1}
 # These are held against their own weights' values in PyTorch's matmul, since 4 bits' error would hide a kernel's.
 LOW_BIT_TOLERANCES = {precision: 0.05 for precision in PRECISIONS if precision.endswith("_weight")} | {"int4_fp8": 0.4}
 TOLERANCES |= LOW_BIT_TOLERANCES
 LOW_BIT_RUN = ["decode_1", "decode_16", "prefill"], ["int4_weight", "int4_fp8"]
-
-# Under torch.compile, transformers hands SDPA a mask even where none is needed. It makes none for this name.
-transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
-
-
-@dataclass(frozen=True)
-class Case:
-    model: str
-    batch: int
-    tokens: int
-    bars: dict[str, float]
-    cached: int = 0
-    attention: str = "sdpa"
-    # Whether the call has the `attention_mask` that a tokenizer gives.
-    padding_mask: bool = False
-
-
-DECODE, PREFILL = {"bfloat16": 1.04, "fp8": 1.4}, {"bfloat16": 1.0, "fp8": 1.4}
-CASES = {
-    "decode_1": Case("llama", 1, 1, DECODE | {"int4_weight": 2.2}, cached=127),
-    "decode_16": Case("llama", 16, 1, DECODE | {"int4_weight": 1.9}, cached=127),
-    "prefill": Case("llama", 1, 4096, PREFILL | {"int4_weight": 0.95, "int4_fp8": 1.15}),
-    "encoder": Case("bert", 128, 128, {"int8": 1.25}, padding_mask=True),
-    # The mask that transformers then makes sends SDPA to its float32 fallback.
-    "encoder_ids_only": Case("bert", 128, 128, {"int8": 1.25}),
-    "prefill_unmasked": Case("llama", 1, 4096, PREFILL, attention="unmasked"),
-}
-
-
-def new_model(case: Case) -> Any:
-    """Without an output head."""
-    config = transformers.AutoConfig.for_model(case.model, **LLAMA_3_8B if case.model == "llama" else {})
-    models: Any = transformers.AutoModel
-    model = models.from_config(config, dtype=torch.bfloat16, attn_implementation=case.attention)
-    return model.eval()
-
-
-def step_of(model: Any, case: Case) -> Callable[[Tensor], Tensor]:
-    if not case.cached:
-        mask = torch.ones(case.batch, case.tokens, dtype=torch.int64) if case.padding_mask else None
-        return lambda ids: model(ids, mask, use_cache=False)[0]
-    cache: Any = transformers.StaticCache(model.config, max_cache_len=case.cached + case.tokens)
-    model(torch.randint(1000, (case.batch, case.cached)), None, None, cache)
-
-    def decode(ids: Tensor) -> Tensor:
-        hidden: Tensor = model(ids, None, None, cache)[0]
-        for layer in cache.layers:  # every replay is the same step
-            layer.cumulative_length.sub_(case.tokens)
-        return hidden
-
-    return decode
+# A rounding that changes a router's choice changes a token's state far more.
+ROUTED_TOLERANCE = 0.2
 
 
 def in_pytorchs_matmul(model: Any, run: Callable[[], Tensor]) -> Tensor:
@@ -99,10 +43,16 @@ def in_pytorchs_matmul(model: Any, run: Callable[[], Tensor]) -> Tensor:
             return (torch.nn.functional.silu(gate) * up).to(y.dtype)
         return y
 
+    def recompute_experts(layer: torch_gemm.nn.Experts, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
+        gate_up, down = (layer.dequantized_as(name, inputs[0].dtype) for name in layer.projections)
+        return with_grouped_mm(inputs[0], inputs[1], inputs[2], gate_up, down)
+
     with ExitStack() as hooks:
         for layer in model.modules():
             if isinstance(layer, torch_gemm.nn.Linear):
                 hooks.enter_context(layer.register_forward_hook(recompute))
+            elif isinstance(layer, torch_gemm.nn.Experts):
+                hooks.enter_context(layer.register_forward_hook(recompute_experts))
         return run()
 
 
@@ -116,6 +66,8 @@ class Prepared:
     # None where the original's sample is the one to meet.
     expected: list[float] | None
     layer_bytes: int
+    # Of a second torch.compile, which finds Inductor's caches warm.
+    compile_seconds: float
 
 
 class Contender:
@@ -131,21 +83,32 @@ class Contender:
         torch.set_grad_enabled(False)
         torch.manual_seed(0)
         with torch.device("cuda"):
-            model = new_model(case)
-            cls.ids, calibration = torch.randint(1000, (2, case.batch, case.tokens))
-            if variant != "original":
+            model = new_model(case, variant)
+            cls.ids, calibration = new_input(case), new_input(case)
+            if variant not in (*case.originals, "backend"):
                 torch_gemm.convert(model, None if variant == "bfloat16" else variant)
             if variant == "int8":
                 torch_gemm.calibrate(model, [calibration])
             step = step_of(model, case)
-            cls.step = torch.compile(step, fullgraph=True, dynamic=False)
         low_bit = variant in LOW_BIT_TOLERANCES
         expected = sample_of(in_pytorchs_matmul(model, lambda: step(cls.ids))) if low_bit else None
-        sample = sample_of(cls.step(cls.ids))
+        for _ in range(2 if "backend" in case.bars and variant in ("original", "backend") else 1):
+            torch.compiler.reset()
+            start = time.process_time()  # the other contenders share the host
+            backend = "tgemm" if variant == "backend" else "inductor"
+            cls.step = torch.compile(step, fullgraph=True, dynamic=False, backend=backend)
+            sample = sample_of(cls.step(cls.ids))
+            seconds = time.process_time() - start
         torch.cuda.empty_cache()
         cls.replay = Replay(cls.step, [(cls.ids,)], 20 if case.cached else 4)
-        layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
-        return Prepared(sample, expected, sum(size_of(*layer.state_dict().values()) for layer in layers))
+        layers = [
+            layer
+            for layer in model.modules()
+            if isinstance(layer, torch.nn.Linear)
+            or hasattr(layer, "nf")
+            or isinstance(getattr(layer, "down_proj", None), Tensor)
+        ]
+        return Prepared(sample, expected, sum(size_of(*layer.state_dict().values()) for layer in layers), seconds)
 
     @classmethod
     def microseconds(cls) -> float:
@@ -166,16 +129,19 @@ def report(name: str, workers: dict[str, ProcessPoolExecutor], prepared: dict[st
     for turn in range(ROUNDS):
         for variant in list(workers)[:: 1 if turn % 2 else -1]:
             times[variant].append(workers[variant].submit(Contender.microseconds).result())
-    original = statistics.median(times.pop("original"))
+    original = min(statistics.median(times.pop(each)) for each in CASES[name].originals)
     for variant, measured in times.items():
         expected = torch.tensor(prepared[variant].expected or prepared["original"].sample)
         share = prepared[variant].layer_bytes / prepared["original"].layer_bytes
         error = float((torch.tensor(prepared[variant].sample) - expected).norm() / expected.norm())
         ours, bar = statistics.median(measured), CASES[name].bars.get(variant)
         verdict = "" if bar is None else f"{'holds' if original / ours >= bar else 'SHORT'} (bar {bar})"
+        if variant == "backend":
+            verdict += f"  warm compile x{prepared[variant].compile_seconds / prepared['original'].compile_seconds:.2f}"
+        tolerance = max(TOLERANCES[variant], ROUTED_TOLERANCE if CASES[name].model == "qwen3_moe" else 0)
         print(
             f"{name:20}{variant:13}original {original:8.1f} us  ours {ours:8.1f} us  x{original / ours:.3f}  weights "
-            f"{share:6.2%}  error {error:.3f}  {verdict if error <= TOLERANCES[variant] else 'WRONG'}",
+            f"{share:6.2%}  error {error:.3f}  {verdict if error <= tolerance else 'WRONG'}",
             flush=True,
         )
 
@@ -191,6 +157,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
     parser.add_argument("--variants", nargs="+", choices=TOLERANCES, help="instead of those that have a bar")
     parser.add_argument("--low-bit", action="store_true", help="Llama in int4_weight and int4_fp8 alone")
+    parser.add_argument("--backend", action="store_true", help="the unconverted models under our back end alone")
     parser.add_argument("--profile", action="store_true", help="list each contender's kernels")
     args = parser.parse_args()
     if args.low_bit:
@@ -198,7 +165,9 @@ def main() -> None:
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(sorted(unknown))}")
 
-    variants = {name: ["original", *(args.variants or CASES[name].bars)] for name in args.cases}
+    variants = {name: [*CASES[name].originals, *(args.variants or CASES[name].bars)] for name in args.cases}
+    if args.backend:
+        variants = {name: ["original", "backend"] for name, case in CASES.items() if "backend" in case.bars}
     workers = {
         name: {each: ProcessPoolExecutor(1, get_context("spawn")) for each in variants[name]} for name in variants
     }

@@ -12,6 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+import torch_gemm
 from benchmarks import work
 from benchmarks.floor import bytes_per_microsecond
 from benchmarks.work import FP8
@@ -47,6 +48,17 @@ def report_host_time() -> None:
         print(f"host time of a warm call, {m}x{n}x{k}: {ours:.1f} us, torch.mm {theirs:.1f} us")
 
 
+def report_host_time_of_an_epilogue() -> None:
+    a, b, gate, cap = rand(256, 256), rand(256, 256).T, rand(256), 30.0
+
+    def gated(a: Tensor, b: Tensor) -> Tensor:
+        return torch_gemm.gemm(a, b, epilogue=lambda y, gate: cap * torch.tanh(gate * y / cap), epilogue_args=(gate,))
+
+    rounds = [[host_microseconds(call, a, b) for call in (gated, torch_gemm.gemm)] for _ in range(25)]
+    fused, plain = (statistics.median(times) for times in zip(*rounds, strict=True))
+    print(f"host time of a warm call with an epilogue: {fused:.1f} us, without {plain:.1f} us")
+
+
 def report_first_call() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for source in ("compiling", "loading from the cache"):
@@ -64,6 +76,7 @@ def report_bandwidth(name: str, call: Callable[[Tensor], tuple[Tensor, ...]], ma
 
 def main() -> None:
     report_host_time()
+    report_host_time_of_an_epilogue()
     report_first_call()
     for dtype in (torch.int8, FP8):
         quantize = partial(ops.quantize, dtype=dtype)

@@ -50,10 +50,14 @@ def deepgemm_block(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Te
     return out
 
 
+def vllm_folder() -> Path:
+    (folder,) = import_module("vllm_parts").__path__
+    return Path(folder)
+
+
 @cache
 def vllm() -> Any:
-    (folder,) = import_module("vllm_parts").__path__
-    for library in sorted(Path(folder).glob("*.so")):
+    for library in sorted(vllm_folder().glob("*.so")):
         torch.ops.load_library(library)
     return torch.ops._C
 
@@ -85,15 +89,16 @@ def machete(x: Tensor, codes: Tensor, scale: Tensor) -> Call:
     return partial(vllm().machete_mm, x, shuffled, vllm_int4(), None, *groups, None, None, None)
 
 
-def humming(format: str, x: Tensor, codes: Tensor, scale: Tensor, fp8_inputs: bool = False, **more: Tensor) -> Call:
-    inputs = HUMMING_FP8 | ({"group_size": 128} if format == "fp8_block" else {}) if fp8_inputs else None
-    with x.device:
+def humming_layer(format: str, codes: Tensor, scale: Tensor, inputs: int, fp8_inputs: bool) -> Any:
+    """Of experts, if the weight has three dimensions."""
+    input_config = HUMMING_FP8 | ({"group_size": 128} if format == "fp8_block" else {}) if fp8_inputs else None
+    with codes.device:
         layer = import_module("humming.layer").HummingLayer(
-            shape_n=len(codes),
-            shape_k=x.shape[1],
+            shape_n=codes.size(-2),
+            shape_k=inputs,
             weight_config=dict(HUMMING_WEIGHTS[format]),
-            input_config=inputs,
-            num_experts=0,
+            input_config=input_config,
+            num_experts=len(codes) if codes.dim() == 3 else 0,
             torch_dtype=BF16,
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
@@ -102,12 +107,19 @@ def humming(format: str, x: Tensor, codes: Tensor, scale: Tensor, fp8_inputs: bo
     scale = scale.view(torch.float8_e8m0fnu) if format == "mxfp4" else scale
     layer.load_from_tensors({"weight": codes.view(torch.int32), "weight_scale": scale})
     layer.transform()
+    return layer
 
-    # Its own choice for this many rows. Unless told, it compiles its choices for every number of rows.
-    choices = import_module("humming.tune").get_heuristics_config(layer.humming_config, gemm_type="dense")
-    choice = next(config for above, up_to, config in choices if above < len(x) <= up_to)
-    configs = {"compute_config": json.dumps({"gemm_type": "dense"}), "tuning_config": json.dumps(choice)}
-    return partial(layer, x, **configs, **more)
+
+def humming_choice(layer: Any, rows: int, gemm_type: str) -> dict[str, str]:
+    """Its own choice for this many rows. Unless told, it compiles its choices for every number of rows."""
+    choices = import_module("humming.tune").get_heuristics_config(layer.humming_config, gemm_type=gemm_type)
+    choice = next(config for above, up_to, config in choices if above < rows <= up_to)
+    return {"compute_config": json.dumps({"gemm_type": gemm_type}), "tuning_config": json.dumps(choice)}
+
+
+def humming(format: str, x: Tensor, codes: Tensor, scale: Tensor, fp8_inputs: bool = False, **more: Tensor) -> Call:
+    layer = humming_layer(format, codes, scale, x.size(1), fp8_inputs)
+    return partial(layer, x, **humming_choice(layer, len(x), "dense"), **more)
 
 
 def humming_block(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Call:

@@ -38,7 +38,9 @@ def compile_all(cases: list[Case], field: Field, jobs: int) -> dict[Case, dict[s
     start = time.monotonic()
     peaks = [Case("sweep", kind, PEAK_SHAPE) for kind in {peak_kind(case.kind) for case in cases}]
     # Inductor takes longest, so it starts first.
-    cases = sorted(cases + peaks, key=lambda case: case.group not in ("fused", "mlp", "w8a8"))
+    cases = sorted(
+        cases + peaks, key=lambda case: case.group not in ("fused", "mlp", "w8a8", "tail", "moe", "moe_4bit")
+    )
     tasks = [partial(surviving, compile_contenders, case, field, {}) for case in cases]
     crashes = {}
     with in_parallel(tasks, jobs, PATIENCE_TO_COMPILE) as futures:

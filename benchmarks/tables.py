@@ -23,6 +23,10 @@ HEADLINES = {
     "fused": ("with activation, and requantisation for 8 bits", "the compiled PyTorch chain or cuBLASLt"),
     "weight_few": ("4- and 8-bit weights, 1 to 64 rows", "tinygemm, or cuBLAS on the unquantised weights"),
     "weight_many": ("4- and 8-bit weights, from 256 rows", "cuBLAS on the unquantised weights"),
+    "grouped": ("grouped products, bfloat16 and fp8", "`torch._grouped_mm`, in bfloat16"),
+    "moe": ("layers of experts, bfloat16 and fp8", "the same, in a compiled chain"),
+    "moe_4bit": ("layers of experts, 4-bit weights", "the same"),
+    "tail": ("with a pointwise tail, under `torch.compile`", "Inductor"),
 }
 VARIANTS = {"zero_points": "Zero points", "float16": "float16 inputs and scales", "groups_of_32": "Groups of 32"}
 LOW_BIT_GROUPS = ["weight_few", "weight_many"]
@@ -35,7 +39,8 @@ NAMES = {
     "compile": "compiled chain",
     "tinygemm": "tinygemm",
     "deepgemm": "DeepGEMM",
-    "vllm": "vLLM's CUTLASS",
+    "vllm": "vLLM",
+    "grouped_mm": "`_grouped_mm`",
     "marlin": "Marlin",
     "machete": "Machete",
     "humming": "Humming",

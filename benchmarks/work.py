@@ -1,5 +1,6 @@
 """What a kind of work consists of, and random inputs for it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import torch_gemm
 from benchmarks.cases import Shape
 from torch_gemm.tuning.timing import Inputs
 
@@ -21,6 +23,8 @@ class Prepared:
     """A contender that may rearrange its inputs before it is timed: `build(*inputs)` gives the call."""
 
     build: Callable[..., Call]
+    # From its result and the inputs to the case's result, untimed.
+    tidy: Callable[..., Tensor] = lambda result, *_: result
 
 
 Route = Function | Prepared
@@ -48,6 +52,7 @@ class Work:
     answers: dict[str, Function] = field(default_factory=dict)  # of the contenders that compute something else
     products: int = 1  # of the case's shape
     is_one_gemm: bool = True
+    weight_bytes: int = 0  # that a call reads, of weights that all sets of inputs share
 
     def inputs(self, device: str = "cuda") -> Inputs:
         with torch.device(device):
@@ -56,6 +61,12 @@ class Work:
     def arguments(self, *inputs: Tensor) -> dict[str, Any]:
         """As `explain` takes them."""
         return dict(zip(("a", "b", *self.names), inputs, strict=True)) | self.options
+
+    def plan(self, *inputs: Tensor, **options: Any) -> str:
+        return str(torch_gemm.explain(**self.arguments(*inputs), **options))
+
+    def operations(self, shape: Shape) -> int:
+        return 2 * self.products * math.prod(shape)
 
     def through(self, gemm: Function, **options: Any) -> Function:
         return lambda *inputs: gemm(**self.arguments(*inputs), **options)
@@ -89,3 +100,8 @@ def matmul_from(library: str) -> Function:
         return torch.matmul(a, b)
 
     return call
+
+
+def compiled(chain: Function) -> dict[str, Route]:
+    torch.compiler.reset()
+    return {"compile": torch.compile(chain, dynamic=False)}

@@ -8,19 +8,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_gemm
-from benchmarks import low_bit, rivals
+from benchmarks import experts, low_bit, rivals, tails
 from benchmarks.cases import Shape
-from benchmarks.work import BF16, FP8, Call, Function, Kind, Prepared, Route, Work, matmul_from, product, rand, scales
+from benchmarks.work import (
+    BF16,
+    FP8,
+    Call,
+    Function,
+    Kind,
+    Prepared,
+    Route,
+    Work,
+    compiled,
+    matmul_from,
+    product,
+    rand,
+    scales,
+)
 from torch_gemm.tuning.timing import Inputs
 
 
 def layer(shape: Shape, dtype: torch.dtype = BF16, weight_scale: float = 1.0) -> Inputs:
     return rand(shape.m, shape.k, dtype=dtype), rand(shape.n, shape.k, dtype=dtype, scale=weight_scale).T
-
-
-def compiled(chain: Function) -> dict[str, Route]:
-    torch.compiler.reset()
-    return {"compile": torch.compile(chain, dynamic=False)}
 
 
 def dense(dtype: torch.dtype, layout: str = "nt", tf32: bool = False) -> Kind:
@@ -259,4 +268,6 @@ KINDS: dict[str, Kind] = {
     "bias_gelu": bias_gelu,
     "swiglu": swiglu,
     **low_bit.KINDS,
+    **experts.KINDS,
+    **tails.KINDS,
 }
