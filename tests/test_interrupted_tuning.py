@@ -7,22 +7,25 @@ from support import finish, start_python
 from torch_gemm.tuning.timing import Backlog
 
 SET_UP = """
-import sys, threading, torch, torch_gemm, support
+import functools, sys, threading, torch, torch_gemm, support
 
 torch.set_default_device("cuda")
 tuning = sys.modules["torch_gemm.tuning.tune"]
 tuning._MOST_CANDIDATES = 2
+contenders_for = tuning.contenders_for
 a, b = support.operands(16, 256, 4096)
 
 def tune_with(disturbance):
     "It comes in the middle of a round of timing."
     calls = []
-    def gemm(*arguments, **options):
+    def call(contender, *inputs):
         calls.append(None)
         if len(calls) == 12:
             disturbance()
-        return torch_gemm.gemm(*arguments, **options)
-    tuning.gemm = gemm
+        return contender(*inputs)
+    tuning.contenders_for = lambda *arguments: {
+        plan: functools.partial(call, contender) for plan, contender in contenders_for(*arguments).items()
+    }
     try:
         print(len(torch_gemm.tune(a, b)))
     except (KeyboardInterrupt, torch.OutOfMemoryError) as error:

@@ -11,7 +11,7 @@ struct ColumnChoice {
   Halving halving = Halving::none;
   int half = 0;
 
-  auto operator<=>(const ColumnChoice&) const = default;
+  auto operator<=>(const ColumnChoice&) const = default;  // NOLINT(modernize-use-nullptr): its 0 is no pointer
 };
 
 struct Step : Statement {

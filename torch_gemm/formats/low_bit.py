@@ -133,12 +133,16 @@ class LowBit(Format):
         return zero_point.mT.contiguous().mT
 
     def laid_out_as_experts(self, stack: Weight) -> Weight:
-        """Experts' sizes often leave a row of scales too odd for cp.async, as gpt-oss's 90 bytes are."""
+        """Experts' sizes often leave a row of scales too odd for cp.async, as gpt-oss's 90 bytes are.
+
+        Those go N-major. Padding would do as well, but torch.export cannot save a padded tensor from a GPU.
+        """
         values, scale, zero_point = self.with_aligned_rows(stack.values), stack.scale, stack.zero_point
         assert scale is not None
+        is_odd = scale.size(1) == values.size(1) and scale.size(2) * scale.itemsize % _ROW_ALIGNMENT
         return stack._replace(
             values=values,
-            scale=self.with_aligned_rows(scale) if scale.size(2) > 1 else scale,
+            scale=self.with_adjoining_outputs(scale, values.size(1)) if is_odd else scale,
             zero_point=None if zero_point is None else self.with_adjoining_outputs(zero_point, values.size(1)),
         )
 
