@@ -24,40 +24,45 @@ class _OpaqueError(Exception):
 class Fingerprint:
     """`key` is None if the function may read something that this cannot see. Tensors count by position alone."""
 
+    __slots__ = ("_entries", "_names", "_objects", "_seen", "key", "tensors")
+
     def __init__(self, function: Any) -> None:
         self.tensors: list[Tensor] = []
         self._entries: list[Any] = []
-        self._seen: dict[int, tuple[int, Any]] = {}  # it keeps each alive, so that no id is used twice
-        self._names: frozenset[str] = _CALLED
+        # It keeps each alive, so that no id is used twice.
+        self._seen: dict[int, tuple[int, Any]] = {id(function): (0, function)}
+        self._names = [_CALLED]
         self._objects: list[Any] = []
-        self.key: tuple[Any, ...] | None = None
         try:
-            self._note(function)
-            self._note_attributes()
+            self._note_contents(function, type(function))
+            if self._objects:
+                self._note_attributes()
+            self.key: tuple[Any, ...] | None = tuple(self._entries)
         except _OpaqueError:
-            return
-        self.key = tuple(self._entries)
+            self.key = None
 
-    def _note(self, value: Any) -> None:
-        kind, entries = type(value), self._entries
-        if kind in _PLAIN:
-            entries.append(value if value else repr(value))  # -0.0 equals 0.0
-        elif kind is ModuleType and _is_pure(value.__name__):
-            entries.append(value)
-        elif id(value) in self._seen:
-            entries.append(self._seen[id(value)][:1])
-        elif len(entries) > _MOST_ENTRIES:
-            raise _OpaqueError
-        else:
-            self._seen[id(value)] = len(entries), value
-            self._note_contents(value, kind)
+    def _note(self, *values: Any) -> None:
+        entries = self._entries
+        for value in values:
+            kind = type(value)
+            if kind in _PLAIN:
+                entries.append(value if value else repr(value))  # -0.0 equals 0.0
+            elif kind is ModuleType and _is_pure(value.__name__):
+                entries.append(value)
+            elif id(value) in self._seen:
+                entries.append(self._seen[id(value)][:1])
+            elif len(entries) > _MOST_ENTRIES:
+                raise _OpaqueError
+            else:
+                self._seen[id(value)] = len(entries), value
+                self._note_contents(value, kind)
 
     def _note_contents(self, value: Any, kind: type) -> None:
         entries = self._entries
-        if kind in (FunctionType, BuiltinFunctionType, type) and _is_pure(value.__module__):
-            entries.append(value)
-        elif kind is FunctionType:
+        if kind is FunctionType and not _is_pure(value.__module__):
             self._note_function(value)
+        elif kind in (FunctionType, BuiltinFunctionType, type) and _is_pure(value.__module__):
+            entries.append(value)
         elif isinstance(value, Tensor):
             entries.append((value.dtype, value.dim()))
             self.tensors.append(value)
@@ -65,11 +70,11 @@ class Fingerprint:
             entries.append((kind, len(value)))
             if len(value) > _MOST_ENTRIES:
                 raise _OpaqueError
-            self._note_all([*value, *value.values()] if kind is dict else value)
+            self._note(*value, *(value.values() if kind is dict else ()))
         elif kind is MethodType:
-            self._note_all((value.__func__, value.__self__))
+            self._note(value.__func__, value.__self__)
         elif kind is partial:
-            self._note_all((value.func, value.args, value.keywords))
+            self._note(value.func, value.args, value.keywords)
         elif kind in (property, staticmethod, classmethod):
             self._note(value.fget if kind is property else value.__func__)
         elif hasattr(value, "__dict__") and _has_plain_attributes(kind):
@@ -80,31 +85,32 @@ class Fingerprint:
         else:
             raise _OpaqueError
 
-    def _note_all(self, values: Any) -> None:
-        for value in values:
-            self._note(value)
-
     def _note_function(self, function: FunctionType) -> None:
-        self._entries.append(function.__code__)
-        names, scope = _transparent_names(function.__code__), function.__globals__
-        self._names |= names
-        for name in names:
+        code, scope = function.__code__, function.__globals__
+        self._entries.append(code)
+        names = _transparent_names(code)
+        self._names.append(names)
+        values = []
+        for name in names:  # comprehensions would cost a warm call a microsecond
             if name in scope:
-                self._note(scope[name])
+                values.append(scope[name])
         try:
-            self._note_all([cell.cell_contents for cell in function.__closure__ or ()])
+            for cell in function.__closure__ or ():
+                values.append(cell.cell_contents)
         except ValueError:  # a variable that has no value yet
             raise _OpaqueError from None
         if function.__defaults__ or function.__kwdefaults__:
-            self._note_all((function.__defaults__, function.__kwdefaults__))
+            values += function.__defaults__, function.__kwdefaults__
+        self._note(*values)
 
     def _note_attributes(self) -> None:
         """Any function may be handed any object, and an attribute may be a function that names more."""
-        looked_up: dict[int, frozenset[str]] = {}
-        while behind := [each for each in self._objects if looked_up.get(id(each)) != self._names]:
+        looked_up: dict[int, int] = {}  # how many of the sets of names
+        while behind := [each for each in self._objects if looked_up.get(id(each)) != len(self._names)]:
             for owner in behind:
-                new = self._names - looked_up.get(id(owner), frozenset())
-                looked_up[id(owner)] = self._names
+                done = looked_up.get(id(owner), 0)
+                new = frozenset().union(*self._names[done:]).difference(*self._names[:done])
+                looked_up[id(owner)] = len(self._names)
                 for scope in _scopes_of(owner):
                     for name in sorted(filter(scope.__contains__, new)):
                         self._entries.append(name)

@@ -14,6 +14,7 @@ from torch_gemm.epilogues.values import Value, value_of
 Epilogue = Callable[..., Any] | str
 
 _MOST_REMEMBERED = 1024
+_UNREAD_TYPES = (torch.int64, torch.int16)  # by the kernels
 
 
 class _Trace(NamedTuple):
@@ -35,15 +36,14 @@ def epilogue_arguments(epilogue: Epilogue | None, args: Sequence[Any], operand: 
         if args:
             raise RuntimeError("tgemm: epilogue_args is given, expected an epilogue too")
         return {}
-    tensors = [each for each in args if isinstance(each, Tensor)]
-    numbers = [each for each in args if not isinstance(each, Tensor)]
-    if isinstance(epilogue, str):
-        return _as_arguments(epilogue, tensors, numbers)
     real = torch.float64 if operand == torch.float64 else torch.float32
+    if isinstance(epilogue, str):
+        tensors = [each for each in args if isinstance(each, Tensor)]
+        return _as_arguments(epilogue, tensors, [each for each in args if not isinstance(each, Tensor)])
     if torch.compiler.is_compiling():  # which has its own guards
         statements, text = trace(epilogue, args, real)
         return _as_arguments(text, statements.tensors, statements.numbers)
-    return _traced_once(epilogue, args, tensors, numbers, real)
+    return _traced_once(epilogue, args, real)
 
 
 def hide_from(dynamo: Any) -> None:
@@ -52,16 +52,20 @@ def hide_from(dynamo: Any) -> None:
     _traced_once = dynamo.disable(_traced_once)
 
 
-def _traced_once(
-    epilogue: Callable[..., Any], args: Sequence[Any], tensors: list[Tensor], numbers: list[float], real: torch.dtype
-) -> dict[str, Any]:
-    kinds = (
-        real,
-        *[(each.dtype == torch.bool, each.dim() == 0) if isinstance(each, Tensor) else type(each) for each in args],
-    )
-    reads = Fingerprint(epilogue)
+def _traced_once(epilogue: Callable[..., Any], args: Sequence[Any], real: torch.dtype) -> dict[str, Any]:
+    tensors: list[Tensor] = []
+    numbers: list[float] = []
+    described: list[Any] = [real]
+    for each in args:
+        if isinstance(each, Tensor):
+            tensors.append(each)
+            described.append((each.dtype is torch.bool, each.dim() == 0))
+        else:
+            numbers.append(each)
+            described.append(type(each))
+    reads, kinds = Fingerprint(epilogue), tuple(described)
     if known := _traces.get((reads.key, kinds)):
-        tensors += [reads.tensors[index] for index in known.closure_tensors]
+        tensors += map(reads.tensors.__getitem__, known.closure_tensors)
         return _as_arguments(known.text, tensors, numbers + known.own_numbers)
     with _Watch() as watch:
         statements, text = trace(epilogue, args, real)
@@ -99,7 +103,7 @@ def halving_of(function: Callable[..., Any]) -> str | None:
 
 
 def _as_arguments(text: str, tensors: list[Any], numbers: list[float]) -> dict[str, Any]:
-    tensors = [tensor.float() if tensor.dtype in (torch.int64, torch.int16) else tensor for tensor in tensors]
+    tensors = [tensor.float() if tensor.dtype in _UNREAD_TYPES else tensor for tensor in tensors]
     return {"epilogue": text, "epilogue_args": tensors or None, "epilogue_numbers": numbers or None}
 
 

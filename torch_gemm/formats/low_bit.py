@@ -14,6 +14,7 @@ from torch_gemm.formats.elements import E4M3, Element
 from torch_gemm.formats.published import GROUP_SIZE
 
 _16_BITS = torch.bfloat16, torch.float16
+_K_TILE = 256
 # TMA and cp.async read rows in place only at such a pitch.
 _ROW_ALIGNMENT = 16
 
@@ -135,14 +136,15 @@ class LowBit(Format):
     def laid_out_as_experts(self, stack: Weight) -> Weight:
         """Experts' sizes often leave a row of scales too odd for cp.async, as gpt-oss's 90 bytes are.
 
-        Those go N-major. Padding would do as well, but torch.export cannot save a padded tensor from a GPU.
+        No others are padded, as torch.export cannot save a padded tensor from a GPU.
         """
         values, scale, zero_point = self.with_aligned_rows(stack.values), stack.scale, stack.zero_point
         assert scale is not None
-        is_odd = scale.size(1) == values.size(1) and scale.size(2) * scale.itemsize % _ROW_ALIGNMENT
+        groups_per_copy = max(_K_TILE // (stack.group_size or _K_TILE), 4 // scale.itemsize, 1)
+        is_odd = scale.size(2) > 1 and scale.size(2) % min(groups_per_copy, _ROW_ALIGNMENT // scale.itemsize)
         return stack._replace(
             values=values,
-            scale=self.with_adjoining_outputs(scale, values.size(1)) if is_odd else scale,
+            scale=self.with_aligned_rows(scale) if is_odd else scale,
             zero_point=None if zero_point is None else self.with_adjoining_outputs(zero_point, values.size(1)),
         )
 
