@@ -81,6 +81,8 @@ def main() -> None:
     for dtype in (torch.int8, FP8):
         quantize = partial(ops.quantize, dtype=dtype)
         report_bandwidth(f"quantize by row, 16384x4096 bfloat16 to {dtype}", quantize, partial(rand, 16384, 4096))
+    for shape in [(1 << 20, 64), (1 << 18, 384), (1 << 16, 1024), (1024, 1 << 16), (64, 1 << 20), (4, 1 << 24)]:
+        report_bandwidth(f"quantize by row, {shape[0]}x{shape[1]} bfloat16 to fp8", quantize, partial(rand, *shape))
     partials = partial(rand, 8, 4096, 4096, dtype=torch.float32)
     report_bandwidth("reduce, 8x4096x4096 float32", lambda x: (ops.reduce(x),), partials)
 

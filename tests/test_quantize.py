@@ -25,6 +25,22 @@ def test_values(device, source, dtype, granularity):
             check(torch.randn(shape).to(source), dtype, granularity)
 
 
+@each("length", [8, 64, 65, 128, 200, 256, 512, 520, 1023, 1024, 1032])
+def test_many_short_rows(device, length):
+    x = (torch.randn(261, length) * torch.rand(261, 1)).to(BF16)
+    check(x, E4M3, "row")
+    check(surrounded(x)[0], E4M3, "row")
+
+
+@each("length", [131072, 131080, 200001])
+def test_very_long_rows(device, length):
+    rows = 3 if torch.get_default_device().type == "cpu" else 70  # more than L2 holds
+    x = torch.randn(rows, length + 8) * torch.rand(rows, 1)
+    check(x[:, :length], I8, "row")
+    x[1, length - 1] = torch.inf
+    assert (~quantize(x[:, :length], I8)[1].isfinite()).nonzero().tolist() == [[1, 0]]
+
+
 @each("granularity", GRANULARITIES)
 def test_any_strides(device, granularity):
     x = torch.randn(3, 20, 40).to(BF16)

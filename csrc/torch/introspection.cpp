@@ -12,6 +12,7 @@
 #include "torch/dtypes.h"
 #include "torch/matrices.h"
 #include "torch/operators.h"
+#include "torch/plain_batch.h"
 
 namespace tgemm {
 namespace {
@@ -33,7 +34,9 @@ class Planning {
     device_ = arch ? typical_device(parse_architecture("arch", *arch)) : stream_.emplace(args.a.device()).facts();
     const at::Tensor out =
         at::empty_symint(checked.out_shape, at::dtype(dtype_of(checked.epilogue.out)).device(at::kMeta));
-    const GemmCall call = Matrices(args, out, checked).gemm_call();
+    GemmCall call = Matrices(args, out, checked).gemm_call();
+    if (const std::optional<GemmArguments> plain = with_plain_batch(args, out, call))
+      call = Matrices(*plain, out, checked).gemm_call();
     problem_ = problem_of(call, checked.request, family_of(call, checked.request, device_.architecture));
   }
 

@@ -8,6 +8,7 @@
 #include "torch/current_stream.h"
 #include "torch/dtypes.h"
 #include "torch/overlap.h"
+#include "torch/plain_batch.h"
 
 namespace tgemm {
 namespace {
@@ -31,6 +32,11 @@ void compute_gemm(const GemmArguments& args, const Checked& checked, const at::T
     out.zero_();
     if (checked.epilogue.quantize) args.out_scale.fill_(1);
     return;
+  }
+  if (const std::optional<GemmArguments> plain = with_plain_batch(args, out, call)) {
+    const GemmCall plain_call = Matrices(*plain, out, checked).gemm_call();
+    CurrentStream stream(out.device());
+    return run_gemm(stream, plain_call, checked.request);
   }
   if (regroup && call.grouping) regroup(*call.grouping, out);
   CurrentStream stream(out.device());

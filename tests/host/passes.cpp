@@ -29,8 +29,10 @@ void compile_passes(int architecture) {
     clean(QuantizeSpec{Type::bf16, Type::e4m3, QuantizePass::block, flag});
     clean(QuantizeSpec{Type::f16, Type::i8, QuantizePass::tile, flag});
     clean(QuantizeSpec{Type::bf16, Type::i8, QuantizePass::row, flag});
-    clean(QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::tensor_max, flag});
-    clean(QuantizeSpec{Type::f16, Type::e5m2, QuantizePass::tensor_apply, flag});
+    clean(QuantizeSpec{Type::bf16, Type::i8, QuantizePass::short_row, flag, 8});
+    clean(QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::short_row, flag, 128});
+    clean(QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::find_max, flag});
+    clean(QuantizeSpec{Type::f16, Type::e5m2, QuantizePass::apply_max, flag});
   }
 }
 

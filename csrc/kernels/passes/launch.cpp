@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "core/operands.h"
 #include "kernels/passes/host.h"
 
@@ -71,18 +73,28 @@ class Quantizer {
                 .elements = call.rows * call.length} {}
 
   void by_row() {
+    if (call_.length <= kWarpThreads * kPerThread) return by_short_row();
+    if (call_.length > kLongestRowOfOneCta) return in_two_passes();
     const int64_t threads = round_up(ceil_div(call_.length, kPerThread), kWarpThreads);
     run(QuantizePass::row, {call_.rows, static_cast<int>(min<int64_t>(threads, kQuantizeMaxThreads))});
   }
 
-  void by_tensor() {
-    const Workspace tensor_max = stream_.filled_workspace(sizeof(uint32_t), 0);
-    params_.tensor_max = static_cast<uint32_t*>(tensor_max.get());
-    params_.segment_length = kThreads * kPerThread;
-    params_.segment_stride = params_.segment_length * params_.element_stride;
-    const Grid grid{ceil_div(call_.length, params_.segment_length), kThreads};
-    run(QuantizePass::tensor_max, grid);
-    run(QuantizePass::tensor_apply, grid);
+  // A few rows at a time, so that the second pass finds them in L2.
+  void in_two_passes() {
+    const Workspace largest = stream_.filled_workspace(call_.rows * int64_t{sizeof(uint32_t)}, 0);
+    const int64_t size = bytes_of(call_.x.type);
+    const int64_t step = max<int64_t>(1, static_cast<int64_t>(stream_.facts().l2_bytes) / 2 / (call_.length * size));
+    const int64_t parts = ceil_div(call_.length, kThreads * kPerThread);
+    params_.blocks_per_row = Divisor::of(parts);
+    for (int64_t first = 0; first < call_.rows; first += step) {
+      params_.x = reinterpret_cast<const void*>(call_.x.address + first * call_.x.row_stride * size);
+      params_.q = reinterpret_cast<uint8_t*>(call_.q.address + first * call_.length);
+      params_.scale = call_.scale + first;
+      params_.largest = static_cast<uint32_t*>(largest.get()) + first;
+      const Grid grid{min(step, call_.rows - first) * parts, kThreads};
+      run(QuantizePass::find_max, grid);
+      run(QuantizePass::apply_max, grid);
+    }
   }
 
   void by_block() {
@@ -105,11 +117,20 @@ class Quantizer {
   static constexpr int kThreads = 256;
   static constexpr int64_t kPerThread = int64_t{kQuantizeHeld} * kQuantizeRun;
 
-  void run(QuantizePass pass, const Grid& grid) {
+  static constexpr int64_t kLongestRowOfOneCta = 4 * kPerThread * kQuantizeMaxThreads;
+  static constexpr uint64_t kFewestRuns = 8;
+
+  void by_short_row() {
+    const auto runs =
+        static_cast<uint8_t>(std::bit_ceil(max<uint64_t>(kFewestRuns, ceil_div(call_.length, kQuantizeRun))));
+    run(QuantizePass::short_row, {ceil_div(call_.rows * runs, kThreads * kQuantizeHeld), kThreads}, runs);
+  }
+
+  void run(QuantizePass pass, const Grid& grid, uint8_t row_runs = 0) {
     const Matrix& x = call_.x;
     const bool in_vectors = x.column_stride == 1 && call_.length % kQuantizeRun == 0 && x.address % kVectorBytes == 0 &&
                             x.row_stride * bytes_of(x.type) % kVectorBytes == 0;
-    launch(stream_, QuantizeSpec{x.type, call_.q.type, pass, in_vectors}, grid, &params_);
+    launch(stream_, QuantizeSpec{x.type, call_.q.type, pass, in_vectors, row_runs}, grid, &params_);
   }
 
   Stream& stream_;
@@ -204,7 +225,7 @@ void run_combine(Stream& stream, const Combine& combine, Type type, int64_t toke
 void run_quantize(Stream& stream, const QuantizeCall& call) {
   Quantizer quantizer(stream, call);
   switch (call.granularity) {
-    case Granularity::tensor: return quantizer.by_tensor();
+    case Granularity::tensor: return quantizer.in_two_passes();
     case Granularity::row: return quantizer.by_row();
     case Granularity::block: return quantizer.by_block();
     case Granularity::tile: return quantizer.by_tile();

@@ -81,42 +81,88 @@ TGEMM_DEVICE uint32_t max_of_cta(uint32_t value) {
   return max_of_lanes<kWarpThreads>(lane < blockDim.x / kWarpThreads ? of_warp[lane] : 0);
 }
 
-// By row or by tensor: a CTA takes one segment.
+// By row: a CTA takes one.
 template <QuantizeSpec kSpec>
-TGEMM_DEVICE void quantize_segments(const QuantizeParams& params) {
+TGEMM_DEVICE void quantize_row(const QuantizeParams& params) {
   using Line = Segment<kSpec>;
-  const int64_t length = min(params.segment_length, params.elements - blockIdx.x * params.segment_length);
-  const Line segment(params, blockIdx.x, length);
+  const int64_t length = params.segment_length;
+  const Line row(params, blockIdx.x, length);
   const int64_t first = threadIdx.x * kQuantizeRun;
   const int64_t stride = blockDim.x * kQuantizeRun;
   const int64_t first_not_held = first + kQuantizeHeld * stride;
 
   typename Line::Run held[kQuantizeHeld];
 #pragma unroll
-  for (int i = 0; i < kQuantizeHeld; ++i) held[i] = segment.load(first + i * stride);
-
+  for (int i = 0; i < kQuantizeHeld; ++i) held[i] = row.load(first + i * stride);
   uint32_t largest = 0;
-  if constexpr (kSpec.pass == QuantizePass::tensor_apply) {
-    largest = *params.tensor_max;
-  } else {
+#pragma unroll
+  for (const auto& run : held) largest = max(largest, Line::largest_of(run));
+#pragma unroll 1
+  for (int64_t at = first_not_held; at < length; at += stride) largest = max(largest, Line::largest_of(row.load(at)));
+
+  const DynamicScale<kSpec.q> scale(max_of_cta(largest));
+  if (threadIdx.x == 0) params.scale[blockIdx.x] = scale.value();
+#pragma unroll
+  for (int i = 0; i < kQuantizeHeld; ++i) row.store(first + i * stride, held[i], scale);
+#pragma unroll 1
+  for (int64_t at = first_not_held; at < length; at += stride) row.store(at, row.load(at), scale);
+}
+
+// By short row: neighbouring lanes take one, or several so that each lane has as many loads in flight.
+template <QuantizeSpec kSpec>
+TGEMM_DEVICE void quantize_short_rows(const QuantizeParams& params) {
+  using Line = Segment<kSpec>;
+  constexpr int kLanes = kSpec.row_lanes();
+  constexpr int kRuns = kSpec.row_runs / kLanes;
+  constexpr int kRows = kQuantizeHeld / kRuns;
+  const uint32_t lane = threadIdx.x % kLanes;
+  const auto index = [&](int i) {
+    return (int64_t{blockIdx.x} * kRows + i) * (blockDim.x / kLanes) + threadIdx.x / kLanes;
+  };
+  const auto exists = [&](int i) { return index(i) * params.segment_length < params.elements; };
+  const auto row = [&](int i) { return Line(params, index(i), exists(i) ? params.segment_length : 0); };
+  const auto at = [&](int run) { return (run * kLanes + lane) * kQuantizeRun; };
+
+  typename Line::Run held[kRows][kRuns];
+#pragma unroll
+  for (int i = 0; i < kQuantizeHeld; ++i) held[i / kRuns][i % kRuns] = row(i / kRuns).load(at(i % kRuns));
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const auto& run : held[i]) largest = max(largest, Line::largest_of(run));
+    const DynamicScale<kSpec.q> scale(max_of_lanes<kLanes>(largest));
+    if (lane == 0 && exists(i)) params.scale[index(i)] = scale.value();
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) row(i).store(at(run), held[i][run], scale);
+  }
+}
+
+// By tensor or by very long row: a CTA takes a part. The second pass goes backwards, to meet what L2 still holds.
+template <QuantizeSpec kSpec>
+TGEMM_DEVICE void quantize_part(const QuantizeParams& params) {
+  using Line = Segment<kSpec>;
+  constexpr bool kFinds = kSpec.pass == QuantizePass::find_max;
+  const Division part = params.blocks_per_row.divide(kFinds ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  const Line row(params, part.quotient, params.segment_length);
+  const auto at = [&](int i) {
+    return ((int64_t{part.remainder} * kQuantizeHeld + i) * blockDim.x + threadIdx.x) * kQuantizeRun;
+  };
+
+  typename Line::Run held[kQuantizeHeld];
+#pragma unroll
+  for (int i = 0; i < kQuantizeHeld; ++i) held[i] = row.load(at(i));
+  if constexpr (kFinds) {
+    uint32_t largest = 0;
 #pragma unroll
     for (const auto& run : held) largest = max(largest, Line::largest_of(run));
-#pragma unroll 1
-    for (int64_t at = first_not_held; at < length; at += stride)
-      largest = max(largest, Line::largest_of(segment.load(at)));
     largest = max_of_cta(largest);
-  }
-
-  if constexpr (kSpec.pass == QuantizePass::tensor_max) {
-    if (threadIdx.x == 0) atomicMax(params.tensor_max, largest);
+    if (threadIdx.x == 0) atomicMax(params.largest + part.quotient, largest);
   } else {
-    const DynamicScale<kSpec.q> scale(largest);
-    if (threadIdx.x == 0 && (kSpec.pass == QuantizePass::row || blockIdx.x == 0))
-      params.scale[blockIdx.x] = scale.value();
+    const DynamicScale<kSpec.q> scale(params.largest[part.quotient]);
+    if (threadIdx.x == 0 && part.remainder == 0) params.scale[part.quotient] = scale.value();
 #pragma unroll
-    for (int i = 0; i < kQuantizeHeld; ++i) segment.store(first + i * stride, held[i], scale);
-#pragma unroll 1
-    for (int64_t at = first_not_held; at < length; at += stride) segment.store(at, segment.load(at), scale);
+    for (int i = 0; i < kQuantizeHeld; ++i) row.store(at(i), held[i], scale);
   }
 }
 
@@ -176,7 +222,9 @@ TGEMM_DEVICE void quantize(const QuantizeParams& params) {
   ptx::wait_for_previous_kernel();
   if constexpr (kSpec.pass == QuantizePass::block) quantize_blocks<kSpec>(params);
   else if constexpr (kSpec.pass == QuantizePass::tile) quantize_tile<kSpec>(params);
-  else quantize_segments<kSpec>(params);
+  else if constexpr (kSpec.pass == QuantizePass::row) quantize_row<kSpec>(params);
+  else if constexpr (kSpec.pass == QuantizePass::short_row) quantize_short_rows<kSpec>(params);
+  else quantize_part<kSpec>(params);
 }
 
 }  // namespace tgemm

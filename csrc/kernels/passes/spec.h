@@ -76,34 +76,38 @@ constexpr int kQuantizeRun = 8;
 constexpr int kQuantizeHeld = 4;
 constexpr int kQuantizeMaxThreads = 1024;
 
-// A row is one segment. A whole tensor takes two passes over its segments, as all of them share one scale.
-enum class QuantizePass : uint8_t { row, tensor_max, tensor_apply, block, tile };
+// A row takes a CTA, or some lanes of a warp if it is short. A whole tensor, or a very long row, takes two passes of
+// many CTAs: the first finds their one scale.
+enum class QuantizePass : uint8_t { row, find_max, apply_max, block, tile, short_row };
 
 // A block of a row lies in neighbouring lanes, a run each. In a tile, each thread holds runs of several rows.
 constexpr int kQuantizeBlockLanes = kScaleBlock / kQuantizeRun;
 constexpr int kQuantizeTileThreads = kScaleBlock / kQuantizeHeld * kQuantizeBlockLanes;
 
 struct QuantizeSpec {
-#define TGEMM_QUANTIZE_FIELDS(X)           \
-  X(Type, x, Type::none)                   \
-  X(Type, q, Type::none)                   \
-  X(QuantizePass, pass, QuantizePass::row) \
-  X(bool, in_vectors, false) /* every run is whole, contiguous and aligned */
+#define TGEMM_QUANTIZE_FIELDS(X)                                              \
+  X(Type, x, Type::none)                                                      \
+  X(Type, q, Type::none)                                                      \
+  X(QuantizePass, pass, QuantizePass::row)                                    \
+  X(bool, in_vectors, false) /* every run is whole, contiguous and aligned */ \
+  X(uint8_t, row_runs, 0)    /* the most that a short row has: a power of two */
   TGEMM_SPEC(QuantizeSpec, TGEMM_QUANTIZE_FIELDS)
+
+  constexpr int row_lanes() const { return min<int>(row_runs, kWarpThreads); }
 };
 
 struct QuantizeParams {
   const void* x;
   uint8_t* q;
   float* scale;
-  uint32_t* tensor_max;  // the bits of the largest magnitude
+  uint32_t* largest;  // the bits of each row's largest magnitude, between two passes
   int64_t segment_stride;
   int64_t element_stride;
   int64_t segment_length;
   int64_t elements;
-  Divisor blocks_per_row;
-  Divisor tiles_down;  // in one matrix
-  uint32_t rows;       // of one matrix for the tile pass, and of all for the block pass
+  Divisor blocks_per_row;  // or, with two passes, CTAs
+  Divisor tiles_down;      // in one matrix
+  uint32_t rows;           // of one matrix for the tile pass, and of all for the block pass
 };
 
 constexpr int kMaxExperts = 4096;
