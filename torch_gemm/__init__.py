@@ -18,7 +18,6 @@ from torch_gemm.compile.flops import register_flop_formulas
 from torch_gemm.convert.calibration import calibrate
 from torch_gemm.convert.conversion import convert
 from torch_gemm.convert.experts import register_implementation
-from torch_gemm.epilogues.tracing import hide_from
 from torch_gemm.nn.adapters import watch_for_adapters
 from torch_gemm.pretrained.loading import from_pretrained
 from torch_gemm.pretrained.saving import correct_diffusers, correct_transformers
@@ -63,7 +62,7 @@ load_plans_or_warn()
 pass_dtypes_by_name()
 when_imported("torch.utils.flop_counter", register_flop_formulas)
 when_imported("torch.distributed.tensor", register_sharding_rules)
-when_imported("torch._dynamo", register_backend, hide_from)
+when_imported("torch._dynamo", register_backend)
 when_imported("peft", watch_for_adapters)
 when_imported("transformers.modeling_utils", correct_transformers)
 when_imported("transformers.integrations.moe", register_implementation)

@@ -7,15 +7,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_waiting: dict[str, Sequence[Callable[[ModuleType], None]]] = {}
+_waiting: dict[str, Callable[[ModuleType], None]] = {}
 
 
-def when_imported(name: str, *extensions: Callable[[Any], None]) -> None:
+def when_imported(name: str, extend: Callable[[Any], None]) -> None:
     if sys.modules.get(name) is not None:
-        for extend in extensions:
-            extend(sys.modules[name])
+        extend(sys.modules[name])
     else:
-        _waiting[name] = extensions
+        _waiting[name] = extend
 
 
 class _Finder(MetaPathFinder):
@@ -36,8 +35,7 @@ class _ExtendingLoader(Loader):
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.loader
         self.loader.exec_module(module)
-        for extend in _waiting.pop(module.__name__):
-            extend(module)
+        _waiting.pop(module.__name__)(module)
 
 
 sys.meta_path.insert(0, _Finder())

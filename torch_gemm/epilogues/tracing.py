@@ -13,6 +13,8 @@ from torch_gemm.epilogues.values import Value, value_of
 
 Epilogue = Callable[..., Any] | str
 
+_frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
 _MOST_REMEMBERED = 1024
 _UNREAD_TYPES = (torch.int64, torch.int16)  # by the kernels
 
@@ -23,6 +25,7 @@ class _Trace(NamedTuple):
     text: str
     closure_tensors: list[int]
     own_numbers: list[float]
+    casts: bool
 
 
 _traces: dict[tuple[Any, ...], _Trace] = {}
@@ -43,13 +46,8 @@ def epilogue_arguments(epilogue: Epilogue | None, args: Sequence[Any], operand: 
     if torch.compiler.is_compiling():  # which has its own guards
         statements, text = trace(epilogue, args, real)
         return _as_arguments(text, statements.tensors, statements.numbers)
-    return _traced_once(epilogue, args, real)
-
-
-def hide_from(dynamo: Any) -> None:
-    """After a graph break, Dynamo would try to compile each function that the look-up calls."""
-    global _traced_once
-    _traced_once = dynamo.disable(_traced_once)
+    # After a graph break, Dynamo would try to compile each function that the look-up calls.
+    return (_traced_once if _frame_compiler() is None else _hidden_from_dynamo)(epilogue, args, real)
 
 
 def _traced_once(epilogue: Callable[..., Any], args: Sequence[Any], real: torch.dtype) -> dict[str, Any]:
@@ -59,14 +57,16 @@ def _traced_once(epilogue: Callable[..., Any], args: Sequence[Any], real: torch.
     for each in args:
         if isinstance(each, Tensor):
             tensors.append(each)
-            described.append((each.dtype is torch.bool, each.dim() == 0))
+            described.append((each.dtype, each.dim() == 0))
         else:
             numbers.append(each)
             described.append(type(each))
     reads, kinds = Fingerprint(epilogue), tuple(described)
     if known := _traces.get((reads.key, kinds)):
-        tensors += map(reads.tensors.__getitem__, known.closure_tensors)
-        return _as_arguments(known.text, tensors, numbers + known.own_numbers)
+        text, closure_tensors, own_numbers, casts = known
+        for index in closure_tensors:
+            tensors.append(reads.tensors[index])
+        return _as_arguments(text, tensors, numbers + own_numbers, casts)
     with _Watch() as watch:
         statements, text = trace(epilogue, args, real)
     reads = Fingerprint(epilogue)  # again, as a function may count its calls
@@ -76,8 +76,12 @@ def _traced_once(epilogue: Callable[..., Any], args: Sequence[Any], real: torch.
         if len(_traces) >= _MOST_REMEMBERED:
             _traces.clear()
         closure_tensors = [positions[id(tensor)] for tensor in of_closure]
-        _traces[reads.key, kinds] = _Trace(text, closure_tensors, statements.numbers[len(numbers) :])
+        casts = any(tensor.dtype in _UNREAD_TYPES for tensor in (*tensors, *reads.tensors))
+        _traces[reads.key, kinds] = _Trace(text, closure_tensors, statements.numbers[len(numbers) :], casts)
     return _as_arguments(text, statements.tensors, statements.numbers)
+
+
+_hidden_from_dynamo = torch._disable_dynamo(_traced_once)
 
 
 def trace(function: Callable[..., Any], args: Sequence[Any], real: torch.dtype) -> tuple[Statements, str]:
@@ -102,8 +106,9 @@ def halving_of(function: Callable[..., Any]) -> str | None:
     return trace(function, (), torch.float32)[0].halving
 
 
-def _as_arguments(text: str, tensors: list[Any], numbers: list[float]) -> dict[str, Any]:
-    tensors = [tensor.float() if tensor.dtype in _UNREAD_TYPES else tensor for tensor in tensors]
+def _as_arguments(text: str, tensors: list[Any], numbers: list[float], casts: bool = True) -> dict[str, Any]:
+    if casts:
+        tensors = [tensor.float() if tensor.dtype in _UNREAD_TYPES else tensor for tensor in tensors]
     return {"epilogue": text, "epilogue_args": tensors or None, "epilogue_numbers": numbers or None}
 
 
