@@ -49,7 +49,10 @@ def test_floats_keep_the_original_s_names_and_values(tmp_path):
 @each("precision", PRECISIONS + LOW_BIT)
 def test_every_precision(kind, precision, tmp_path):
     """The MLP's width is no multiple of a group, which compressed-tensors does not take."""
-    check(convert(transformer(kind), precision), tmp_path, convert(transformer(kind), precision), precision)
+    # Each token meets every expert, so that all are checked and no rounding can change a router's choice.
+    routing = {"num_local_experts": 4, "num_experts_per_tok": 4} if kind == "mixtral" else {}
+    model, fresh = (convert(transformer(kind, **routing), precision) for _ in range(2))
+    check(model, tmp_path, fresh, precision)
 
 
 @each("precision", [each for each in PRECISIONS[1:] + LOW_BIT if each != "nvfp4_weight"])
