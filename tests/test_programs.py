@@ -196,6 +196,12 @@ def test_random_programs_get_a_tile_on_which_they_do_not_spill(seed):
         assert_clean(explain(4096, 4096, 4096, epilogue=function, epilogue_args=[make() for make in makers]))
 
 
+@pytest.mark.exhaustive
+@each("function", [torch.sin, torch.cos, torch.log1p, F.mish, lambda y: y**1.7])
+def test_the_longest_single_operations_do_not_spill(function):
+    assert_clean(explain(4096, 4096, 4096, epilogue=function))
+
+
 def test_a_long_program_steps_down_a_tile_and_is_modelled_as_slower():
     def crowded(y):
         terms = [(y * (i + 2)).tanh() for i in range(40)]

@@ -34,8 +34,8 @@ namespace tgemm {
   X(log1p, 1, 30)           \
   X(sqrt, 1, 8)             \
   X(rsqrt, 1, 5)            \
-  X(sin, 1, 20)             \
-  X(cos, 1, 20)             \
+  X(sin, 1, 40)             \
+  X(cos, 1, 40)             \
   X(erf, 1, 24)             \
   X(tanh, 1, 14)            \
   X(sigmoid, 1, 7)          \

@@ -46,8 +46,8 @@ bool gains_by_expanding(const GemmCall& call) {
 }
 
 at::Tensor expanded(const at::Tensor& operand, c10::IntArrayRef batch) {
-  at::DimVector shape(batch);
-  shape.append({operand.size(-2), operand.size(-1)});
+  std::vector<int64_t> shape = batch.vec();
+  shape.insert(shape.end(), {operand.size(-2), operand.size(-1)});
   return operand.expand(shape);
 }
 

@@ -69,6 +69,9 @@ struct UserProgram {
 // A program that wants more gets the tiles with the most room, and may spill.
 constexpr int kMostProgramRegisters = 64;
 
+// In heavy steps. Every built-in activation is within it.
+constexpr int kMostInterleavedSteps = 3;
+
 // What an epilogue's function needs of a kernel, for each row, column and element of the output.
 struct EpilogueNeeds {
 #define TGEMM_NEEDS_FIELDS(X)                                                                \

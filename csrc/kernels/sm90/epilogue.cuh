@@ -32,12 +32,13 @@ class SubtileEpilogue {
                                         broadcasts.row(first_row + fragment_row(lane, 1))};
 #pragma unroll
     for (int first_group = 0; first_group < kGroups; first_group += Out::Layout::kGroups) {
-      typename Out::Pairs pairs;
-      Unscaled unscaled;
+      typename Out::Pairs pairs{};
+      Unscaled unscaled{};
 #pragma unroll
       for (int i = 0; i < Out::Layout::kGroups; ++i) {
         const int group = first_group + i;
         fetch_tile_inputs(subtile, group);
+        if (kIsLong && subtile.column + group * kGroupColumns >= params_.n) continue;
 #pragma unroll
         for (int lower = 0; lower < 2; ++lower) {
           typename Math::Element inputs[2];
@@ -62,6 +63,9 @@ class SubtileEpilogue {
   static constexpr int kHalves = Math::kHalves;
   static constexpr int kOutColumns = kTileColumns / kHalves;
   static constexpr int kGroups = kOutColumns / kGroupColumns;
+  // ptxas interleaves as many elements of a long function as registers hold, and a few more. A branch limits it to a
+  // group.
+  static constexpr bool kIsLong = kSpec.needs.heavy_steps > kMostInterleavedSteps;
   using Out = OutStaging<kSpec.out, kOutColumns, kOutBuffers * kStagingBytes, kStore>;
 
   using Unscaled = float[2][2 * Out::Layout::kGroups];
