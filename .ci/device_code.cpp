@@ -81,6 +81,7 @@ void* memcpy(void* to, const void* from, uint64_t bytes);
 #include "kernels/passes/reduce.cuh"
 #include "kernels/passes/repack.cuh"
 #include "kernels/sm90/kernel.cuh"
+#include "kernels/thin/kernel.cuh"
 
 using namespace tgemm;
 
@@ -173,7 +174,16 @@ constexpr GemmSpec grouped(GemmSpec spec, bool combines) {
   return spec;
 }
 
+constexpr GemmSpec thin(Type operand, EpilogueSpec epilogue, Major of_b, SplitMode split_mode = SplitMode::none) {
+  GemmSpec spec = spec_of(Family::thin, operand, epilogue, split_mode);
+  spec.tile = {.m = 4, .n = static_cast<int16_t>(kQuad * epilogue.halves()), .k = 4, .slices = 32};
+  spec.b.major = of_b;
+  return spec;
+}
+
 void instantiate() {
+  ThinGemm<thin(Type::i8, kEveryBroadcast, Major::k)>::run({});
+  ThinGemm<thin(Type::f32, kPlain, Major::mn, SplitMode::batched)>::run({});
   Sm90Gemm<grouped(spec_of(Family::sm90, Type::e4m3, kQuantizing), false), Instruction>::run({});
   Sm90Gemm<grouped(low_bit_spec(Family::sm90, Type::bf16, kMxfp4), true), Instruction>::run({});
   MultistageGemm<grouped(spec_of(Family::sm80, Type::bf16, kPlain), false)>::run({});

@@ -39,6 +39,7 @@ def menu(kind):
 # (M, N, schedule)
 TILES = [(*map(int, hints["tile"].split("x")), hints["schedule"]) for hints in menu("sm90")]
 MULTISTAGE_TILES = [hints["tile"] for hints in menu("multistage")]
+THIN_TILES = torch.ops.tgemm._menu("thin")
 
 # Each family with each kind of operand that it takes.
 BYTES = [(I8, I8), (I8, U8), (U8, I8), (U8, U8)]
@@ -52,6 +53,7 @@ FAMILY_OPERANDS = {
     "sm80": [F64, F32, F16, BF16, *FP8_PAIRS, *BYTES],
     "sm90": [F32, *OPERAND_PAIRS],
 }
+THIN_OPERANDS = [F64, F32, F16, BF16, (E4M3, E5M2), (U8, I8)]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Builds and runs the C++ programs in host/. They use no PyTorch, as nothing below csrc/torch does."""
 
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -28,15 +29,28 @@ def cuda_headers():
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    """The flags that link the library, less csrc/torch, against one NVRTC."""
+def objects(tmp_path_factory):
+    """Of the library, less csrc/torch, by their sources."""
     folder = tmp_path_factory.mktemp("library")
     sources = [path for path in CSRC.rglob("*.cpp") if path.parent.name != "torch"]
-    objects = [folder / f"{i}.o" for i in range(len(sources))]
-    for source, target in zip(sources, objects, strict=True):
+    targets = {source: folder / f"{i}.o" for i, source in enumerate(sources)}
+    for source, target in targets.items():
         subprocess.run([*COMPILER, *cuda_headers(), "-c", source, "-o", target], check=True)
+    return targets
+
+
+@pytest.fixture
+def library(objects):
+    """The flags that link those against one NVRTC."""
     # A RUNPATH, as CMake gives a program, does not serve the libraries that NVRTC itself opens.
-    return lambda nvrtc: [*objects, *cuda_headers(), nvrtc, f"-Wl,--enable-new-dtags,-rpath,{nvrtc.parent}"]
+    return lambda nvrtc: [*objects.values(), *cuda_headers(), nvrtc, f"-Wl,--enable-new-dtags,-rpath,{nvrtc.parent}"]
+
+
+@pytest.fixture
+def mock_driver(tmp_path):
+    driver = [HOST / "mock_driver.cpp", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run([*COMPILER, *cuda_headers(), *driver], check=True)
+    return {"LD_LIBRARY_PATH": str(tmp_path)}
 
 
 @each("name", ["staging_banks", "schedule"])
@@ -62,7 +76,17 @@ def test_cuda_12_compiles_cleanly_without_a_toolkit(library, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_the_runtime_on_an_old_driver_and_in_a_small_context(library, tmp_path):
-    driver = [HOST / "mock_driver.cpp", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run([*COMPILER, *cuda_headers(), *driver], check=True)
-    build_and_run("runtime", tmp_path, *library(own_nvrtc()), LD_LIBRARY_PATH=str(tmp_path))
+def test_the_runtime_on_an_old_driver_and_in_a_small_context(library, mock_driver, tmp_path):
+    build_and_run("runtime", tmp_path, *library(own_nvrtc()), **mock_driver)
+
+
+@pytest.mark.exhaustive
+def test_the_thin_kernel_s_source_on_the_cpu(objects, mock_driver, tmp_path):
+    emulation = HOST / "emulation"
+    # The kernels' threads have stacks of their own, which AddressSanitizer cannot follow.
+    checks = ["-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
+    kernels = [COMPILER[0], f"-I{emulation}", *COMPILER[1:], "-include", "builtins.h", "-shared", "-fPIC", *checks]
+    linked = [target for source, target in objects.items() if source.parent.name != "jit" or "source" in source.name]
+    flags = ["-O1", *checks, "-rdynamic", *emulation.glob("*.cpp"), *linked, *cuda_headers()]
+    settings = {"EMULATION_COMPILER": shlex.join(kernels), "EMULATION_FOLDER": str(tmp_path)}
+    build_and_run("thin", tmp_path, *flags, **mock_driver, **settings, ASAN_OPTIONS="detect_leaks=0")

@@ -30,7 +30,7 @@ def tf32_restored():
         yield
 
 
-@each("kind", COSTS)
+@each("kind", BOUNDS)
 def test_the_choice_is_near_the_best_of_the_stored_times(kind):
     samples = SampleFile(kind).read().samples
     regret = Regret.of(choices(samples))

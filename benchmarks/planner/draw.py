@@ -29,6 +29,10 @@ class Draw(random.Random):
             1, self.size(1, largest // 2), self.size(256, largest, multiple), self.size(256, largest, multiple)
         )
 
+    def ragged_shape(self, multiple: int = 64) -> Shape:
+        n, k = (self.size(768, 20000, multiple) for _ in "nk")
+        return Shape(1, self.size(65, 8192), n, k)
+
     def layer_shape(self) -> Shape:
         """One of a transformer's linear layers, or its share on one of several GPUs."""
         hidden, inner = self.choice(MODELS)
@@ -46,9 +50,7 @@ class Draw(random.Random):
         (kind,) = self.choices(list(DENSE), list(DENSE.values()))
         if self.random() < RAGGED_SHARE:
             kind = self.choice([kind, "bf16"])
-            multiple = 128 if kind == "fp8_block" else 64
-            n, k = (self.size(768, 20000, multiple) for _ in "nk")
-            return Sample(kind, Shape(1, self.size(65, 8192), n, k))
+            return Sample(kind, self.ragged_shape(128 if kind == "fp8_block" else 64))
         return Sample(kind, self.any_shape(128 if kind == "fp8_block" else self.choice([16, 64, 128, 128])))
 
     def low_bit(self) -> Sample:
@@ -60,12 +62,20 @@ class Draw(random.Random):
         shape = self.layer_shape() if kind in LOW_BIT else self.any_shape(self.choice([16, 64, 128]), 16384)
         return Sample(kind, shape, family)
 
+    def thin(self) -> Sample:
+        few_rows = Shape(1, self.size(1, 16), self.size(256, 60000, self.choice([1, 64])), self.size(256, 16384, 64))
+        dots = Shape(1, self.size(1, 4), self.size(1, 16), self.size(1 << 14, 1 << 24, 64))
+        tiny = Shape(self.size(1000, 100000), self.size(1, 16), self.size(1, 16), self.size(2, 256))
+        (shape,) = self.choices([few_rows, dots, tiny], [3, 1, 2])
+        return Sample(self.choice(["fp32", "tf32_nn", "bf16", "bf16_nn"]), shape, "thin")
+
 
 # How each kernel kind draws a shape, and how many it takes
 DRAWS: dict[str, tuple[Callable[[Draw], Sample], int]] = {
     "sm90": (Draw.dense, 750),
     "sm90_swapped": (Draw.low_bit, 500),
     "multistage": (Draw.multistage, 250),
+    "thin": (Draw.thin, 200),
 }
 
 

@@ -24,12 +24,14 @@ COSTS = {
     "sm90": HERE.parent / "csrc/kernels/sm90/costs.h",
     "sm90_swapped": HERE.parent / "csrc/kernels/sm90/swapped_costs.h",
     "multistage": HERE.parent / "csrc/kernels/multistage/costs.h",
+    "thin": HERE.parent / "csrc/kernels/thin/costs.h",
 }
 WHOLE_VALUE = re.compile(r"(?<==)\d+(?=,|$)")
 
 
 def kernel_kind_of(plan: str) -> str:
-    return "multistage" if not plan.startswith("sm90:") else "sm90_swapped" if "swap=1" in plan else "sm90"
+    family = plan.partition(":")[0]
+    return "sm90_swapped" if "swap=1" in plan else family if family in COSTS else "multistage"
 
 
 @dataclass

@@ -27,14 +27,32 @@ inline double saturating(double value, double half_way) { return value / (value 
 
 inline double real(int64_t count) { return static_cast<double>(count); }
 
+// Under load an H100 holds four fifths of its highest clock.
+inline double loaded_microseconds(double cycles, const DeviceFacts& device) {
+  return cycles / (0.803 * device.cycles_per_microsecond);
+}
+
+// A kind's own constants, unless `values` has others.
+template <class Costs>
+Costs costs_from(std::span<const double> values) {
+  constexpr size_t kCount = sizeof(Costs) / sizeof(double);
+  Costs costs;
+  if (values.empty()) return costs;
+  if (values.size() != kCount) fail("costs has ", values.size(), " values, expected ", kCount);
+  std::memcpy(static_cast<void*>(&costs), values.data(), sizeof(Costs));
+  return costs;
+}
+
 template <class Costs>
 class CostModel {
  public:
   CostModel(const Problem& problem, const Plan& plan, const DeviceFacts& device, std::span<const double> costs)
-      : problem_(problem), plan_(plan), kernel_(plan.kernel), tile_(kernel_.tile), device_(device) {
-    constexpr size_t kCount = sizeof(Costs) / sizeof(double);
-    if (!costs.empty() && costs.size() != kCount) fail("costs has ", costs.size(), " values, expected ", kCount);
-    if (!costs.empty()) std::memcpy(static_cast<void*>(&costs_), costs.data(), sizeof(Costs));
+      : problem_(problem),
+        plan_(plan),
+        kernel_(plan.kernel),
+        tile_(kernel_.tile),
+        device_(device),
+        costs_(costs_from<Costs>(costs)) {
     const TileCounts tiles = count_tiles(kernel_, problem);
     waves_ = waves_of(plan, tiles, device);
     ctas_ = real(tiles.units(plan.cluster, plan.splits)) * plan.cluster.ctas();
@@ -59,8 +77,7 @@ class CostModel {
   // What nothing overlaps.
   double overheads() const { return costs_.launch + costs_.first_stage_per_row * loaded_rows() + reduction(); }
 
-  // Under load an H100 holds four fifths of its highest clock.
-  double microseconds_of(double cycles) const { return cycles / (0.803 * device_.cycles_per_microsecond); }
+  double microseconds_of(double cycles) const { return loaded_microseconds(cycles, device_); }
 
   bool has_tail() const { return waves_.tail_units > 0; }
   bool in_cluster() const { return kernel_.split_mode == SplitMode::cluster; }

@@ -30,7 +30,7 @@ struct FamilyFacts {
   int newest = kNever;
 };
 
-// The fastest first.
+// The fastest first. simt takes every call, so a family after it runs only where plan text names it.
 // clang-format off
 constexpr FamilyFacts kFamilies[] = {
     //                                                                      a low-bit weight against
@@ -42,6 +42,7 @@ constexpr FamilyFacts kFamilies[] = {
     {Family::wmma, {kNever, kNever, 70,     kNever, kNever, 72,     kNever, kNever, kNever, kNever}},
     {Family::dp4a, {kNever, kNever, kNever, kNever, kNever, 61,     kNever, kNever, kNever, kNever}},
     {Family::simt, {0,      0,      0,      0,      0,      0,      0,      0,      0,      0}},
+    {Family::thin, {0,      0,      0,      0,      0,      0,      kNever, kNever, kNever, kNever}},
 };
 // clang-format on
 
@@ -60,13 +61,18 @@ Operands class_of(Type a, Type b) {
 // Why the family cannot run the call on any GPU, or null if it can.
 const char* obstacle(Family family, const Needs& needs, const Request& request) {
   if (!takes(family, needs.a, needs.b)) return "has no instructions for these operands";
-  if (needs.a == Type::f32 && family != Family::simt && !request.tf32) {
+  if (needs.a == Type::f32 && !is_scalar(family) && !request.tf32) {
     return "multiplies float32 as TF32, and PyTorch's matmul precision setting does not allow that";
   }
   if (needs.gathers && needs.a == Type::f32 && family == Family::sm90)
     return "gathers no float32 rows, as only TMA rounds them";
-  if (needs.interleaved && family == Family::sm90) return "takes no interleaved tensors";
-  if (needs.block_scales && family == Family::wmma) return "takes no block scales";
+  const bool thin = family == Family::thin;
+  if (needs.interleaved && (family == Family::sm90 || thin)) return "takes no interleaved tensors";
+  if (needs.block_scales && (family == Family::wmma || thin)) return "takes no block scales";
+  if (thin && needs.grouped) return "takes no groups";
+  if (thin && needs.quantizes) return "has no tile as wide as the blocks that gemm_quant scales";
+  if (thin && request.split_mode != SplitMode::none && request.split_mode != SplitMode::batched)
+    return "splits K in the mode 'batched' alone";
   return nullptr;
 }
 
@@ -122,6 +128,7 @@ Family choose_family(const Needs& needs, const Request& request, int architectur
 }
 
 bool transposes(Family family, Type operand) {
+  if (family == Family::thin) return true;
   if (family == Family::simt) return bits_of(operand) >= 32;
   const bool has_transposing_loads = family == Family::sm75 || family == Family::sm80 || family == Family::sm90;
   return has_transposing_loads && (bits_of(operand) == 16 || operand == Type::f64);

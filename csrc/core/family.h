@@ -11,7 +11,9 @@ struct Needs {
   Type b;
   bool interleaved = false;
   bool block_scales = false;
+  bool grouped = false;
   bool gathers = false;
+  bool quantizes = false;
 };
 
 // Whether the family has instructions for these operands, on some GPU.

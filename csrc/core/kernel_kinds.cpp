@@ -3,17 +3,22 @@
 #include "core/messages.h"
 #include "kernels/multistage/host.h"
 #include "kernels/sm90/host.h"
+#include "kernels/thin/host.h"
 
 namespace tgemm {
 namespace {
 
+int one_tile(const GemmSpec& /*spec*/) { return 1; }
+
 constexpr KernelKind kKinds[] = {
-    {"sm90", sm90::serves, sm90::menu, sm90::grouped_menu, false, true, sm90::copy_bytes, sm90::configure,
+    {"sm90", sm90::serves, sm90::menu, sm90::grouped_menu, false, true, one_tile, sm90::copy_bytes, sm90::configure,
      sm90::microseconds, sm90::source, sm90::launch},
-    {"sm90_swapped", sm90::serves, sm90::swapped_menu, sm90::swapped_grouped_menu, true, true, sm90::copy_bytes,
-     sm90::configure_swapped, sm90::swapped_microseconds, sm90::source, sm90::launch},
-    {"multistage", multistage::serves, multistage::menu, multistage::menu, false, false, multistage::copy_bytes,
-     multistage::configure, multistage::microseconds, multistage::source, multistage::launch},
+    {"sm90_swapped", sm90::serves, sm90::swapped_menu, sm90::swapped_grouped_menu, true, true, one_tile,
+     sm90::copy_bytes, sm90::configure_swapped, sm90::swapped_microseconds, sm90::source, sm90::launch},
+    {"multistage", multistage::serves, multistage::menu, multistage::menu, false, false, one_tile,
+     multistage::copy_bytes, multistage::configure, multistage::microseconds, multistage::source, multistage::launch},
+    {"thin", thin::serves, thin::menu, thin::menu, false, false, thin::tiles_per_sm, thin::copy_bytes, thin::configure,
+     thin::microseconds, thin::source, thin::launch},
 };
 
 }  // namespace

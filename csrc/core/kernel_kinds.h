@@ -42,6 +42,9 @@ struct KernelKind {
   bool swapped;     // b is the instruction's first operand
   bool multicasts;  // the CTAs of a cluster can share their operands
 
+  // How many work tiles the planner gives an SM at one time.
+  int (*tiles_per_sm)(const GemmSpec& spec);
+
   // The widest copy in which the kernel reads an operand as it lies, or 0.
   int (*copy_bytes)(const GemmCall& call, Slot slot, Family family, Major major);
 

@@ -23,7 +23,7 @@ inline constexpr std::array kActivationNames{TGEMM_ACTIVATIONS(TGEMM_NAME)};
 inline constexpr std::array kGatedActivationNames{TGEMM_ACTIVATIONS(TGEMM_GATED_NAME)};
 inline constexpr std::array kSplitModeNames{"none", "serial", "batched", "cluster"};
 inline constexpr std::array kMajorNames{"k", "mn"};
-inline constexpr std::array kFamilyNames{"simt", "dp4a", "wmma", "sm70", "sm75", "sm80", "sm90"};
+inline constexpr std::array kFamilyNames{"simt", "dp4a", "wmma", "sm70", "sm75", "sm80", "sm90", "thin"};
 
 inline std::string name_of(Type type) { return kTypeNames.at(static_cast<size_t>(type)); }
 inline std::string public_name_of(Type type) { return kPublicTypeNames.at(static_cast<size_t>(type)); }

@@ -80,9 +80,25 @@ bool tma_addresses(const Call& call, Slot slot, const Lines& matrix) {
                      [&](const BatchDim& dim) { return valid(dim.stride[slot]); });
 }
 
+bool comes_in_chunks(const GemmCall& call, Slot slot, Major major, int bytes) {
+  const Matrix& matrix = call.tensors[slot];
+  const Lines lines = operand_lines(call, slot, major);
+  const auto aligned = [&](int64_t elements) { return elements * bytes_of(matrix.type) % bytes == 0; };
+  const int halves = slot == kB && major == Major::mn ? call.epilogue.halves() : 1;
+  return (lines.length == 1 || lines.element_stride == 1) && (matrix.padded || aligned(lines.length / halves)) &&
+         matrix.address % bytes == 0 && aligned(lines.line_stride) && aligned(matrix.run_stride.value_or(0)) &&
+         std::all_of(call.batch.begin(), call.batch.end(),
+                     [&](const BatchDim& dim) { return aligned(dim.stride[slot]); });
+}
+
 Family family_of(const GemmCall& call, const Request& request, int architecture) {
-  const Needs needs{call.tensors[kA].type, call.tensors[kB].type, call.epilogue.interleaved, call.block_scales.any(),
-                    call.gathers()};
+  const Needs needs{.a = call.tensors[kA].type,
+                    .b = call.tensors[kB].type,
+                    .interleaved = call.epilogue.interleaved,
+                    .block_scales = call.block_scales.any(),
+                    .grouped = call.grouping.has_value(),
+                    .gathers = call.gathers(),
+                    .quantizes = call.epilogue.quantize};
   return choose_family(needs, request, architecture);
 }
 

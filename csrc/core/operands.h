@@ -29,6 +29,9 @@ Lines out_lines(const Call& call);
 
 bool tma_addresses(const Call& call, Slot slot, const Lines& matrix);
 
+// Whether the lines, and each half of a gated weight, are made of whole, aligned chunks of `bytes`.
+bool comes_in_chunks(const GemmCall& call, Slot slot, Major major, int bytes);
+
 Family family_of(const GemmCall& call, const Request& request, int architecture);
 
 // How the family reads the operand as it lies. Nothing if it has to be repacked.

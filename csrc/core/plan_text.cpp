@@ -9,7 +9,7 @@ namespace tgemm {
 namespace {
 
 constexpr int kMaxTileSide = 1024;
-constexpr int kMaxSlices = 8;
+constexpr int kMaxSlices = 128;
 
 // Indexed by the number of consumers, less one.
 constexpr std::array kScheduleNames{"cooperative", "pingpong"};
@@ -101,7 +101,7 @@ Request parse_plan(std::string_view text) {
   auto [family, hints] = cut(text, ':');
   request.family = named<Family>(family, kFamilyNames);
   if (!request.family)
-    refuse(text, "a family (simt, dp4a, wmma, sm70, sm75, sm80, sm90) or the text of a plan from explain");
+    refuse(text, "a family (simt, dp4a, wmma, sm70, sm75, sm80, sm90, thin) or the text of a plan from explain");
   while (hints) {
     const auto [hint, rest] = cut(*hints, ',');
     const auto [key, value] = cut(hint, '=');
@@ -109,7 +109,7 @@ Request parse_plan(std::string_view text) {
       refuse(
           text,
           "hints, each at most once, out of tile=MxN (1 to 1024), schedule=cooperative|pingpong, cluster=MxN (up to 8 "
-          "tiles), swap=0|1, slices=1..8, split_k=1..256, split_k_mode=serial|batched|cluster and tail_split=1..256");
+          "tiles), swap=0|1, slices=1..128, split_k=1..256, split_k_mode=serial|batched|cluster and tail_split=1..256");
     }
     hints = rest;
   }

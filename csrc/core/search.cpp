@@ -121,15 +121,17 @@ class Search {
   }
 
   void try_tile(const Tile& tile, SplitMode mode) {
-    if (distance_from_hint(request_, tile) > nearest_) return;
     const std::optional<GemmSpec> kernel = kernel_for(tile, mode);
-    if (!kernel) return;
+    if (!kernel || distance_from_hint(request_, kernel->tile) > nearest_) return;
     const TileCounts tiles = count_tiles(*kernel, problem_);
+    const int per_sm = kind_->tiles_per_sm(*kernel);
     const auto try_cluster = [&](ClusterShape cluster) {
-      if (mode == SplitMode::none) {
+      if (mode != SplitMode::none) {
+        for (const int splits : split_counts(tiles, mode, cluster, per_sm)) keep({kind_, *kernel, cluster, splits});
+      } else if (per_sm == 1) {
         for (const int splits : tail_splits(tiles, cluster)) keep({kind_, *kernel, cluster, 1, splits});
       } else {
-        for (const int splits : split_counts(tiles, mode, cluster)) keep({kind_, *kernel, cluster, splits});
+        keep({kind_, *kernel, cluster});  // tiles that share SMs leave none idle in a last wave
       }
     };
     // A cluster holds either neighbouring tiles or the splits of one. Groups gain more from claiming their tiles.
@@ -154,7 +156,7 @@ class Search {
   }
 
   // Unasked, a split only fills SMs that would be idle.
-  std::vector<int> split_counts(const TileCounts& tiles, SplitMode mode, ClusterShape cluster) const {
+  std::vector<int> split_counts(const TileCounts& tiles, SplitMode mode, ClusterShape cluster, int per_sm) const {
     const bool in_cluster = mode == SplitMode::cluster;
     if (splits_ != 0) return !in_cluster || device_.fits_cluster(splits_) ? std::vector{splits_} : std::vector<int>{};
     const int64_t units = tiles.units(cluster, 1);
@@ -163,7 +165,7 @@ class Search {
       std::erase_if(counts, [&](int splits) { return units > device_.resident_clusters.at(splits); });
       return counts;
     }
-    const int64_t resident = device_.resident_clusters.at(cluster.ctas());
+    const int64_t resident = min(int64_t{per_sm} * device_.resident_clusters.at(cluster.ctas()), kMaxSplits * units);
     return worthwhile({resident / 2 / units, resident * 3 / 4 / units, resident / units, resident * 2 / units});
   }
 

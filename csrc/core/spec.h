@@ -12,8 +12,10 @@ constexpr int kMaxCluster = 8;  // CTAs: neighbouring tiles, or the splits of on
 // K is counted, and split, in k-tiles of this many values.
 constexpr int k_tile_of(Type a, Type b) { return 8 * kCacheLine / (is_low_bit(a, b) ? 4 : bits_of(a)); }
 
-// These families multiply in each thread, a word of K at a time.
-constexpr bool is_scalar(Family family) { return family == Family::simt || family == Family::dp4a; }
+// These families multiply in each thread, without tensor cores.
+constexpr bool is_scalar(Family family) {
+  return family == Family::simt || family == Family::dp4a || family == Family::thin;
+}
 constexpr int word_bytes(Type type) { return max(4, bytes_of(type)); }
 
 // The scalar families transpose a K-major operand as they copy it to shared memory, a word at a time.

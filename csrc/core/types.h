@@ -94,7 +94,7 @@ enum class SplitMode : uint8_t { none, serial, batched, cluster };
 enum class Granularity : uint8_t { tensor, row, block, tile };
 
 // The instructions that a kernel multiplies with.
-enum class Family : uint8_t { simt, dp4a, wmma, sm70, sm75, sm80, sm90 };
+enum class Family : uint8_t { simt, dp4a, wmma, sm70, sm75, sm80, sm90, thin };
 
 constexpr int kWarpThreads = 32;
 constexpr int kWarpgroupWarps = 4;

@@ -1,6 +1,7 @@
 // A stand-in for libcuda.so.1, of CUDA 12.0. Device 0 is an A100 and device 1 an H100, whose stream 1 belongs to a
-// context with 8 SMs that fit no cluster above 2. It launches nothing.
+// context with 8 SMs that fit no cluster above 2. It launches only what emulation/compiler.cpp made.
 #include <cuda.h>
+#include <dlfcn.h>
 
 #include <cstring>
 
@@ -14,12 +15,25 @@ CUcontext current = context_of(0);
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name, misc-unused-parameters)
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuModuleLoadData(CUmodule*, const void*) { return CUDA_SUCCESS; }
-CUresult cuModuleGetFunction(CUfunction*, CUmodule, const char*) { return CUDA_SUCCESS; }
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return CUDA_SUCCESS; }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
-CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction, void**, void**) { return CUDA_SUCCESS; }
 CUresult cuCtxGetId(CUcontext, unsigned long long*) { return CUDA_SUCCESS; }
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  *module = static_cast<CUmodule>(dlopen(static_cast<const char*>(image), RTLD_LAZY));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
+  *function = module == nullptr ? nullptr : static_cast<CUfunction>(dlsym(module, "launch"));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {
+  const auto launch = reinterpret_cast<void (*)(unsigned, unsigned, unsigned, void*)>(function);
+  if (launch != nullptr) launch(config->gridDimX, config->blockDimX, config->sharedMemBytes, arguments[0]);
+  return CUDA_SUCCESS;
+}
 
 CUresult cuDeviceGet(CUdevice* device, int index) {
   *device = index;

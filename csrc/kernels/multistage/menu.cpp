@@ -74,18 +74,6 @@ void choose_mma_types(GemmSpec& draft, int architecture) {
   }
 }
 
-// Whether the lines, and each half of a gated weight, are made of whole, aligned chunks of `bytes`.
-bool comes_in_chunks(const GemmCall& call, Slot slot, Major major, int bytes) {
-  const Matrix& matrix = call.tensors[slot];
-  const Lines lines = operand_lines(call, slot, major);
-  const auto aligned = [&](int64_t elements) { return elements * bytes_of(matrix.type) % bytes == 0; };
-  const int halves = slot == kB && major == Major::mn ? call.epilogue.halves() : 1;
-  return (lines.length == 1 || lines.element_stride == 1) && (matrix.padded || aligned(lines.length / halves)) &&
-         matrix.address % bytes == 0 && aligned(lines.line_stride) && aligned(matrix.run_stride.value_or(0)) &&
-         std::all_of(call.batch.begin(), call.batch.end(),
-                     [&](const BatchDim& dim) { return aligned(dim.stride[slot]); });
-}
-
 }  // namespace
 
 bool serves(Family family) {

@@ -1,0 +1,103 @@
+// How long the thin kernel takes. Its tiles run in no waves and share no stage, so it has no use for CostModel.
+#include "core/cost_model.h"
+
+#include "kernels/thin/costs.h"
+#include "kernels/thin/host.h"
+
+namespace tgemm::thin {
+namespace {
+
+class Model {
+ public:
+  Model(const Problem& problem, const Plan& plan, const DeviceFacts& device, std::span<const double> costs)
+      : problem_(problem),
+        kernel_(plan.kernel),
+        tile_(kernel_.tile),
+        teams_(kernel_),
+        device_(device),
+        costs_(costs_from<ThinCosts>(costs)),
+        tiles_(count_tiles(kernel_, problem)),
+        splits_(plan.splits),
+        ctas_per_sm_(real(ceil_div(ceil_div(tiles_.units({}, splits_), teams_.count), device.multiprocessors()))),
+        steps_(ceil_div(ceil_div(problem.k, splits_), tile_.slices * tile_.k)) {}
+
+  double microseconds() const {
+    const double on_an_sm = soft_max(2, {issue_cycles(), l1_cycles(), l2_cycles(), latency_cycles()});
+    const double reduction = splits_ > 1 ? costs_.reduce_launch + costs_.reduce_per_split * splits_ : 0;
+    return costs_.launch + soft_max(2, {loaded_microseconds(on_an_sm, device_), device_memory()}) + reduction;
+  }
+
+ private:
+  static constexpr double kWarps = kThinThreads / kWarpThreads;  // NOLINT(bugprone-integer-division): it is exact
+
+  double loads_of(const OperandSpec& operand, int rows) const {
+    return 1.0 * rows * operand.bytes(tile_.k) / operand.copy_bytes;
+  }
+
+  double issue_cycles() const {
+    const double widened = bits_of(kernel_.a.type) < 32 ? (tile_.m + tile_.n) * tile_.k : 0;
+    const double loads = loads_of(kernel_.a, tile_.m) + loads_of(kernel_.b, tile_.n);
+    const double step = tile_.m * tile_.n * tile_.k + widened + costs_.per_load * loads;
+    const double ending = costs_.per_thread + costs_.per_shuffle * std::log2(teams_.lanes()) * tile_.m * tile_.n +
+                          costs_.per_quad * ceil_div(tile_.m, tile_.slices);
+    return ctas_per_sm_ * kWarps / kWarpgroupWarps * (real(steps_) * step + ending);
+  }
+
+  // The bytes of b that neighbouring lanes read in one piece.
+  double run_bytes() const {
+    return teams_.slices_adjoin ? teams_.lanes() * kernel_.b.bytes(tile_.k)
+                                : min(teams_.count, kWarpThreads) * kernel_.b.bytes(kQuad);
+  }
+
+  double l1_cycles() const {
+    const double lane_bytes = kernel_.b.bytes(teams_.slices_adjoin ? tile_.k : kQuad);
+    const double b_lines = kWarpThreads * lane_bytes / min<double>(run_bytes(), kCacheLine);
+    const double a_lines = max(1.0, 1.0 * teams_.lanes() * kernel_.a.bytes(tile_.k) / kCacheLine);
+    const double lines = loads_of(kernel_.a, tile_.m) * a_lines + loads_of(kernel_.b, tile_.n) * b_lines;
+    return ctas_per_sm_ * kWarps * real(steps_) * lines * costs_.per_line;
+  }
+
+  double bytes_of_rows(int64_t rows) const {
+    return real(problem_.matrices) * real(rows) * real(problem_.k) * bytes_of(kernel_.a.type);
+  }
+
+  // Each row of tiles reads b again. The teams of a CTA share a.
+  double l2_cycles() const {
+    constexpr double kSector = 32;
+    const double b = bytes_of_rows(problem_.n) * real(tiles_.rows) * max(1.0, kSector / run_bytes());
+    const double a = bytes_of_rows(problem_.m) * real(ceil_div(tiles_.columns, teams_.count));
+    return (a + b) / device_.multiprocessors() / costs_.l2_bytes_per_sm_cycle;
+  }
+
+  // A thread waits once for each group of steps, once for each step that is left over, and once in the epilogue.
+  double latency_cycles() const {
+    const int at_once = thin_steps_at_once(kernel_);
+    const int64_t waits = steps_ / at_once + steps_ % at_once + 1;
+    return std::ceil(ctas_per_sm_ / resident_ctas(kernel_)) * real(waits) * costs_.latency;
+  }
+
+  double device_memory() const {
+    const double out = real(problem_.matrices) * real(problem_.m) * real(problem_.n) * bytes_of(problem_.epilogue.out);
+    return (bytes_of_rows(problem_.m + problem_.n) + out) / (costs_.bandwidth_share * device_.bytes_per_microsecond);
+  }
+
+  const Problem& problem_;
+  const GemmSpec& kernel_;
+  const Tile& tile_;
+  Teams teams_;
+  const DeviceFacts& device_;
+  ThinCosts costs_;
+  TileCounts tiles_;
+  int splits_;
+  double ctas_per_sm_;
+  int64_t steps_;  // of one thread
+};
+
+}  // namespace
+
+double microseconds(const Problem& problem, const Plan& plan, const DeviceFacts& device,
+                    std::span<const double> costs) {
+  return Model(problem, plan, device, costs).microseconds();
+}
+
+}  // namespace tgemm::thin
