@@ -8,13 +8,14 @@ from functools import partial
 import pytest
 from support import each, tf32
 
-from benchmarks import measure
+import torch_gemm
+from benchmarks import layouts, measure
 from benchmarks.cases import BARS, EXTRAS, SUITE, Case, Shape, read_cases
 from benchmarks.isolation import Crash, Worker, suspect
 from benchmarks.results import OURS, Result, Run, merged, verdicts
 from benchmarks.speed import surviving
 from benchmarks.tables import TABLES, with_tables
-from benchmarks.work import on_sets
+from benchmarks.work import on_sets, product
 from benchmarks.workloads import KINDS
 
 CASES = read_cases(SUITE, EXTRAS)
@@ -33,7 +34,7 @@ def result_of(case, ours_us=10.0, **more):
 
 def test_every_case_has_a_kind_and_every_bar_has_cases():
     assert {case.kind for case in CASES} == set(KINDS)
-    assert {case.group for case in CASES} - set(BARS) == {"family", "sweep"}
+    assert {case.group for case in CASES} - set(BARS) == {"family", "sweep", "thin_by_plan"}
     assert set(BARS) <= {case.group for case in CASES}
 
 
@@ -45,6 +46,16 @@ def test_our_call_passes_the_check_and_a_wrong_one_does_not(kind):
     measure.check(output, exact, work.tolerance)
     with pytest.raises(ValueError, match="WRONG"):
         measure.check(output.double().flip(0), exact, measure.PEER_TOLERANCE)
+
+
+def test_the_draw_over_layouts_is_seeded_and_each_call_gives_matmul_s_result(device):
+    calls = layouts.draw_calls(0, 60, most_elements=1 << 16)
+    assert calls == layouts.draw_calls(0, 60, 1 << 16) != layouts.draw_calls(1, 60, 1 << 16)
+    assert {operand.view for call in calls for operand in call[1:]} == set(layouts.VIEWS)
+    for call in calls:
+        a, b = call.inputs(device)
+        assert [list(a.shape), list(b.shape)] == [call.a.shape, call.b.shape]
+        measure.check(torch_gemm.gemm(a, b), product(a, b), layouts.TOLERANCES[call.dtype])
 
 
 def crashes(culprit, case, field, failures):

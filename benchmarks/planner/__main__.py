@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.cases import Case
-from benchmarks.planner.draw import draw, listed
+from benchmarks.planner.draw import Draw, draw, listed
 from benchmarks.planner.sampler import take_samples
 from benchmarks.planner.samples import COSTS, SAMPLES, Regret, Sample, SampleFile, choices
 from benchmarks.speed import Field, measure_all
@@ -40,6 +40,13 @@ def check(args: argparse.Namespace) -> None:
         measure_all([Case("unseen", "bf16", shape, rounds=7) for shape in shapes], Field())
 
 
+def race(args: argparse.Namespace) -> None:
+    """race the planner's choice against the libraries, on new bfloat16 shapes of 65 to 8192 rows"""
+    shapes = Draw(f"race {args.seed}")
+    cases = [Case("unseen", "bf16", shapes.ragged_shape()) for _ in range(args.shapes)]
+    measure_all(cases, Field(args.rivals), args.jobs)
+
+
 def regret(args: argparse.Namespace) -> None:
     """judge the built library's choices on the stored samples; needs no GPU"""
     for kind in args.kinds:
@@ -58,21 +65,26 @@ def fit(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.planner", description=__doc__)
     subparsers = parser.add_subparsers(required=True, dest="command")
-    commands = {run: subparsers.add_parser(run.__name__, help=run.__doc__) for run in (sample, check, regret, fit)}
+    runs = sample, check, race, regret, fit
+    commands = {run: subparsers.add_parser(run.__name__, help=run.__doc__) for run in runs}
+    shapes = {sample: None, check: 200, race: 100}  # of the commands that time
     for run, command in commands.items():
         command.set_defaults(run=run)
-        command.add_argument("kinds", nargs="+", choices=list(COSTS), metavar="KIND", help=", ".join(COSTS))
-        if run is not check:
+        if run is not race:
+            command.add_argument("kinds", nargs="+", choices=list(COSTS), metavar="KIND", help=", ".join(COSTS))
+        if run in (sample, regret, fit):
             command.add_argument("--samples", type=Path, default=SAMPLES, metavar="DIR", help="has a file a kind")
-        if run in (sample, check):
+        if run in shapes:
             command.add_argument("--seed", type=int, default=1 if run is sample else 5)
-            command.add_argument("--shapes", type=int, default=None if run is sample else 200, help="for each kind")
-            command.add_argument("--seconds", type=float, default=600, help="stop after this long")
+            command.add_argument("--shapes", type=int, default=shapes[run], help="for each kind")
             command.add_argument("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) - 1))
+        if run in (sample, check):
+            command.add_argument("--seconds", type=float, default=600, help="stop after this long")
+    commands[race].add_argument("--rivals", type=Path, metavar="DIR", help="the archive of `make rivals`, unpacked")
     commands[sample].add_argument("--append", action="store_true", help="keep the stored samples; give a new seed")
     commands[fit].add_argument("--rounds", type=int, default=4, help="each measures the model's slopes anew")
     args = parser.parse_args()
-    if args.run in (sample, check) and not torch.cuda.is_available():
+    if args.run in shapes and not torch.cuda.is_available():
         parser.error("timing needs a CUDA GPU, and PyTorch finds none")
     args.run(args)
 
