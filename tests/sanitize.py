@@ -11,11 +11,21 @@ import torch_gemm
 
 TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
 F16, F32, FP8, I8 = torch.float16, torch.float32, torch.float8_e4m3fn, torch.int8
-FAMILIES = {"simt": F32, "dp4a": I8, "wmma": F16, "sm70": F16, "sm75": I8, "sm80": F16, "sm90": F16}
+FAMILIES = {"simt": F32, "dp4a": I8, "wmma": F16, "sm70": F16, "sm75": I8, "sm80": F16, "sm90": F16, "thin": F32}
 
 
 def whole(*shape, dtype=F32):
     return torch.randint(1, 3, shape).to(dtype)
+
+
+def halved(y, tile, row):
+    return (y[..., ::2] - y[..., 1::2]) * row + tile
+
+
+def experts(x, ids, weights, gate_up, down):
+    return torch_gemm.nn.Experts.from_float(gate_up, down, activation=lambda y: y[..., ::2].clamp(max=1))(
+        x, ids, weights
+    )
 
 
 def calls(tool):
@@ -52,14 +62,32 @@ def calls(tool):
             continue  # it does not follow one lane that arrives at a barrier for its whole warp
         blocks = {"scale_a": whole(70, k_tiles), "scale_b": whole(k_tiles, 2), "scale_block": 128, "split_k": 1}
         yield torch_gemm.gemm_quant, layer(I8, k=128 * k_tiles - 112) | blocks | {"plan": plan}
+    for plan in ("thin:tile=1x4,slices=128,split_k=3", "thin:tile=16x4,slices=8,split_k=1"):
+        yield gemm, {"a": whole(3, 5, 1301, dtype=F16), "b": whole(1301, 77, dtype=F16), "plan": plan, "out_dtype": F32}
+    for plan in ("sm90:tile=128x128", "sm90:tile=64x128,swap=1", "sm80:tile=64x64"):
+        program = {"epilogue": halved, "epilogue_args": (whole(70, n), whole(70, 1)), "out_dtype": F32}
+        yield gemm, layer(F16, n=2 * n) | program | {"plan": plan, "split_k": 1}
+        groups = {"b": whole(4, n, 400, dtype=F16).mT, "offsets": torch.tensor([0, 131, 132, 190], dtype=torch.int32)}
+        yield torch_gemm.grouped_gemm, layer(F16, 200) | groups | {"plan": plan}
+        yield torch_gemm.grouped_gemm, layer(F16) | groups | {"a_rows": torch.randint(-1, 71, (200,)), "plan": plan}
+    for tokens in (1, 90):
+        routing = {"ids": torch.randint(-1, 9, (tokens, 2)), "weights": whole(tokens, 2)}
+        weights = {"gate_up": whole(8, 2 * n, 64, dtype=F16), "down": whole(8, 64, n, dtype=F16)}
+        yield experts, {"x": whole(tokens, 64, dtype=F16)} | routing | weights
     for granularity in ("tensor", "row", "block", "tile"):
         yield torch_gemm.quantize, {"x": whole(130, 1100), "dtype": FP8, "granularity": granularity}
+    for length in (70, 140001):
+        yield torch_gemm.quantize, {"x": whole(3, length), "dtype": FP8}
+
+
+def on_gpu(value):
+    return tuple(map(on_gpu, value)) if isinstance(value, tuple) else value.cuda() if torch.is_tensor(value) else value
 
 
 def run_calls(tool):
     for op, arguments in calls(tool):
-        on_gpu = {name: value.cuda() if torch.is_tensor(value) else value for name, value in arguments.items()}
-        torch.testing.assert_close(op(**on_gpu), op(**arguments), rtol=0, atol=0, check_device=False)
+        moved = {name: on_gpu(value) for name, value in arguments.items()}
+        torch.testing.assert_close(op(**moved), op(**arguments), rtol=0, atol=0, check_device=False)
 
 
 def sanitize(tool):

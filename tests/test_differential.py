@@ -1,4 +1,4 @@
-"""400 seeded kernel configurations from the whole contract, each on 50 random shapes, against float64."""
+"""Seeded configurations of dense kernels, each on 50 random shapes, against float64."""
 
 import random
 
@@ -20,6 +20,8 @@ from support import (
     MULTISTAGE_TILES,
     OUTPUTS,
     SPLIT_MODES,
+    THIN_OPERANDS,
+    THIN_TILES,
     TILES,
     U8,
     as_output,
@@ -32,7 +34,7 @@ from support import (
 
 import torch_gemm
 
-CONFIGURATIONS, SHAPES = 400, 50
+SHAPES = 50
 LARGEST = {"batch": 3, "m": 300, "n": 416, "k": 800}
 FAMILIES = ["sm90"] * 5 + ["sm80"] * 3 + ["sm75", "sm75", "simt", "simt", "dp4a", "wmma", "sm70"]
 
@@ -54,18 +56,20 @@ class Pool:
 class Configuration:
     """Everything that selects a kernel."""
 
+    families, gates, blocks, runs = FAMILIES, True, True, True
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.pools, self.options = {}, {}
-        self.family = self.one_of(*FAMILIES)
-        dtypes = self.one_of(*FAMILY_OPERANDS[self.family])
+        self.family = self.one_of(*self.families)
+        dtypes = self.one_of(*FAMILY_OPERANDS.get(self.family, THIN_OPERANDS))
         self.dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes, dtypes)
         self.integers = not self.dtypes[0].is_floating_point
         older = self.integers and self.family in ("simt", "sm75", "sm80")
         self.packed = older and self.chance(0.4)
-        self.interleave = (64 if self.packed else 32) if older and self.chance(0.25) else 0
-        self.gated = not self.interleave and self.chance(0.15)
-        self.quantizes = not self.interleave and self.chance(0.12)
+        self.interleave = (64 if self.packed else 32) if older and self.runs and self.chance(0.25) else 0
+        self.gated = self.gates and not self.interleave and self.chance(0.15)
+        self.quantizes = self.blocks and not self.interleave and self.chance(0.12)
         self.batched = not self.interleave and self.chance(0.4)
         self.remainders = {name: 0 if self.interleave else self.one_of(0, 0, 0, 8, 4, 2, 1) for name in "nk"}
         self.remainders["n"] *= 2 if self.gated else 1
@@ -103,7 +107,7 @@ class Configuration:
 
     def draw_scales(self):
         plain_bytes = self.dtypes[0].itemsize == 1 and not self.packed and not self.interleave
-        self.in_blocks = plain_bytes and self.family != "wmma" and self.chance(0.4)
+        self.in_blocks = self.blocks and plain_bytes and self.family != "wmma" and self.chance(0.4)
         of_a = [lambda **_: (1, 1), lambda m, **_: (m, 1)]
         of_b = [lambda **_: (1, 1), lambda n, **_: (1, n)]
         if self.in_blocks:
@@ -168,6 +172,60 @@ class Configuration:
         return self.options | {name: pool.corner(shape, device) for name, pool in self.pools.items()}
 
 
+class SplitLastWave(Configuration):
+    """These shapes have less than one wave, so all their tiles are left over."""
+
+    def draw_plan(self):
+        super().draw_plan()
+        self.options["plan"] += f",tail_split={self.one_of(2, 3, 5)},split_k=1"
+        self.options |= {"split_k_mode": None, "batch_invariant": False}
+
+    def draw_shape(self):
+        return super().draw_shape()[0], None
+
+
+class Thin(Configuration):
+    families, blocks = ("thin",), False
+
+    def draw_plan(self):
+        self.options |= {"plan": f"thin:{self.one_of(*THIN_TILES)}", "split_k_mode": self.one_of(None, "batched")}
+
+
+class WithProgram(Configuration):
+    """Each step keeps values exact in float32, which those behind a gate are too large for."""
+
+    gates, runs = False, False
+    EXTENTS = (lambda **_: (1, 1), lambda m, **_: (m, 1), lambda n, **_: (1, n), lambda m, n, **_: (m, n))
+    STEPS = (
+        torch.add,
+        torch.sub,
+        torch.maximum,
+        lambda y, t: torch.where(t > 0, y, -y),
+        lambda y, t: y.clamp(-9, 9) * t,
+    )
+
+    def draw_terms(self):
+        super().draw_terms()
+        steps = self.random.choices(self.STEPS, k=self.random.randint(1, 6))
+        for index in range(len(steps)):
+            self.add(f"tensor {index}", whole, self.one_of(*self.EXTENTS), self.one_of(F32, BF16, F16, I8))
+
+        def epilogue(y, *tensors):
+            for step, tensor in zip(steps, tensors, strict=True):
+                y = step(y, tensor)
+            return y
+
+        self.options["epilogue"] = epilogue
+
+    def arguments(self, shape, device):
+        arguments = super().arguments(shape, device)
+        tensors = [arguments.pop(name) for name in self.pools if name.startswith("tensor")]
+        return arguments | {"epilogue_args": tensors}
+
+
+COUNTS = {Configuration: 400, SplitLastWave: 20, Thin: 20, WithProgram: 20}
+
+
 def compare(configuration, shape, actual):
     arguments = configuration.arguments(shape, "cpu")
     if configuration.quantizes:
@@ -179,8 +237,7 @@ def compare(configuration, shape, actual):
         assert_same(actual.cpu(), reference.gemm(**arguments))
 
 
-def check_configuration(seed, device, count):
-    configuration = Configuration(seed)
+def check_configuration(configuration, device, count):
     op = torch_gemm.gemm_quant if configuration.quantizes else torch_gemm.gemm
     shapes = [configuration.draw_shape() for _ in range(count)]
     with tf32():
@@ -193,11 +250,23 @@ def check_configuration(seed, device, count):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(CONFIGURATIONS))
-def test_on_cuda(seed):
-    check_configuration(seed, "cuda", SHAPES)
+@pytest.mark.parametrize(("kind", "seed"), [(kind, seed) for kind, count in COUNTS.items() for seed in range(count)])
+def test_on_cuda(kind, seed):
+    check_configuration(kind(seed), "cuda", SHAPES)
 
 
-def test_on_the_cpu():
-    for seed in range(CONFIGURATIONS):
-        check_configuration(seed, "cpu", 2)
+@pytest.mark.parametrize("kind", COUNTS)
+def test_on_the_cpu(kind):
+    for seed in range(COUNTS[kind]):
+        check_configuration(kind(seed), "cpu", 2)
+
+
+@pytest.mark.parametrize(("kind", "sign"), [(SplitLastWave, "tail_split"), (Thin, "thin")])
+def test_the_plans_are_of_the_kind_that_is_meant(kind, sign):
+    plans = []
+    for configuration in map(kind, range(COUNTS[kind])):
+        shape, parts = configuration.draw_shape()
+        options = {"split_k": parts, "block_quantized": configuration.quantizes, "arch": "sm_90"}
+        with tf32():
+            plans.append(str(torch_gemm.explain(**configuration.arguments(shape, "meta"), **options)))
+    assert sum(sign in plan for plan in plans) >= 0.7 * len(plans)

@@ -76,6 +76,13 @@ def test_cuda_12_compiles_cleanly_without_a_toolkit(library, tmp_path):
 
 
 @pytest.mark.exhaustive
+@each("version", ["own", "12.8"])
+def test_weights_groups_programs_and_thin_products_compile_cleanly_for_every_gpu(version, library, tmp_path):
+    nvrtc = own_nvrtc() if version == "own" else cuda_tool("libnvrtc.so.12")
+    build_and_run("every_gpu", tmp_path, *library(nvrtc), LD_LIBRARY_PATH="")
+
+
+@pytest.mark.exhaustive
 def test_the_runtime_on_an_old_driver_and_in_a_small_context(library, mock_driver, tmp_path):
     build_and_run("runtime", tmp_path, *library(own_nvrtc()), **mock_driver)
 

@@ -2,6 +2,7 @@
 
 import random
 
+import grouped_inputs
 import pytest
 import torch
 from support import BF16, DTYPES, E4M3, F16, F32, F64, FAMILY_OPERANDS, I8, I32, U8, each, explain, gemm, tf32
@@ -14,7 +15,8 @@ HINTS = {
     "schedule": ["cooperative", "pingpong"],
     "cluster": ["1x2", "4x2"],
     "tail_split": ["1", "3", "256"],
-    "slices": ["1", "3", "8"],
+    "slices": ["1", "3", "8", "128"],
+    "swap": ["0", "1"],
     "patch": ["1x1", "2x4", "8x1", "1x7"],
     "split_k": ["1", "2", "8", "256"],
     "split_k_mode": ["serial", "batched", "cluster"],
@@ -26,7 +28,7 @@ def plan_text(generator):
     left_out = generator.choice(["teams", "schedule"]), generator.choice(["patch", "cluster"])
     keys = generator.sample([key for key in HINTS if key not in left_out], generator.randint(1, len(HINTS) - 2))
     hints = ",".join(f"{key}={generator.choice(HINTS[key])}" for key in keys)
-    return f"{generator.choice(list(FAMILY_OPERANDS))}:{hints}"
+    return f"{generator.choice([*FAMILY_OPERANDS, 'thin'])}:{hints}"
 
 
 def outcome(call):
@@ -57,6 +59,7 @@ def test_damaged_plan_text():
 def test_any_hints_find_a_kernel(arch):
     generator = random.Random(arch)
     epilogues = [{}, {"activation": "swiglu", "out_format": "int4"}, {"activation": "geglu", "block_quantized": True}]
+    epilogues += [{"epilogue": "v1;y;even 0;odd 0;sin 1;mul 3 2", "out_dtype": F16}]
     planned = 0
     for _ in range(3000):
         text, sizes = plan_text(generator), [generator.choice([2, 200, 4096, 70000]) for _ in range(3)]
@@ -64,9 +67,27 @@ def test_any_hints_find_a_kernel(arch):
         epilogue = generator.choice(epilogues)
         with tf32():
             result = outcome(lambda: explain(*call, plan=text, **epilogue))  # noqa: B023
-        assert result.startswith("tgemm: plan") if isinstance(result, str) else text.startswith(result.family)
+        assert result.startswith("tgemm: plan") if isinstance(result, str) else text.startswith(result.family), result
         planned += not isinstance(result, str)
     assert planned > 300
+
+
+@each("arch", ["sm_75", "sm_86", "sm_90"])
+def test_any_hints_find_a_kernel_for_low_bit_weights_and_groups(arch):
+    generator = random.Random(arch)
+    planned = 0
+    for _ in range(1000):
+        text, form = plan_text(generator), generator.choice(grouped_inputs.FORMS)
+        with torch.device("meta"):
+            call = grouped_inputs.arguments_of(form, 3, *(generator.choice([2, 200, 4096]) for _ in range(3)))
+            call |= generator.choice([{}, {"offsets": torch.empty(3, dtype=I32)}])
+        if "offsets" not in call:
+            call = {name: value[0] if name.split("_")[-1] in ("b", "b2") else value for name, value in call.items()}
+        with tf32():
+            result = outcome(lambda: torch_gemm.explain(**call, plan=text, arch=arch))  # noqa: B023
+        assert result.startswith("tgemm: plan") if isinstance(result, str) else text.startswith(result.family), result
+        planned += not isinstance(result, str)
+    assert planned > 100
 
 
 OPTIONS = {
@@ -102,17 +123,55 @@ def spoiled_call(seed, device):
             shape = generator.choices([0, 1, 1, 4, 6, 32], k=generator.choice([0, 1, 1, 2, 2, 3]))
             own = generator.choice([dtype, F32, F32, I32, torch.bool, torch.int64, torch.complex64])
             arguments[name] = torch.zeros(shape, dtype=own, device=device)
-    result = outcome(lambda: op(**arguments))
+    return described(lambda: op(**arguments))
+
+
+def described(call):
+    result = outcome(call)
     if isinstance(result, str):
         return result
     return [(tensor.shape, tensor.dtype) for tensor in (result if isinstance(result, tuple) else [result])]
 
 
+OF_WEIGHTS = {
+    "b_format": ["int4", "uint4", "fp4", "nf4", None],
+    "scale_block": [0, 16, 32, 48, 128, 256, -16],
+    "epilogue": ["v1;y;relu 0", "v1;y;tensor 0;add 0 1", "v1;y;number 0;mul 0 1", "v1;y;even 0", "v1", "v2;y", "y"],
+    "epilogue_numbers": [[], [2.0], [1.0] * 17],
+    "plan": ["thin", "sm90:swap=0", "sm80", "dp4a"],
+} | {name: OPTIONS[name] for name in ("activation", "out_dtype")}
+
+
+def spoiled_call_on_weights(seed, device):
+    """Of a 4-bit weight, or of a grouped product with any weight."""
+    generator = random.Random(seed)
+    groups = generator.choice([(), (2,)])
+    tensors = ["a", "b", "bias", "scale_a", "scale_b", "zero_b", "scale_b2", "epilogue_args"]
+    with torch.device(device):
+        arguments = {"a": torch.zeros(4, 32, dtype=BF16), "b": torch.zeros(*groups, 32, 6, dtype=BF16)}
+        if not groups or generator.random() < 0.5:
+            arguments |= {"b": torch.zeros(*groups, 16, 6, dtype=U8), "b_format": "uint4", "scale_block": 16}
+            arguments["scale_b"] = torch.ones(*groups, 2, 6)
+        if groups:
+            arguments["offsets"], tensors = torch.zeros(2, dtype=I32), [*tensors, "offsets", "a_rows"]
+        for name in generator.sample([*OF_WEIGHTS, *tensors], generator.randint(1, 2)):
+            if name in OF_WEIGHTS:
+                arguments[name] = generator.choice(OF_WEIGHTS[name])
+                continue
+            shape = generator.choices([0, 1, 2, 2, 4, 6, 6, 32], k=generator.choice([0, 1, 1, 2, 2, 3]))
+            tensor = torch.zeros(
+                shape, dtype=generator.choice([BF16, F32, F32, I32, U8, E4M3, torch.int64, torch.bool])
+            )
+            arguments[name] = [tensor] if name == "epilogue_args" else tensor
+    return described(lambda: (torch.ops.tgemm.grouped_gemm if groups else gemm)(**arguments))
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_spoiled_calls_end_as_on_meta(device):
-    expected = {seed: spoiled_call(seed, "meta") for seed in range(10000)}
+@pytest.mark.parametrize("spoiled", [spoiled_call, spoiled_call_on_weights])
+def test_spoiled_calls_end_as_on_meta(device, spoiled):
+    expected = {seed: spoiled(seed, "meta") for seed in range(10000)}
     refused = [seed for seed, result in expected.items() if isinstance(result, str)]
     assert 5000 < len(refused) < 9500
     # On CUDA, each call that is accepted would compile a kernel.
     for seed in refused if device == "cuda" else expected:
-        assert spoiled_call(seed, device) == expected[seed], seed
+        assert spoiled(seed, device) == expected[seed], seed

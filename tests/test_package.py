@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import sanitize
 import torch
 from support import finish, start_python
 
@@ -66,3 +67,9 @@ def test_the_build_finds_conda_s_cuda(setup_script, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", [])
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     assert setup_script["find_cuda_file"]("nvrtc.h", "include") == header
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
+def test_the_sanitizers_calls_are_valid(tool):
+    results = [op(**arguments) for op, arguments in sanitize.calls(tool)]
+    assert all(each.float().isfinite().all() for result in results for each in torch.utils._pytree.tree_leaves(result))
