@@ -8,12 +8,25 @@ from matplotlib.ticker import NullLocator
 
 from benchmarks.cases import BARS
 from benchmarks.results import Result, Run, by_group
+from benchmarks.tables import NAMES
 
 OURS, PEER, RIVAL = "#0b6fc2", "#e07b1a", "#3a9a4a"
 SWEEPS = {
     "bf16": ("bfloat16", "best of cuBLAS, cuBLASLt"),
     "fp8_row": ("fp8, scaled by row", "torch._scaled_mm"),
     "int8": ("int8", "torch._int_mm"),
+}
+RIVALS = {"humming": RIVAL, "marlin": "#8e5bb5", "machete": "#c9484d", "vllm": "#c9484d", "tinygemm": PEER}
+
+# The title of each panel, and its cases' kind, batch, N and K
+Panels = dict[str, tuple[str, int, int, int]]
+FOUR_BIT_PANELS: Panels = {
+    f"{n} × {k}": ("int4_weight", 1, n, k) for n, k in [(6144, 4096), (28672, 4096), (4096, 14336)]
+}
+EXPERT_PANELS: Panels = {
+    "Qwen3-30B-A3B's sizes, bfloat16": ("moe_bf16", 128, 768, 2048),
+    "The same in int4": ("moe_int4", 128, 768, 2048),
+    "gpt-oss-20b's sizes, MXFP4": ("moe_mxfp4", 32, 2880, 2880),
 }
 
 
@@ -34,6 +47,35 @@ def speed_against_m(device: str, results: list[Result]) -> Figure:
         axes.set(title=title, xlabel="M", xlim=(-1, len(own) - 0.5), ylim=(0, 1.15 * max(ours)))
         axes.legend(loc="lower right", fontsize=7, frameon=False)
     figure.axes[0].set_ylabel("tera-operations a second")
+    return figure
+
+
+def beside_rivals(results: list[Result], panels: Panels, baseline: str, rows: str) -> Figure:
+    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    for axes, (title, key) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        own = [each for each in results if (each.kind, each.shape.batch, each.shape.n, each.shape.k) == key]
+        times = {each.shape.m: each.peers | each.rivals | {"tgemm": each.ours_us} for each in own}
+        for name, color in (RIVALS | {"tgemm": OURS}).items():
+            if points := sorted((m, each[baseline] / each[name]) for m, each in times.items() if name in each):
+                axes.plot(*zip(*points, strict=True), "o-", color=color, ms=3, label=NAMES.get(name, name))
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=title, xlabel=rows, xscale="log", ylim=(0, None))
+        axes.set_xticks(list(times), map(str, times))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.legend(fontsize=7, frameon=False)
+    figure.axes[0].set_ylabel("speed-up")
+    return figure
+
+
+def four_bit_weights(device: str, results: list[Result]) -> Figure:
+    figure = beside_rivals(results, FOUR_BIT_PANELS, "cublas", "M")
+    figure.suptitle(f"int4 weights of N × K, over cuBLAS in bfloat16, on an {device}")
+    return figure
+
+
+def experts(device: str, results: list[Result]) -> Figure:
+    figure = beside_rivals(results, EXPERT_PANELS, "grouped_mm", "tokens")
+    figure.suptitle(f"A layer of experts, over a compiled chain of torch._grouped_mm in bfloat16, on an {device}")
     return figure
 
 
@@ -66,5 +108,5 @@ def distance_from_floor(device: str, results: list[Result]) -> Figure:
 def draw_plots(folder: Path, run: Run) -> None:
     # Equal results give equal files.
     matplotlib.rcParams.update({"svg.hashsalt": "tgemm", "svg.fonttype": "none", "font.size": 9})
-    for plot in (speed_against_m, distance_from_floor):
+    for plot in (speed_against_m, four_bit_weights, experts, distance_from_floor):
         plot(run.device, run.results).savefig(folder / f"{plot.__name__}.svg", metadata={"Date": None})

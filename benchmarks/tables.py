@@ -1,6 +1,7 @@
 """The docs' tables of results. A page marks a table's place with `<!-- table: NAME -->` and `<!-- end -->`."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from benchmarks.cases import BARS
@@ -10,6 +11,7 @@ Groups = dict[str, list[Result]]
 Rows = Iterator[list[str]]
 
 INVARIANT_GROUPS = ["large", "mid", "decode", "deep_k"]
+# By group, or by group and kind
 HEADLINES = {
     "large": ("bfloat16 and float16, large", "the better of cuBLAS and cuBLASLt"),
     "mid": ("bfloat16, 256 to 1024 rows", "the same"),
@@ -19,7 +21,7 @@ HEADLINES = {
     "wide": ("TF32, float32 and float64", "the same"),
     "fp8": ("fp8", "`torch._scaled_mm`"),
     "block": ("fp8 with block scales", "the same"),
-    "int8": ("int8", "`torch._int_mm`"),
+    "w8a8 int8_scaled": ("int8 with scales", "`torch._int_mm`, in a compiled chain"),
     "fused": ("with activation, and requantisation for 8 bits", "the compiled PyTorch chain or cuBLASLt"),
     "weight_few": ("4- and 8-bit weights, 1 to 64 rows", "tinygemm, or cuBLAS on the unquantised weights"),
     "weight_many": ("4- and 8-bit weights, from 256 rows", "cuBLAS on the unquantised weights"),
@@ -49,8 +51,11 @@ NAMES = {
 EMULATED = {("sm70", "fp16"), ("sm75", "int4"), ("sm80", "int4"), ("sm80", "fp8_row")}
 
 
-def rivals_in(results: list[Result]) -> str:
-    return ", ".join(sorted({NAMES[name] for result in results for name in result.rivals}))
+def strongest_in(results: list[Result]) -> str:
+    """The contender, of PyTorch's or a rival, that is fastest on the most cases."""
+    times = [result.peers | result.rivals for result in results]
+    wins = Counter(NAMES[min(each, key=each.__getitem__).replace("cublaslt", "cublas")] for each in times)
+    return wins.most_common(1)[0][0]
 
 
 def against_pytorch(results: list[Result]) -> float:
@@ -67,23 +72,21 @@ def shape_of(result: Result) -> str:
 
 
 def headlines(raced: Groups) -> Rows:
-    yield ["Work", "PyTorch's route", "Speed-up", "Against the best of that and the rivals"]
-    for group, words in HEADLINES.items():
-        if results := raced.get(group):
-            best = f"{against_best(results)[0]:.2f}× ({rivals})" if (rivals := rivals_in(results)) else "no rival raced"
-            yield [*words, f"{against_pytorch(results):.2f}×", best]
+    yield ["Work", "PyTorch's route", "Speed-up over it", "Over the best library", "Strongest contender"]
+    for key, words in HEADLINES.items():
+        group, _, kind = key.partition(" ")
+        if results := [result for result in raced.get(group, []) if kind in ("", result.kind)]:
+            best = [f"{against_best(results)[0]:.2f}×", strongest_in(results)]
+            has_rivals = any(result.rivals for result in results)
+            yield [*words, f"{against_pytorch(results):.2f}×", *(best if has_rivals else ["no rival raced", ""])]
 
 
 def groups(raced: Groups) -> Rows:
-    def beside(ratio: float, bar: float) -> list[str]:
-        return [f"{ratio:.3f}" + (", short" if ratio < bar else ""), f"{bar:.2f}"]
-
-    yield ["Group", "Against PyTorch", "Against the best", "Bar", "Worst case", "Bar", "Goal", "Rivals raced"]
-    for group, bars in BARS.items():
+    yield ["Group", "Against PyTorch", "Against the best", "Worst case", "Strongest contender"]
+    for group in BARS:
         if group not in VARIANTS and (results := raced.get(group)):
-            mean, worst = against_best(results)
-            standing = *beside(mean, bars.mean), *beside(worst, bars.worst), f"{bars.goal:.2f}" if bars.goal else ""
-            yield [f"`{group}`", f"{against_pytorch(results):.3f}", *standing, rivals_in(results)]
+            ratios = against_pytorch(results), *against_best(results)
+            yield [f"`{group}`", *(f"{ratio:.3f}" for ratio in ratios), strongest_in(results)]
 
 
 def low_bit(raced: Groups) -> Rows:
@@ -96,12 +99,10 @@ def low_bit(raced: Groups) -> Rows:
 
 
 def variants(raced: Groups) -> Rows:
-    yield ["Variant", "Geometric mean", "Worst case", "Bar"]
+    yield ["Variant", "Geometric mean", "Worst case"]
     for group, words in VARIANTS.items():
         if results := raced.get(group):
-            (mean, worst), bar = against_best(results), BARS[group].worst
-            verdict = ", short" if worst < bar else ""
-            yield [words, f"{1 / mean - 1:.1%}", f"{1 / worst - 1:.1%}{verdict}", f"{1 / bar - 1:.0%}"]
+            yield [words, *(f"{1 / ratio - 1:.1%}" for ratio in against_best(results))]
 
 
 def families(raced: Groups) -> Rows:

@@ -15,16 +15,22 @@ PAGES = {
 }
 
 
-def run_examples(page, tmp_path):
+def run_examples(page, tmp_path, downloading=False):
     examples = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+    examples = [example for example in examples if ('from_pretrained("' in example) == downloading]
+    assert examples
     code = f"for example in {examples!r}: exec(example, {{}})"
     output, _ = finish(start_python(code, TGEMM_TUNING_FILE=str(tmp_path / "tuning.json")))
     assert all(shown in output for shown in re.findall(r"print\(plan\)  # (.*)", PAGES[page]))
 
 
 def test_the_readme_s_examples_run(tmp_path):
-    assert "```python" in PAGES["README.md"]
     run_examples("README.md", tmp_path)
+
+
+@pytest.mark.pretrained
+def test_the_readme_s_model_loads(tmp_path):
+    run_examples("README.md", tmp_path, downloading=True)
 
 
 @pytest.mark.exhaustive
