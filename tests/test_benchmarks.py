@@ -9,7 +9,7 @@ import pytest
 from support import each, tf32
 
 import torch_gemm
-from benchmarks import layouts, measure
+from benchmarks import layouts, measure, tails
 from benchmarks.cases import BARS, EXTRAS, SUITE, Case, Shape, read_cases
 from benchmarks.isolation import Crash, Worker, suspect
 from benchmarks.results import OURS, Result, Run, merged, verdicts
@@ -38,7 +38,7 @@ def test_every_case_has_a_kind_and_every_bar_has_cases():
     assert set(BARS) <= {case.group for case in CASES}
 
 
-@each("kind", KINDS)
+@each("kind", [pytest.param(kind, marks=[pytest.mark.exhaustive] * (kind in tails.KINDS)) for kind in KINDS])
 def test_our_call_passes_the_check_and_a_wrong_one_does_not(kind):
     work = KINDS[kind](Shape(1, 32, 256, 256))
     inputs = work.inputs("cpu")

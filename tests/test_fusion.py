@@ -232,6 +232,7 @@ def clip():
     return transformers.CLIPVisionModel(config).eval(), lambda model: model(pixels)[0]
 
 
+@pytest.mark.exhaustive
 @each("kind", ["whisper", "bart", "t5", "t5_gated", "clip"])
 @torch.no_grad()
 def test_mlps_inside_larger_forwards_are_fused_and_their_layers_keep_their_meaning(device, kind):

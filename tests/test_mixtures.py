@@ -78,6 +78,7 @@ def test_a_gate_that_is_no_epilogue_runs_between_the_products(device, precision)
     assert_near(logits(model, ids), logits(with_values_of(model, original), ids), precision)
 
 
+@pytest.mark.exhaustive
 @each("kind", ["qwen3_moe", "gpt_oss"])
 def test_it_is_one_of_transformers_implementations(device, kind):
     model, ids = mixture(kind), tokens()
@@ -89,6 +90,7 @@ def test_it_is_one_of_transformers_implementations(device, kind):
     assert relative_error(logits(model, ids), expected) < 1e-5
 
 
+@pytest.mark.exhaustive
 @each("kind", ["gpt_oss", "llama4_text"])
 def test_a_converted_mixture_compiles_copies_and_pickles(kind):
     model, ids, file = convert(mixture(kind, BF16), "fp8"), tokens(), io.BytesIO()

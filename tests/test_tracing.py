@@ -3,6 +3,7 @@
 import io
 import math
 import random
+import sys
 import types
 import weakref
 
@@ -68,6 +69,18 @@ def test_nothing_that_a_function_reads_goes_stale(device, monkeypatch):
         assert_follows(function)
         change()
     assert_follows(function)
+
+
+def test_nor_does_a_module_that_it_imports_itself(monkeypatch):
+    def function(y):
+        from settings_of_a_user import CAP
+
+        return y.clamp(max=CAP)
+
+    settings = types.ModuleType("settings_of_a_user")
+    monkeypatch.setitem(sys.modules, settings.__name__, settings)
+    for settings.CAP in (1.0, 3.0):
+        assert_follows(function)
 
 
 @each(
@@ -290,6 +303,7 @@ def test_compiled_code_follows_a_number_that_changes(device, backend):
 GRAPH_BREAKS = [F.hardsigmoid, F.hardswish, FUNCTIONS["choices"][0], lambda y: (0 < y) * y, lambda y: (1 >= y) * y]  # noqa: SIM300
 
 
+@pytest.mark.exhaustive
 @each("function", GRAPH_BREAKS)
 def test_what_dynamo_cannot_follow_runs_outside_the_graph(function):
     def call(x):
@@ -300,6 +314,7 @@ def test_what_dynamo_cannot_follow_runs_outside_the_graph(function):
     assert_same(torch.compile(call, backend="eager")(x), call(x))
 
 
+@pytest.mark.exhaustive
 @each("group", [*FUNCTIONS, "closures"])
 def test_torch_compile_writes_the_same_text(group):
     t, mask = whole(8), whole(8) > 0

@@ -1,5 +1,6 @@
 """All that a function can read, so that its trace is used again only while none of it has changed."""
 
+import sys
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -94,6 +95,8 @@ class Fingerprint:
         for name in names:  # comprehensions would cost a warm call a microsecond
             if name in scope:
                 values.append(scope[name])
+            elif name in sys.modules:  # the function may import it
+                values.append(sys.modules[name])
         try:
             for cell in function.__closure__ or ():
                 values.append(cell.cell_contents)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
 from torch_gemm.epilogues.fingerprint import Fingerprint
@@ -81,7 +82,7 @@ def _traced_once(epilogue: Callable[..., Any], args: Sequence[Any], real: torch.
     return _as_arguments(text, statements.tensors, statements.numbers)
 
 
-_hidden_from_dynamo = torch._disable_dynamo(_traced_once)
+_hidden_from_dynamo = _disable_dynamo(_traced_once)
 
 
 def trace(function: Callable[..., Any], args: Sequence[Any], real: torch.dtype) -> tuple[Statements, str]:
