@@ -63,8 +63,7 @@ class SubtileEpilogue {
   static constexpr int kHalves = Math::kHalves;
   static constexpr int kOutColumns = kTileColumns / kHalves;
   static constexpr int kGroups = kOutColumns / kGroupColumns;
-  // ptxas interleaves as many elements of a long function as registers hold, and a few more. A branch limits it to a
-  // group.
+  // ptxas interleaves the elements of a long function until it spills. A branch limits that to one group.
   static constexpr bool kIsLong = kSpec.needs.heavy_steps > kMostInterleavedSteps;
   using Out = OutStaging<kSpec.out, kOutColumns, kOutBuffers * kStagingBytes, kStore>;
 
