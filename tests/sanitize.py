@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import torch_gemm
 
@@ -80,14 +81,10 @@ def calls(tool):
         yield torch_gemm.quantize, {"x": whole(3, length), "dtype": FP8}
 
 
-def on_gpu(value):
-    return tuple(map(on_gpu, value)) if isinstance(value, tuple) else value.cuda() if torch.is_tensor(value) else value
-
-
 def run_calls(tool):
     for op, arguments in calls(tool):
-        moved = {name: on_gpu(value) for name, value in arguments.items()}
-        torch.testing.assert_close(op(**moved), op(**arguments), rtol=0, atol=0, check_device=False)
+        on_gpu = tree_map_only(torch.Tensor, torch.Tensor.cuda, arguments)
+        torch.testing.assert_close(op(**on_gpu), op(**arguments), rtol=0, atol=0, check_device=False)
 
 
 def sanitize(tool):

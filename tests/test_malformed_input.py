@@ -1,6 +1,7 @@
 """Random nonsense ends in the contract's error, and whatever is accepted can be planned."""
 
 import random
+from functools import partial
 
 import grouped_inputs
 import pytest
@@ -42,6 +43,14 @@ def outcome(call):
     return message
 
 
+def is_planned(text, explain_call):
+    """Either on the family that the text names, or not at all, with a message about the plan."""
+    with tf32():
+        result = outcome(lambda: explain_call(plan=text))
+    assert result.startswith("tgemm: plan") if isinstance(result, str) else text.startswith(result.family), result
+    return not isinstance(result, str)
+
+
 def test_damaged_plan_text():
     generator, a = random.Random(0), torch.ones(2, 2, dtype=F16)
     refused = 0
@@ -65,10 +74,7 @@ def test_any_hints_find_a_kernel(arch):
         text, sizes = plan_text(generator), [generator.choice([2, 200, 4096, 70000]) for _ in range(3)]
         call = (*sizes, generator.choice([F16, BF16, F32, F64, I8, E4M3]), generator.choice(["nt", "tn"]), arch)
         epilogue = generator.choice(epilogues)
-        with tf32():
-            result = outcome(lambda: explain(*call, plan=text, **epilogue))  # noqa: B023
-        assert result.startswith("tgemm: plan") if isinstance(result, str) else text.startswith(result.family), result
-        planned += not isinstance(result, str)
+        planned += is_planned(text, partial(explain, *call, **epilogue))
     assert planned > 300
 
 
@@ -83,10 +89,7 @@ def test_any_hints_find_a_kernel_for_low_bit_weights_and_groups(arch):
             call |= generator.choice([{}, {"offsets": torch.empty(3, dtype=I32)}])
         if "offsets" not in call:
             call = {name: value[0] if name.split("_")[-1] in ("b", "b2") else value for name, value in call.items()}
-        with tf32():
-            result = outcome(lambda: torch_gemm.explain(**call, plan=text, arch=arch))  # noqa: B023
-        assert result.startswith("tgemm: plan") if isinstance(result, str) else text.startswith(result.family), result
-        planned += not isinstance(result, str)
+        planned += is_planned(text, partial(torch_gemm.explain, **call, arch=arch))
     assert planned > 100
 
 

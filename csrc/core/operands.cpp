@@ -44,6 +44,17 @@ OperandSpec with_groups(OperandSpec b, const GemmCall& call) {
   return b;
 }
 
+bool comes_in_chunks(const GemmCall& call, Slot slot, Major major, int bytes) {
+  const Matrix& matrix = call.tensors[slot];
+  const Lines lines = operand_lines(call, slot, major);
+  const auto aligned = [&](int64_t elements) { return elements * bytes_of(matrix.type) % bytes == 0; };
+  const int halves = slot == kB && major == Major::mn ? call.epilogue.halves() : 1;
+  return (lines.length == 1 || lines.element_stride == 1) && (matrix.padded || aligned(lines.length / halves)) &&
+         matrix.address % bytes == 0 && aligned(lines.line_stride) && aligned(matrix.run_stride.value_or(0)) &&
+         std::all_of(call.batch.begin(), call.batch.end(),
+                     [&](const BatchDim& dim) { return aligned(dim.stride[slot]); });
+}
+
 }  // namespace
 
 Operand operand_of(const Call& call, Slot slot) {
@@ -80,15 +91,11 @@ bool tma_addresses(const Call& call, Slot slot, const Lines& matrix) {
                      [&](const BatchDim& dim) { return valid(dim.stride[slot]); });
 }
 
-bool comes_in_chunks(const GemmCall& call, Slot slot, Major major, int bytes) {
-  const Matrix& matrix = call.tensors[slot];
-  const Lines lines = operand_lines(call, slot, major);
-  const auto aligned = [&](int64_t elements) { return elements * bytes_of(matrix.type) % bytes == 0; };
-  const int halves = slot == kB && major == Major::mn ? call.epilogue.halves() : 1;
-  return (lines.length == 1 || lines.element_stride == 1) && (matrix.padded || aligned(lines.length / halves)) &&
-         matrix.address % bytes == 0 && aligned(lines.line_stride) && aligned(matrix.run_stride.value_or(0)) &&
-         std::all_of(call.batch.begin(), call.batch.end(),
-                     [&](const BatchDim& dim) { return aligned(dim.stride[slot]); });
+int widest_chunk(const GemmCall& call, Slot slot, Major major, int widest, int narrowest) {
+  for (int bytes = widest; bytes >= narrowest; bytes /= 2) {
+    if (comes_in_chunks(call, slot, major, bytes)) return bytes;
+  }
+  return 0;
 }
 
 Family family_of(const GemmCall& call, const Request& request, int architecture) {

@@ -29,8 +29,8 @@ Lines out_lines(const Call& call);
 
 bool tma_addresses(const Call& call, Slot slot, const Lines& matrix);
 
-// Whether the lines, and each half of a gated weight, are made of whole, aligned chunks of `bytes`.
-bool comes_in_chunks(const GemmCall& call, Slot slot, Major major, int bytes);
+// The most bytes of which the lines, and each half of a gated weight, are whole, aligned chunks, or 0.
+int widest_chunk(const GemmCall& call, Slot slot, Major major, int widest, int narrowest);
 
 Family family_of(const GemmCall& call, const Request& request, int architecture);
 

@@ -128,4 +128,10 @@ struct GemmParams {
   Combine combine;
 };
 
+// Of a kernel that addresses its operands itself, with no tensor map.
+struct StridedParams {
+  View a, b;  // as rows of K
+  GemmParams gemm;
+};
+
 }  // namespace tgemm

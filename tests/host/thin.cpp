@@ -5,7 +5,6 @@
 #include <cstring>
 #include <random>
 
-#include "core/family.h"
 #include "core/operands.h"
 #include "core/plan_text.h"
 #include "core/program.h"

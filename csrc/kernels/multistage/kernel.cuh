@@ -1,4 +1,4 @@
-// The kernel of every family but sm90. README.md maps its folder.
+// The kernel of every family but sm90 and thin. README.md maps its folder.
 #pragma once
 
 #include "device/epilogue/staged.cuh"
@@ -12,7 +12,7 @@ namespace tgemm {
 template <GemmSpec kSpec>
 class MultistageGemm {
  public:
-  TGEMM_DEVICE static void run(const MultistageParams& operands) {
+  TGEMM_DEVICE static void run(const StridedParams& operands) {
     const GemmParams& params = operands.gemm;
     for (const WorkTile work : scheduler(params)) {
       const OutTile<kSpec> tile(params, work, typename OutTile<kSpec>::Table(shared_memory + kTableOffset));

@@ -8,7 +8,7 @@ namespace tgemm::multistage {
 Source source(const GemmSpec& spec) {
   return Entry{.name = label_of(spec),
                .header = "kernels/multistage/kernel.cuh",
-               .params = "MultistageParams",
+               .params = "StridedParams",
                .spec = "GemmSpec" + code_of(spec),
                .launch_bounds = str(spec.tile.threads(), ", 1"),
                .body = "MultistageGemm<kKernel>::run",
@@ -19,7 +19,7 @@ Source source(const GemmSpec& spec) {
 
 void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params) {
   const int cluster = plan.kernel.split_mode == SplitMode::cluster ? plan.splits : 1;
-  MultistageParams multistage{rows_of_k(call, kA), rows_of_k(call, kB), params};
+  StridedParams multistage{rows_of_k(call, kA), rows_of_k(call, kB), params};
   stream.launch(stream.gpu().kernel(plan.kernel, source), {params.schedule.units, plan.kernel.tile.threads(), cluster},
                 &multistage);
 }

@@ -16,7 +16,7 @@ template <GemmSpec kSpec, bool kIsB, bool kAsync>
 class TileCopier {
  public:
   // The tile's K is `k` long, from `first_k`.
-  TGEMM_DEVICE TileCopier(const MultistageParams& params, const OutCoord& tile, uint32_t first_k, uint32_t k)
+  TGEMM_DEVICE TileCopier(const StridedParams& params, const OutCoord& tile, uint32_t first_k, uint32_t k)
       : view_(kIsB ? params.b : params.a), rows_(kIsB ? params.gemm.epilogue.n : tile.row_end) {
     constexpr CopyMap kMap(kSpec, kIsB);
     constexpr StageLayout kLayout = layout();
@@ -134,7 +134,7 @@ class MultistageMainloop {
   using Accumulator = typename Warp::template Accums<Number<kSpec.epilogue.accumulator>>;
 
   // Starts to fill all stages but one.
-  TGEMM_DEVICE MultistageMainloop(const MultistageParams& params, const WorkTile& work, const OutCoord& tile)
+  TGEMM_DEVICE MultistageMainloop(const StridedParams& params, const WorkTile& work, const OutCoord& tile)
       : params_(params.gemm),
         tile_(tile),
         first_k_(work.first_k_tile * kKTile),

@@ -85,10 +85,7 @@ std::span<const MenuEntry> menu() { return kMenu; }
 
 int copy_bytes(const GemmCall& call, Slot slot, Family family, Major major) {
   const Type type = call.tensors[slot].type;
-  for (int bytes = widest_copy(type, family, major); bytes >= word_bytes(type); bytes /= 2) {
-    if (comes_in_chunks(call, slot, major, bytes)) return bytes;
-  }
-  return 0;
+  return widest_chunk(call, slot, major, widest_copy(type, family, major), word_bytes(type));
 }
 
 std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {

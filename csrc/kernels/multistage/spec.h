@@ -1,4 +1,4 @@
-// The multistage kernel's shared-memory map and its arguments. It serves every family but sm90.
+// The multistage kernel's shared-memory map.
 #pragma once
 
 #include "core/spec.h"
@@ -89,11 +89,6 @@ struct MultistageMemory {
     while (rows > kSubtileRows && staging_bytes(spec, rows) > spec.stages * stage_bytes) rows /= 2;
     return rows;
   }
-};
-
-struct MultistageParams {
-  View a, b;  // as rows of K
-  GemmParams gemm;
 };
 
 }  // namespace tgemm

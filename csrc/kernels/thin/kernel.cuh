@@ -9,7 +9,7 @@ namespace tgemm {
 template <GemmSpec kSpec>
 class ThinGemm {
  public:
-  TGEMM_DEVICE static void run(const ThinParams& operands) {
+  TGEMM_DEVICE static void run(const StridedParams& operands) {
     const GemmParams& params = operands.gemm;
     const int thread = static_cast<int>(threadIdx.x);
     constexpr Teams kLayout(kSpec);

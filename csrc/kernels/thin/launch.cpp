@@ -8,7 +8,7 @@ namespace tgemm::thin {
 Source source(const GemmSpec& spec) {
   return Entry{.name = label_of(spec),
                .header = "kernels/thin/kernel.cuh",
-               .params = "ThinParams",
+               .params = "StridedParams",
                .spec = "GemmSpec" + code_of(spec),
                .launch_bounds = str(kThinThreads, ", ", resident_ctas(spec)),
                .body = "ThinGemm<kKernel>::run",
@@ -19,7 +19,7 @@ Source source(const GemmSpec& spec) {
 
 void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params) {
   const int64_t ctas = ceil_div(int64_t{params.schedule.units}, Teams(plan.kernel).count);
-  ThinParams thin{rows_of_k(call, kA), rows_of_k(call, kB), params};
+  StridedParams thin{rows_of_k(call, kA), rows_of_k(call, kB), params};
   stream.launch(stream.gpu().kernel(plan.kernel, source), {ctas, kThinThreads}, &thin);
 }
 

@@ -51,7 +51,7 @@ class ThinMainloop {
   using Value = Accum<kSpec.epilogue>;
   using Accumulator = Value[kRows][kHalves * kQuad];
 
-  TGEMM_DEVICE ThinMainloop(const ThinParams& params, const WorkTile& work, int slice) : params_(params) {
+  TGEMM_DEVICE ThinMainloop(const StridedParams& params, const WorkTile& work, int slice) : params_(params) {
     constexpr uint32_t kKTile = kSpec.k_tile();
     const OutCoord origin = origin_of(params.gemm.epilogue, work);
     const uint32_t first = work.first_k_tile * kKTile + slice * kDepth;
@@ -124,7 +124,7 @@ class ThinMainloop {
     }
   }
 
-  const ThinParams& params_;
+  const StridedParams& params_;
   const typename A::Element* a_;  // at this thread's next step
   const typename B::Element* b_;
   int32_t k_left_;

@@ -50,10 +50,7 @@ int copy_bytes(const GemmCall& call, Slot slot, Family /*family*/, Major major) 
   if (slot == kA && major == Major::mn) return 0;
   const Type type = call.tensors[slot].type;
   const int values = major == Major::k ? thin_depth(type) : kQuad;
-  for (int bytes = min(values * bytes_of(type), kVectorBytes); bytes >= bytes_of(type); bytes /= 2) {
-    if (comes_in_chunks(call, slot, major, bytes)) return bytes;
-  }
-  return 0;
+  return widest_chunk(call, slot, major, min(values * bytes_of(type), kVectorBytes), bytes_of(type));
 }
 
 std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {

@@ -1,4 +1,4 @@
-// How the thin kernel's threads form teams, its shared memory, and its arguments.
+// How the thin kernel's threads form teams, its shared memory, and the loads that it has in flight.
 #pragma once
 
 #include "core/spec.h"
@@ -46,10 +46,5 @@ constexpr int thin_steps_at_once(const GemmSpec& spec) {
   const int registers_for_b = spec.tile.m == 1 ? 64 : 32;
   return max(1, min(registers_for_b / thin_step_registers(spec), min(4, kMostValuesOfA / (spec.tile.m * spec.tile.k))));
 }
-
-struct ThinParams {
-  View a, b;  // as rows of K
-  GemmParams gemm;
-};
 
 }  // namespace tgemm
