@@ -254,6 +254,7 @@ KINDS: dict[str, Kind] = {
     "tf32": dense(torch.float32, tf32=True),
     "tf32_nn": dense(torch.float32, "nn", tf32=True),
     "fp32": dense(torch.float32),
+    "fp32_nn": dense(torch.float32, "nn"),
     "fp64": dense(torch.float64),
     "fp8_row": fp8(rowwise=True, fast=False),
     "fp8_row_fast": fp8(rowwise=True, fast=True),

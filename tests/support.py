@@ -40,6 +40,7 @@ def menu(kind):
 TILES = [(*map(int, hints["tile"].split("x")), hints["schedule"]) for hints in menu("sm90")]
 MULTISTAGE_TILES = [hints["tile"] for hints in menu("multistage")]
 THIN_TILES = torch.ops.tgemm._menu("thin")
+SWAPPED_DENSE_TILES = torch.ops.tgemm._menu("sm90_swapped_dense")
 
 # Each family with each kind of operand that it takes.
 BYTES = [(I8, I8), (I8, U8), (U8, I8), (U8, U8)]

@@ -12,6 +12,7 @@ import torch_gemm
 from benchmarks import layouts, measure, tails
 from benchmarks.cases import BARS, EXTRAS, SUITE, Case, Shape, read_cases
 from benchmarks.isolation import Crash, Worker, suspect
+from benchmarks.planner.draw import draw
 from benchmarks.results import OURS, Result, Run, merged, verdicts
 from benchmarks.speed import surviving
 from benchmarks.tables import TABLES, with_tables
@@ -33,8 +34,8 @@ def result_of(case, ours_us=10.0, **more):
 
 
 def test_every_case_has_a_kind_and_every_bar_has_cases():
-    assert {case.kind for case in CASES} == set(KINDS)
-    assert {case.group for case in CASES} - set(BARS) == {"family", "sweep", "thin_by_plan"}
+    assert {case.kind for case in [*CASES, *draw("thin", 1)]} == set(KINDS)
+    assert {case.group for case in CASES} - set(BARS) == {"family", "sweep"}
     assert set(BARS) <= {case.group for case in CASES}
 
 

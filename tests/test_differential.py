@@ -20,6 +20,7 @@ from support import (
     MULTISTAGE_TILES,
     OUTPUTS,
     SPLIT_MODES,
+    SWAPPED_DENSE_TILES,
     THIN_OPERANDS,
     THIN_TILES,
     TILES,
@@ -191,6 +192,21 @@ class Thin(Configuration):
         self.options |= {"plan": f"thin:{self.one_of(*THIN_TILES)}", "split_k_mode": self.one_of(None, "batched")}
 
 
+class Swapped(Configuration):
+    families = ("sm90",)
+
+    def add(self, name, make, sizes, dtype, in_batch=True):
+        """Only K-major operands can be swapped."""
+        super().add(name, make, sizes, dtype, in_batch)
+        if name in ("a", "b"):
+            pool = self.pools[name]
+            self.pools[name] = Pool(pool.values.contiguous(), pool.sizes, transposed=name == "b")
+
+    def draw_plan(self):
+        super().draw_plan()
+        self.options["plan"] = f"sm90:{self.one_of(*SWAPPED_DENSE_TILES)},cluster={self.one_of(*CLUSTERS)}"
+
+
 class WithProgram(Configuration):
     """Each step keeps values exact in float32, which those behind a gate are too large for."""
 
@@ -223,7 +239,7 @@ class WithProgram(Configuration):
         return arguments | {"epilogue_args": tensors}
 
 
-COUNTS = {Configuration: 400, SplitLastWave: 20, Thin: 20, WithProgram: 20}
+COUNTS = {Configuration: 400, SplitLastWave: 20, Thin: 20, Swapped: 20, WithProgram: 20}
 
 
 def compare(configuration, shape, actual):
@@ -261,7 +277,7 @@ def test_on_the_cpu(kind):
         check_configuration(kind(seed), "cpu", 2)
 
 
-@pytest.mark.parametrize(("kind", "sign"), [(SplitLastWave, "tail_split"), (Thin, "thin")])
+@pytest.mark.parametrize(("kind", "sign"), [(SplitLastWave, "tail_split"), (Thin, "thin"), (Swapped, "swap=1")])
 def test_the_plans_are_of_the_kind_that_is_meant(kind, sign):
     plans = []
     for configuration in map(kind, range(COUNTS[kind])):

@@ -181,7 +181,7 @@ def check_an_older_gpu():
     """Its planner, its staging and its software conversions."""
     families = []
     for dtype in (F64, F32, F16, BF16, E4M3, I8):
-        families.append(torch_gemm.explain(*operands(8, 8, 16, dtype)).family)
+        families.append(torch_gemm.explain(*operands(300, 264, 400, dtype)).family)
         check_out(*operands(300, 264, 400, dtype))
         check_out(*operands(9, 130, 3000, dtype, "tn"))
     every_half = torch.arange(-(2**15), 2**15).short().view(F16).float()[None]

@@ -1,5 +1,7 @@
 """What the planner chooses for an H100, and plans as text. No GPU is needed."""
 
+import re
+
 import pytest
 from support import BF16, E4M3, F32, I8, SPLIT_MODES, TILES, each, explain, meta, tile_hint
 
@@ -24,11 +26,11 @@ def ctas_of(plan, m, n):
 
 @each("weight", WEIGHTS)
 @each("dtype", [BF16, E4M3, I8])
-def test_one_weight_takes_at_most_20_kernels(weight, dtype):
+def test_one_weight_takes_at_most_24_kernels(weight, dtype):
     plans = [explain(m, *weight, dtype) for m in ROW_COUNTS]
-    kernels = {(plan.tile, "schedule=pingpong" in str(plan), plan.split_k_mode) for plan in plans}
-    reduce_kernel = any(plan.split_k_mode == "batched" for plan in plans)
-    assert len(kernels) + reduce_kernel <= 20
+    kernels = {(re.sub(r",(cluster|split_k|tail_split)=\w+", "", str(plan))) for plan in plans}
+    reduce_kernel = any(plan.split_k_mode == "batched" or "tail_split" in str(plan) for plan in plans)
+    assert len(kernels) + reduce_kernel <= 24
 
 
 @each("tile", TILES)

@@ -37,16 +37,16 @@ def with_tail(plan, splits=3):
 
 
 def test_a_few_leftover_tiles_of_a_deep_product_are_split():
-    plan = explain(4344, 1152, 16960)
+    plan = explain(4344, 1152, 16960, layout="nn")
     assert "tail_split" in str(plan)
     assert (plan.split_k, plan.split_k_mode) == (1, None)
-    assert explain(4344, 1152, 16960, plan=str(plan)) == plan
+    assert explain(4344, 1152, 16960, layout="nn", plan=str(plan)) == plan
 
 
 @each("arguments", [{"batch_invariant": True}, {"split_k": 1}, {"split_k": 2}])
 @each("plan", [None, "sm90:tail_split=4"])
 def test_arguments_that_fix_the_order_of_the_sum_turn_it_off(arguments, plan):
-    assert "tail_split" not in str(explain(4344, 1152, 16960, plan=plan, **arguments))
+    assert "tail_split" not in str(explain(4344, 1152, 16960, layout="nn", plan=plan, **arguments))
 
 
 @pytest.mark.parametrize(("m", "k", "splits"), [(128 * 133, 4096, 5), (128 * 133, 130, 3), (128 * 132, 4096, None)])

@@ -23,6 +23,7 @@ from support import (
     explain,
     gemm,
     has_tile,
+    hints_of,
     kernels_of,
     linear_gates,
     meta,
@@ -106,6 +107,12 @@ def test_threads_share_k_only_where_tiles_are_too_few():
     dot = explain(1, 1, 1 << 24, plan="thin")
     assert has_tile(dot, "tile=1x4,slices=128")
     assert dot.split_k >= 64
+
+
+@each("options", [{"plan": "thin:tile=4x4,slices=8"}, {"plan": "thin:tile=1x4", "split_k": 3}, {"plan": "thin"}])
+def test_no_candidate_splits_in_a_mode_that_the_kernel_lacks(options):
+    _, plans, _ = torch.ops.tgemm._candidates(meta(6, 8000), meta(8000, 77), arch="sm_90", **options)
+    assert {hints_of(plan).get("split_k_mode", "batched") for plan in plans} == {"batched"}
 
 
 @each("options", [{}, {"activation": "swiglu"}, {"split_k": 5}, {"batch_invariant": True}])

@@ -123,7 +123,7 @@ def test_a_later_process_uses_the_winner(path):
 @needs_gpu
 def test_a_model_s_equal_layers_are_tuned_once(path):
     model = torch_gemm.convert(torch.nn.Sequential(*(torch.nn.Linear(64, 64, dtype=BF16) for _ in range(3))))
-    x = torch.randn(4, 64, dtype=BF16)
+    x = torch.randn(40, 64, dtype=BF16)  # too many rows for the thin kernel, which would change the bits
     before = model(x)
     (tuned,) = torch_gemm.tune(model, x)
     assert json.loads(path.read_text())["gpus"] == {torch.cuda.get_device_name(): {tuned.problem: tuned.plan}}

@@ -8,8 +8,8 @@ from benchmarks.cases import SUITE, Shape, read_cases
 from benchmarks.planner.samples import Sample
 
 DENSE = {"bf16": 9, "fp8_row": 2, "fp8_block": 2, "int8": 2, "fp8_tensor_fast": 1, "bias_gelu": 1, "swiglu": 1}
-DENSE |= {"tf32": 1}
-RAGGED_SHARE = 0.4
+DENSE |= {"tf32": 1, "tf32_nn": 1}
+RAGGED_SHARE, SMALL_SHARE = 0.4, 0.3
 MULTISTAGE = {("fp32", None): 3, ("fp64", None): 2, ("bf16", "sm80"): 3, ("int8", "sm80"): 1}
 MULTISTAGE |= {("int4_weight", "sm80"): 3}
 LOW_BIT = {"int4_weight": 12, "mxfp4_weight": 2, "int8_weight": 2, "fp8_weight": 1, "int4_fp8": 3}
@@ -32,6 +32,9 @@ class Draw(random.Random):
     def ragged_shape(self, multiple: int = 64) -> Shape:
         n, k = (self.size(768, 20000, multiple) for _ in "nk")
         return Shape(1, self.size(65, 8192), n, k)
+
+    def small_shape(self) -> Shape:
+        return Shape(self.size(1, 4000), self.size(4, 512), self.size(16, 512, 16), self.size(16, 512, 16))
 
     def layer_shape(self) -> Shape:
         """One of a transformer's linear layers, or its share on one of several GPUs."""
@@ -59,15 +62,19 @@ class Draw(random.Random):
 
     def multistage(self) -> Sample:
         ((kind, family),) = self.choices(list(MULTISTAGE), list(MULTISTAGE.values()))
+        if kind not in LOW_BIT and self.random() < SMALL_SHARE:
+            return Sample(kind, self.small_shape(), family or ("simt" if kind == "fp32" else "sm80"))
         shape = self.layer_shape() if kind in LOW_BIT else self.any_shape(self.choice([16, 64, 128]), 16384)
         return Sample(kind, shape, family)
 
     def thin(self) -> Sample:
-        few_rows = Shape(1, self.size(1, 16), self.size(256, 60000, self.choice([1, 64])), self.size(256, 16384, 64))
-        dots = Shape(1, self.size(1, 4), self.size(1, 16), self.size(1 << 14, 1 << 24, 64))
-        tiny = Shape(self.size(1000, 100000), self.size(1, 16), self.size(1, 16), self.size(2, 256))
-        (shape,) = self.choices([few_rows, dots, tiny], [3, 1, 2])
-        return Sample(self.choice(["fp32", "tf32_nn", "bf16", "bf16_nn"]), shape, "thin")
+        many, deep = self.size(256, 60000, self.choice([1, 64])), self.size(256, 16384, 64)
+        few_rows, few_columns = Shape(1, self.size(1, 32), many, deep), Shape(1, many, self.size(1, 32), deep)
+        dots = Shape(1, self.size(1, 16), self.size(1, 16), self.size(1 << 12, 1 << 24, 64))
+        tiny = Shape(self.size(30, 100000), self.size(1, 32), self.size(1, 64), self.size(8, 256, self.choice([1, 8])))
+        heads = Shape(self.size(8, 2000), self.size(1, 8), self.size(64, 2048, 16), self.size(16, 512, 16))
+        (shape,) = self.choices([few_rows, few_columns, dots, tiny, heads], [6, 2, 1, 4, 1])
+        return Sample(self.choice(["fp32", "fp32_nn", "tf32_nn", "fp64", "bf16", "bf16_nn", "bf16_nn"]), shape)
 
 
 # How each kernel kind draws a shape, and how many it takes
@@ -75,7 +82,7 @@ DRAWS: dict[str, tuple[Callable[[Draw], Sample], int]] = {
     "sm90": (Draw.dense, 750),
     "sm90_swapped": (Draw.low_bit, 500),
     "multistage": (Draw.multistage, 250),
-    "thin": (Draw.thin, 200),
+    "thin": (Draw.thin, 600),
 }
 
 

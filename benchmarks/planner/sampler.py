@@ -18,7 +18,7 @@ from benchmarks.planner.stopwatch import Heat, Layout, time_heats
 from torch_gemm.tuning.timing import ROTATE_BYTES
 
 BEST_FEW, AT_RANDOM, MOST_CANDIDATES = 5, 2, 16
-REACH = 2  # a candidate that the model puts this far behind its choice is not timed
+REACH = 3  # a candidate that the model puts this far behind its choice is not timed
 LONGEST_MICROSECONDS = 3000
 SHAPES_AT_ONCE = 8  # which a crash loses
 PATIENCE_TO_COMPILE, PATIENCE_TO_TIME = 120, 25
@@ -45,7 +45,7 @@ def prepare(kernel_kind: str, sample: Sample) -> Heat | None:
     tensors = {name: Layout.of(options.pop(name)) for name, value in list(options.items()) if torch.is_tensor(value)}
     choice = min(modelled, key=modelled.__getitem__)
     too_large = modelled[choice] > LONGEST_MICROSECONDS or any(each.bytes > ROTATE_BYTES for each in tensors.values())
-    if kernel_kind_of(choice) != kernel_kind or too_large or len(modelled) < 2:
+    if kernel_kind_of(modelled) != kernel_kind or too_large or len(modelled) < 2:
         return None
     plans = worth_timing(sample, modelled)
     # In an order of its own, so that two processes seldom compile one kernel.

@@ -7,7 +7,7 @@ each whole-number value. `KIND FAMILY BATCHxMxNxK MICROSECONDS ENTRY...` is one 
 
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -29,9 +29,11 @@ COSTS = {
 WHOLE_VALUE = re.compile(r"(?<==)\d+(?=,|$)")
 
 
-def kernel_kind_of(plan: str) -> str:
-    family = plan.partition(":")[0]
-    return "sm90_swapped" if "swap=1" in plan else family if family in COSTS else "multistage"
+def kernel_kind_of(plans: Iterable[str]) -> str:
+    """Whose model a problem's candidates judge: that of the first."""
+    first = next(iter(plans))
+    family = first.partition(":")[0]
+    return "sm90_swapped" if "swap=1" in first else family if family in COSTS else "multistage"
 
 
 @dataclass

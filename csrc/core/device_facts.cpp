@@ -35,6 +35,11 @@ int parse_architecture(const char* argument, const std::string& text) {
   fail(argument, " is '", text, "', expected a name such as 'sm_90'");
 }
 
+// An H20 has 148 TFLOP/s on 78 SMs.
+double tensor_rate_of(std::string_view gpu) {
+  return gpu.ends_with(" H20") || gpu.find(" H20-") != gpu.npos ? 0.25 : 1;
+}
+
 DeviceFacts typical_device(int architecture) {
   DeviceFacts nearest = kDevices[0];
   for (const DeviceFacts& device : kDevices) {

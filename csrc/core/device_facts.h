@@ -17,6 +17,7 @@ struct DeviceFacts {
   // How many clusters of each size run at once, if a CTA takes a whole SM, and 0 if none fits. A cluster cannot span
   // two GPCs, so sizes above 2 leave some SMs idle.
   std::array<int, kMaxCluster + 1> resident_clusters{};
+  double tensor_rate = 1;  // of an SM, against what its architecture usually has
 
   bool operator==(const DeviceFacts&) const = default;
   int multiprocessors() const { return resident_clusters[1]; }
@@ -32,6 +33,9 @@ struct DeviceFacts {
 
 // 90 for "sm_90". Any other kind of text is an error that names `argument`.
 int parse_architecture(const char* argument, const std::string& text);
+
+// The driver does not report it, so it goes by the GPU's name.
+double tensor_rate_of(std::string_view gpu);
 
 // A common GPU of that architecture, to plan for one that is not at hand.
 DeviceFacts typical_device(int architecture);

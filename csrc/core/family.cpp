@@ -30,7 +30,8 @@ struct FamilyFacts {
   int newest = kNever;
 };
 
-// The fastest first. simt takes every call, so a family after it runs only where plan text names it.
+// The fastest first. simt takes every call. thin is no call's family unless plan text names it: it competes by its
+// model.
 // clang-format off
 constexpr FamilyFacts kFamilies[] = {
     //                                                                      a low-bit weight against
@@ -98,6 +99,10 @@ void warn_of_simt(const Needs& needs, int architecture) {
 }  // namespace
 
 bool takes(Family family, Type a, Type b) { return facts_of(family).oldest.at(class_of(a, b)) != kNever; }
+
+bool can_run(Family family, const Needs& needs, const Request& request) {
+  return obstacle(family, needs, request) == nullptr;
+}
 
 bool runs_on(Family family, int architecture) {
   const FamilyFacts& facts = facts_of(family);

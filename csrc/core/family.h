@@ -19,6 +19,9 @@ struct Needs {
 // Whether the family has instructions for these operands, on some GPU.
 bool takes(Family family, Type a, Type b);
 
+// Whether it has those, and nothing else stands in the way.
+bool can_run(Family family, const Needs& needs, const Request& request);
+
 bool runs_on(Family family, int architecture);
 
 // The family that the request names, which is an error if it cannot run the call, or else the fastest.

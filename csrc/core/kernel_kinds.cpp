@@ -9,15 +9,18 @@ namespace tgemm {
 namespace {
 
 int one_tile(const GemmSpec& /*spec*/) { return 1; }
+std::span<const MenuEntry> no_menu() { return {}; }
 
 constexpr KernelKind kKinds[] = {
-    {"sm90", sm90::serves, sm90::menu, sm90::grouped_menu, false, true, one_tile, sm90::copy_bytes, sm90::configure,
+    {"sm90", sm90::serves, sm90::menu, sm90::grouped_menu, Swap::no, true, one_tile, sm90::copy_bytes, sm90::configure,
      sm90::microseconds, sm90::source, sm90::launch},
-    {"sm90_swapped", sm90::serves, sm90::swapped_menu, sm90::swapped_grouped_menu, true, true, one_tile,
+    {"sm90_swapped", sm90::serves, sm90::swapped_menu, sm90::swapped_grouped_menu, Swap::any_weight, true, one_tile,
      sm90::copy_bytes, sm90::configure_swapped, sm90::swapped_microseconds, sm90::source, sm90::launch},
-    {"multistage", multistage::serves, multistage::menu, multistage::menu, false, false, one_tile,
+    {"sm90_swapped_dense", sm90::serves, sm90::swapped_dense_menu, no_menu, Swap::dense, true, one_tile,
+     sm90::copy_bytes, sm90::configure_swapped_dense, sm90::microseconds, sm90::source, sm90::launch},
+    {"multistage", multistage::serves, multistage::menu, multistage::menu, Swap::no, false, one_tile,
      multistage::copy_bytes, multistage::configure, multistage::microseconds, multistage::source, multistage::launch},
-    {"thin", thin::serves, thin::menu, thin::menu, false, false, thin::tiles_per_sm, thin::copy_bytes, thin::configure,
+    {"thin", thin::serves, thin::menu, no_menu, Swap::no, false, thin::tiles_per_sm, thin::copy_bytes, thin::configure,
      thin::microseconds, thin::source, thin::launch},
 };
 
@@ -25,11 +28,11 @@ constexpr KernelKind kKinds[] = {
 
 std::span<const KernelKind> kernel_kinds() { return kKinds; }
 
-const KernelKind& kind_of(Family family, bool swapped) {
+const KernelKind& kind_of(Family family, Swap swap) {
   for (const KernelKind& kind : kKinds) {
-    if (kind.serves(family) && kind.swapped == swapped) return kind;
+    if (kind.serves(family) && kind.swap == swap) return kind;
   }
-  if (swapped) return kind_of(family);
+  if (swap != Swap::no) return kind_of(family);
   fail("no kernel serves the family ", name_of(family));
 }
 

@@ -11,9 +11,8 @@ namespace tgemm {
 
 class Stream;
 
-// Some tiles can be the best only for one kind of problem. Others gain too little to be worth a compile, and run only
-// where plan text names them.
-enum class Niche : uint8_t { any, promoted, quantizing, hinted };
+// Some tiles can be the best only for one kind of problem.
+enum class Niche : uint8_t { any, promoted, quantizing };
 
 // A tile, and the split modes that the planner tries on it unasked. Each is a kernel to compile.
 struct MenuEntry {
@@ -23,7 +22,7 @@ struct MenuEntry {
   bool batched = false;
 };
 
-// Whether one weight needs at most 20 kernels, whatever M is.
+// Whether one weight needs at most 24 kernels, whatever M is.
 constexpr bool is_short(std::span<const MenuEntry> menu) {
   int kernels = 1;  // reduce
   for (const MenuEntry& entry : menu) {
@@ -31,15 +30,19 @@ constexpr bool is_short(std::span<const MenuEntry> menu) {
       kernels += int{entry.niche == Niche::any} + int{entry.cluster} + int{entry.batched};
   }
   // A niche's tiles do not count unsplit: on its problems they stand in for others that cannot run there.
-  return kernels <= 20;
+  return kernels <= 24;
 }
+
+// Whether b is the instruction's first operand, and why: to pass through registers, where it can be dequantised, or
+// only so that the rows of a come in steps of 8.
+enum class Swap : uint8_t { no, any_weight, dense };
 
 struct KernelKind {
   const char* name;
   bool (*serves)(Family family);
   std::span<const MenuEntry> (*menu)();
   std::span<const MenuEntry> (*grouped_menu)();
-  bool swapped;     // b is the instruction's first operand
+  Swap swap;
   bool multicasts;  // the CTAs of a cluster can share their operands
 
   // How many work tiles the planner gives an SM at one time.
@@ -64,6 +67,6 @@ struct KernelKind {
 std::span<const KernelKind> kernel_kinds();
 
 // One with swapped operands only if that is asked for, and the family has one.
-const KernelKind& kind_of(Family family, bool swapped = false);
+const KernelKind& kind_of(Family family, Swap swap = Swap::no);
 
 }  // namespace tgemm

@@ -55,6 +55,39 @@ bool comes_in_chunks(const GemmCall& call, Slot slot, Major major, int bytes) {
                      [&](const BatchDim& dim) { return aligned(dim.stride[slot]); });
 }
 
+Needs needs_of(const GemmCall& call) {
+  return {.a = call.tensors[kA].type,
+          .b = call.tensors[kB].type,
+          .interleaved = call.epilogue.interleaved,
+          .block_scales = call.block_scales.any(),
+          .grouped = call.grouping.has_value(),
+          .gathers = call.gathers(),
+          .quantizes = call.epilogue.quantize};
+}
+
+int64_t repacked_bytes(const GemmCall& call, Slot slot, const std::optional<OperandSpec>& direct) {
+  return direct ? 0 : call.along(slot).matrices() * operand_of(call, slot).rows * call.k_bytes(slot);
+}
+
+// `a` and `b` are the direct layouts of `family`.
+std::optional<ThinOperands> thin_operands(const GemmCall& call, const Request& request, Family family,
+                                          const std::optional<OperandSpec>& a, const std::optional<OperandSpec>& b) {
+  constexpr int64_t kThickest = 32;
+  constexpr int64_t kFewColumns = 64;
+  // It sums K in an order of its own.
+  const bool is_free = !request.family && !request.batch_invariant && request.splits == 0;
+  // Tensor cores take a wide weight of narrow values at memory's speed, however few the rows, if it lies well.
+  const bool is_served = a && b && !is_scalar(family) && bits_of(a->type) < 32 && call.n > kFewColumns;
+  if (!is_free || is_served || min(call.m, call.n) > kThickest || !can_run(Family::thin, needs_of(call), request))
+    return std::nullopt;
+  const std::optional<OperandSpec> own_a = direct_layout(call, kA, Family::thin);
+  const std::optional<OperandSpec> own_b = direct_layout(call, kB, Family::thin);
+  return ThinOperands{own_a.value_or(repacked_layout(call.tensors[kA].type, Family::thin)),
+                      own_b.value_or(repacked_layout(call.tensors[kB].type, Family::thin)),
+                      repacked_bytes(call, kA, a) + repacked_bytes(call, kB, b) - repacked_bytes(call, kA, own_a) -
+                          repacked_bytes(call, kB, own_b)};
+}
+
 }  // namespace
 
 Operand operand_of(const Call& call, Slot slot) {
@@ -99,14 +132,7 @@ int widest_chunk(const GemmCall& call, Slot slot, Major major, int widest, int n
 }
 
 Family family_of(const GemmCall& call, const Request& request, int architecture) {
-  const Needs needs{.a = call.tensors[kA].type,
-                    .b = call.tensors[kB].type,
-                    .interleaved = call.epilogue.interleaved,
-                    .block_scales = call.block_scales.any(),
-                    .grouped = call.grouping.has_value(),
-                    .gathers = call.gathers(),
-                    .quantizes = call.epilogue.quantize};
-  return choose_family(needs, request, architecture);
+  return choose_family(needs_of(call), request, architecture);
 }
 
 std::optional<OperandSpec> direct_layout(const GemmCall& call, Slot slot, Family family) {
@@ -114,9 +140,11 @@ std::optional<OperandSpec> direct_layout(const GemmCall& call, Slot slot, Family
   const bool low_bit = is_low_bit(call.tensors[kA].type, call.tensors[kB].type);
   // A group may start on any row, and neighbouring columns may belong to two halves.
   const bool by_rows = slot == kA ? call.grouping.has_value() : call.epilogue.alternating;
+  // wgmma transposes 16-bit values alone, but a weight on its way to registers can be read a word at a time.
+  const bool by_words = family == Family::sm90 && slot == kB && matrix.type == Type::f32 && !call.grouping;
+  const bool takes_mn = by_words || (transposes(family, matrix.type) && !(low_bit && family == Family::sm90));
   for (const Major major : {Major::k, Major::mn}) {
-    if (major == Major::mn && (by_rows || !transposes(family, matrix.type) || (low_bit && family == Family::sm90)))
-      break;
+    if (major == Major::mn && (by_rows || !takes_mn)) break;
     if (const int bytes = kind_of(family).copy_bytes(call, slot, family, major)) {
       return OperandSpec{.type = matrix.type,
                          .major = major,
@@ -148,7 +176,8 @@ Problem problem_of(const GemmCall& call, const Request& request, Family family) 
                   .out_takes_tma = out_takes_tma(call),
                   .block_scales = call.block_scales.b ? call.block_scales : BlockScaleSpec{.a = call.block_scales.a},
                   .epilogue = call.epilogue,
-                  .request = request};
+                  .request = request,
+                  .thin = thin_operands(call, request, family, a, b)};
   if (call.grouping) {
     problem.m = coarse_rows(problem.m);
     problem.a.gathered = call.gathers();

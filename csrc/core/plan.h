@@ -33,6 +33,14 @@ struct Request {
   bool operator==(const Request&) const = default;
 };
 
+// The operands as the thin kernel would see them, and how many fewer bytes it would have to repack first.
+struct ThinOperands {
+  OperandSpec a, b;
+  int64_t spared_bytes = 0;
+
+  bool operator==(const ThinOperands&) const = default;
+};
+
 // Sizes are at least 1. The operands are as the kernel will see them, after any repacking.
 struct Problem {
   int64_t matrices = 1;
@@ -53,6 +61,7 @@ struct Problem {
   bool grouped = false;
   bool by_row = false;
   bool combines = false;
+  std::optional<ThinOperands> thin;  // where that kernel competes with the family's own
 
   bool operator==(const Problem&) const = default;
 
@@ -62,8 +71,8 @@ struct Problem {
     return block_scales.any() || (is_fp8(a.type) && !fast && !is_scalar(family));
   }
 
-  // Only the swapped mainloop dequantises, and it transposes neither operand.
-  bool can_swap() const { return a.major == Major::k && b.major == Major::k; }
+  // Only the swapped mainloop dequantises, and it transposes a float32 weight alone.
+  bool can_swap() const { return a.major == Major::k && (b.major == Major::k || b.type == Type::f32); }
   bool swaps() const { return is_low_bit(a.type, b.type) || (request.swapped.value_or(false) && can_swap()); }
 };
 

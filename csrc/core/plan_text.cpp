@@ -1,6 +1,7 @@
 #include "core/plan_text.h"
 
 #include "core/dataflow.h"
+#include "core/family.h"
 #include "core/kernel_kinds.h"
 #include "core/messages.h"
 #include "core/text.h"
@@ -62,7 +63,7 @@ bool read_hint(std::string_view key, std::string_view value, Request& request) {
 
 std::string to_text(const Tile& tile, const KernelKind& kind) {
   const std::string sides = str("tile=", tile.m, "x", tile.n);
-  if (kind.swapped) return str(sides, ",slices=", int{tile.slices}, ",swap=1");
+  if (kind.swap != Swap::no) return str(sides, ",slices=", int{tile.slices}, ",swap=1");
   if (kind.multicasts) return str(sides, ",schedule=", kScheduleNames.at(tile.consumers - 1));
   return str(sides, ",slices=", int{tile.slices});
 }
@@ -76,7 +77,10 @@ std::string to_text(const Plan& plan) {
 
 std::string to_text(const Problem& problem) {
   const EpilogueSpec& epilogue = problem.epilogue;
-  const auto operand = [](const OperandSpec& spec) { return name_of(spec.type) + "/" + name_of(spec.major); };
+  const auto operand = [&](const OperandSpec& spec) {
+    // Tuning files know such a weight as the plain mainloop takes it, repacked.
+    return name_of(spec.type) + "/" + name_of(transposes(problem.family, spec.type) ? spec.major : Major::k);
+  };
   std::string text = std::to_string(problem.matrices) + "x" + std::to_string(problem.m) + "x" +
                      std::to_string(problem.n) + "x" + std::to_string(problem.k) + " " + name_of(problem.family) + " " +
                      operand(problem.a) + " " + operand(problem.b) + " " + name_of(epilogue.out);

@@ -66,25 +66,38 @@ class Search {
         mode_(available_mode(request_, splits_, device)) {}
 
   std::vector<Plan> run() && {
-    const KernelKind& asked = kind_of(problem_.family, problem_.swaps());
-    const KernelKind& swapped = kind_of(problem_.family, true);
-    const bool is_free = problem_.grouped && !request_.swapped && request_.tile_m == 0 && problem_.can_swap();
-    if (is_free) try_menu(swapped);
-    // With a handful of rows in a group, only swapped operands waste no math, and no room in the stages.
-    constexpr int64_t kHandful = 4;
-    const bool is_settled = !plans_.empty() && (&swapped == &asked || problem_.m <= kHandful * problem_.matrices);
-    if (!is_settled) try_menu(asked);
+    const KernelKind& plain = kind_of(problem_.family);
+    const KernelKind& swapped = kind_of(problem_.family, Swap::any_weight);
+    const bool names_tile = request_.tile_m != 0;
+    const bool is_free = !request_.swapped && !names_tile;
+    if (&swapped == &plain || !problem_.can_swap() || !(is_free || problem_.swaps())) {
+      try_menu(plain);
+    } else if (is_low_bit(problem_.a.type, problem_.b.type)) {
+      try_menu(swapped);
+    } else if (problem_.grouped) {
+      try_menu(swapped);
+      // With a handful of rows in a group, only swapped operands waste no math, and no room in the stages.
+      constexpr int64_t kHandful = 4;
+      if (is_free && (plans_.empty() || problem_.m > kHandful * problem_.matrices)) try_menu(plain);
+    } else {
+      if (is_free) try_menu(plain);
+      if (!is_free || swaps_unasked()) try_menu(kind_of(problem_.family, Swap::dense));
+      if (names_tile || plans_.empty()) try_menu(swapped);
+    }
     return std::move(plans_);
   }
 
  private:
+  // A caller who fixes the split gets the tiles that have every mode.
+  bool swaps_unasked() const { return request_.splits <= 1 && mode_ == SplitMode::none && request_.consumers == 0; }
+
   void try_menu(const KernelKind& kind) {
     kind_ = &kind;
     const bool hinted = request_.tile_m != 0;
     const bool wants_tail = request_.tail_splits > 1 && splits_ == 0;
     for (const MenuEntry& entry : problem_.grouped ? kind.grouped_menu() : kind.menu()) {
       const bool for_others = entry.niche == Niche::quantizing && !problem_.epilogue.quantize;
-      if ((for_others || entry.niche == Niche::hinted) && !hinted) continue;
+      if (for_others && !hinted) continue;
       if (splits_ <= 1 && (entry.niche != Niche::promoted || problem_.promotes() || hinted))
         try_tile(entry.tile, SplitMode::none);
       if (splits_ == 1 || wants_tail) continue;
@@ -213,7 +226,19 @@ class Search {
 }  // namespace
 
 std::vector<Plan> candidates(const Problem& problem, const DeviceFacts& device) {
-  return Search(problem, device).run();
+  const std::optional<Family> named = problem.request.family;
+  std::vector<Plan> plans;
+  if (problem.thin && named.value_or(Family::thin) == Family::thin) {
+    Problem thin = problem;
+    thin.family = Family::thin;
+    thin.a = problem.thin->a;
+    thin.b = problem.thin->b;
+    plans = Search(thin, device).run();
+    if (named) return plans;
+  }
+  const std::vector<Plan> own = Search(problem, device).run();
+  plans.insert(plans.end(), own.begin(), own.end());
+  return plans;
 }
 
 Plan make_plan(const Problem& problem, const DeviceFacts& device) {

@@ -19,7 +19,9 @@ constexpr bool is_scalar(Family family) {
 constexpr int word_bytes(Type type) { return max(4, bytes_of(type)); }
 
 // The scalar families transpose a K-major operand as they copy it to shared memory, a word at a time.
+// The thin kernel holds what it loads value by value, and so no more than 8 of them.
 constexpr int widest_copy(Type type, Family family, Major major) {
+  if (family == Family::thin) return min((major == Major::k ? 8 : kQuad) * bytes_of(type), kVectorBytes);
   return is_scalar(family) && major == Major::k ? word_bytes(type) : kVectorBytes;
 }
 

@@ -45,12 +45,13 @@ std::array<Workspace, 2> widen_block_scales(Stream& stream, GemmCall& call) {
 
 void run_matrices(Stream& stream, GemmCall call, const Request& request) {
   const Family family = family_of(call, request, stream.gpu().architecture());
-  const std::array operands = repack_operands(stream, call, family);
+  const Plan plan = plan_for(problem_of(call, request, family), stream.gpu().name(), stream.facts());
+  const std::array operands = repack_operands(stream, call, plan.kernel);
   const std::array scales = widen_block_scales(stream, call);
   if (call.grouping && (operands[1] || scales[1])) call.grouping->groups.settled = false;
   const bool needs_sums = call.epilogue.zero_a && call.tensors[kBSums].type == Type::none;
   const Workspace b_sums = needs_sums ? sum_columns_of_b(stream, call) : Workspace();
-  run_plan(stream, call, plan_for(problem_of(call, request, family), stream.gpu().name(), stream.facts()));
+  run_plan(stream, call, plan);
 }
 
 // With K = 0 the sums are those of no partials at all, and a zero point has nothing to correct.

@@ -48,6 +48,7 @@ Gpu::Gpu(int index) {
   std::array<char, 256> name{};
   driver().cuDeviceGetName(name.data(), static_cast<int>(name.size()) - 1, device_);
   name_ = name.data();
+  whole_.tensor_rate = tensor_rate_of(name_);
 
   if (const char* const emulated = std::getenv("TGEMM_EMULATE"); emulated != nullptr && *emulated != '\0') {
     const int architecture = parse_architecture("TGEMM_EMULATE", emulated);

@@ -55,7 +55,9 @@ Plan look_up(Problem problem, const std::string& gpu, const DeviceFacts& device)
   // Tuning yields to a caller who asks for anything, and to batch_invariant: a tuned plan may split K.
   const Request& request = problem.request;
   if (request == Request{.tf32 = request.tf32, .fast_accum = request.fast_accum}) {
-    if (std::optional<Request> tuned = tuning().find(problem, gpu)) {
+    std::optional<Request> tuned = tuning().find(problem, gpu);
+    // A problem's text leaves out the pitches, on which the thin kernel's taking part depends.
+    if (tuned && (tuned->family != Family::thin || problem.thin)) {
       tuned->fast_accum = request.fast_accum;
       problem.request = *tuned;
     }

@@ -17,7 +17,7 @@
 namespace tgemm {
 namespace {
 
-// These follow gemm's arguments. `costs` takes the place of the model's constants.
+// These follow gemm's arguments. `costs` takes the place of the constants of the first candidate's model.
 constexpr const char* kPlanningParameters =
     ", Tensor? offsets=None, Tensor? a_rows=None, str? arch=None, bool block_quantized=False, float[]? costs=None";
 
@@ -93,9 +93,12 @@ void list_candidates(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::vector<double> costs = stack->back().isNone() ? std::vector<double>() : stack->back().toDoubleVector();
   std::vector<std::string> texts;
   std::vector<double> times;
-  for (const Plan& plan : candidates(planning.problem(), planning.device())) {
+  const std::vector<Plan> plans = candidates(planning.problem(), planning.device());
+  for (const Plan& plan : plans) {
+    const bool takes_costs = plan.kind->microseconds == plans.front().kind->microseconds;
     texts.push_back(to_text(plan));
-    times.push_back(microseconds_of(planning.problem(), plan, planning.device(), costs));
+    times.push_back(
+        microseconds_of(planning.problem(), plan, planning.device(), takes_costs ? costs : std::span<const double>()));
   }
   return_from(op, *stack, to_text(planning.problem()), texts, times);
 }

@@ -1,5 +1,5 @@
-// Compiles the planner's kernels for low-bit weights, groups, programs and thin products, and the passes around a layer
-// of experts, for each architecture from Turing on. It runs with each NVRTC.
+// Compiles the planner's kernels for low-bit weights, groups, programs, swapped and thin products, and the passes
+// around a layer of experts, for each architecture from Turing on. It runs with each NVRTC.
 #include "clean_compile.h"
 #include "core/program.h"
 #include "menus.h"
@@ -48,6 +48,14 @@ void compile_for(int architecture) {
       compile_plan(problem, architecture);
     if (rows == 4) compile_plan(as_combining(with_int4_weight(dense)), architecture);
   }
+  if (family == Family::sm90) {
+    Problem swapped = plain_problem(family, Type::f16);
+    swapped.epilogue.out = Type::f16;
+    for (const MenuEntry& entry : kind_of(family, Swap::dense).menu()) {
+      swapped.request = {.tile_m = entry.tile.m, .tile_n = entry.tile.n, .swapped = true, .splits = 1};
+      compile_plan(swapped, architecture);
+    }
+  }
   Problem thin = plain_problem(Family::thin, Type::f32);
   thin.a.copy_bytes = thin.b.copy_bytes = kVectorBytes;
   for (const int rows : {1, 16}) {
@@ -56,7 +64,7 @@ void compile_for(int architecture) {
   }
   expect_clean(source_of(OrderSpec{false}), architecture);
   expect_clean(source_of(CombineSpec{Type::f16, 8}), architecture);
-  for (const QuantizePass pass : {QuantizePass::short_row, QuantizePass::find_max, QuantizePass::apply_max})
+  for (const QuantizePass pass : {QuantizePass::short_row, QuantizePass::in_parts})
     expect_clean(source_of(QuantizeSpec{Type::f16, Type::e4m3, pass, true, 64}), architecture);
 }
 

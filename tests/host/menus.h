@@ -22,7 +22,7 @@ inline tgemm::Problem plain_problem(tgemm::Family family, tgemm::Type type) {
 template <class Visit>
 void for_each_tile(tgemm::Problem problem, int architecture, Visit visit) {
   using namespace tgemm;
-  for (const MenuEntry& entry : kind_of(problem.family, problem.swaps()).menu()) {
+  for (const MenuEntry& entry : kind_of(problem.family, problem.swaps() ? Swap::any_weight : Swap::no).menu()) {
     const Tile& tile = entry.tile;
     problem.request = {
         .tile_m = tile.m, .tile_n = tile.n, .consumers = tile.consumers, .slices = tile.slices, .splits = 1};

@@ -31,8 +31,8 @@ void compile_passes(int architecture) {
     clean(QuantizeSpec{Type::bf16, Type::i8, QuantizePass::row, flag});
     clean(QuantizeSpec{Type::bf16, Type::i8, QuantizePass::short_row, flag, 8});
     clean(QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::short_row, flag, 128});
-    clean(QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::find_max, flag});
-    clean(QuantizeSpec{Type::f16, Type::e5m2, QuantizePass::apply_max, flag});
+    clean(QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::in_parts, flag});
+    clean(QuantizeSpec{Type::f16, Type::e5m2, QuantizePass::in_parts, flag});
   }
 }
 

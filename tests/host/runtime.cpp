@@ -1,4 +1,4 @@
-// The runtime on mock_driver.cpp: an old driver, a context with few SMs, and the memory of plans.
+// The runtime on mock_driver.cpp: an old driver, a context with few SMs, an H20, and the memory of plans.
 #include "clean_compile.h"
 #include "menus.h"
 #include "runtime/plan_lookup.h"
@@ -44,6 +44,16 @@ void check_contexts() {
   expect(error_of([&] { plan_for(problem, "", small); }).find("no cluster of 4 fits") != std::string::npos, "no error");
 }
 
+void check_slow_tensor_cores() {
+  for (const char* name : {"NVIDIA H20", "NVIDIA H20-3e"}) expect(tensor_rate_of(name) < 1, name, "is slow");
+  for (const char* name : {"NVIDIA H200", "NVIDIA GH200 480GB"}) expect(tensor_rate_of(name) == 1, name, "is fast");
+  DeviceFacts h20 = typical_device(90);
+  h20.tensor_rate = tensor_rate_of("NVIDIA H20");
+  Problem decoding = plain_problem(Family::sm90, Type::bf16);
+  decoding.m = 8;
+  expect(make_plan(decoding, h20).kernel.swapped, "an H20 multiplies 64 rows for 8");
+}
+
 void check_memory_of_plans() {
   const DeviceFacts& device = stream_of(1, 0).facts();
   Problem problem = plain_problem(Family::sm90, Type::bf16);
@@ -65,5 +75,6 @@ int main() {
   setenv("TGEMM_EMULATE", "", 1);
   check_old_driver();
   check_contexts();
+  check_slow_tensor_cores();
   check_memory_of_plans();
 }

@@ -78,6 +78,19 @@ TGEMM_DEVICE Bytes16 load_from_cluster(uint32_t address) {
   return bytes;
 }
 
+// What these two touch is the first that L2 evicts.
+TGEMM_DEVICE Bytes16 load_streaming(const Bytes16* source) {
+  Bytes16 bytes;
+  asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bytes.at[0]), "=r"(bytes.at[1]), "=r"(bytes.at[2]), "=r"(bytes.at[3])
+               : "l"(source));
+  return bytes;
+}
+
+TGEMM_DEVICE void store_streaming(void* target, const Vector<uint32_t, 2>& words) {
+  asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(words.at[0]), "r"(words.at[1]) : "memory");
+}
+
 TGEMM_DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 }  // namespace tgemm::ptx

@@ -26,7 +26,10 @@ class Model : CostModel<MultistageCosts> {
     const double k_tile = k_tile_cycles(together);
     const double empty_places = std::ceil(count / together) * together - count;
     const double last_round = costs_.last_round_cost * (1 - saturating(k_tiles_, costs_.last_round_k_tiles));
-    const double wave = (1 + last_round * empty_places / count) * (k_tiles_ * k_tile + epilogue_cycles() / together);
+    const double set_up =
+        (costs_.cta_latency + costs_.cta_latency_per_slice * tile_.slices) / together + costs_.per_warp * tile_.warps();
+    const double wave = (1 + last_round * empty_places / count) * (k_tiles_ * k_tile + epilogue_cycles() / together) +
+                        set_up * (1 - 1 / count);
     const double tail_round = tail_k_tiles_ * k_tile + costs_.per_tail_element * rows() * tile_.n;
     return overheads() + in_waves(wave, tail_round, soft_max(3, {device_memory(), l2()}));
   }

@@ -85,6 +85,9 @@ std::span<const MenuEntry> menu() { return kMenu; }
 
 int copy_bytes(const GemmCall& call, Slot slot, Family family, Major major) {
   const Type type = call.tensors[slot].type;
+  // If all lines are one, every CTA queues for the same few slices of L2.
+  const Lines lines = operand_lines(call, slot, major);
+  if (lines.lines > 1 && lines.line_stride == 0) return 0;
   return widest_chunk(call, slot, major, widest_copy(type, family, major), word_bytes(type));
 }
 

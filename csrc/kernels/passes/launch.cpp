@@ -1,4 +1,5 @@
 #include <bit>
+#include <utility>
 
 #include "core/operands.h"
 #include "kernels/passes/host.h"
@@ -74,26 +75,25 @@ class Quantizer {
 
   void by_row() {
     if (call_.length <= kWarpThreads * kPerThread) return by_short_row();
-    if (call_.length > kLongestRowOfOneCta) return in_two_passes();
+    if (call_.length > kLongestRowOfOneCta) return in_parts();
     const int64_t threads = round_up(ceil_div(call_.length, kPerThread), kWarpThreads);
     run(QuantizePass::row, {call_.rows, static_cast<int>(min<int64_t>(threads, kQuantizeMaxThreads))});
   }
 
-  // A few rows at a time, so that the second pass finds them in L2.
-  void in_two_passes() {
+  // A few rows at a time, so that they are still in L2 when the next launch stores them.
+  void in_parts() {
     const Workspace largest = stream_.filled_workspace(call_.rows * int64_t{sizeof(uint32_t)}, 0);
-    const int64_t size = bytes_of(call_.x.type);
-    const int64_t step = max<int64_t>(1, static_cast<int64_t>(stream_.facts().l2_bytes) / 2 / (call_.length * size));
+    const int64_t row_bytes = call_.length * bytes_of(call_.x.type);
     const int64_t parts = ceil_div(call_.length, kThreads * kPerThread);
+    const int64_t step = parts * max<int64_t>(1, stream_.facts().l2_bytes / 4 / row_bytes);
+    const int64_t all = call_.rows * parts;
+    params_.largest = static_cast<uint32_t*>(largest.get());
     params_.blocks_per_row = Divisor::of(parts);
-    for (int64_t first = 0; first < call_.rows; first += step) {
-      params_.x = reinterpret_cast<const void*>(call_.x.address + first * call_.x.row_stride * size);
-      params_.q = reinterpret_cast<uint8_t*>(call_.q.address + first * call_.length);
-      params_.scale = call_.scale + first;
-      params_.largest = static_cast<uint32_t*>(largest.get()) + first;
-      const Grid grid{min(step, call_.rows - first) * parts, kThreads};
-      run(QuantizePass::find_max, grid);
-      run(QuantizePass::apply_max, grid);
+    for (int64_t first = 0; first < all + step; first += step) {
+      const PartRange next{static_cast<uint32_t>(first),
+                           static_cast<uint32_t>(std::clamp<int64_t>(all - first, 0, step))};
+      params_.to_store = std::exchange(params_.to_measure, next);
+      run(QuantizePass::in_parts, {int64_t{next.count} + params_.to_store.count, kThreads});
     }
   }
 
@@ -173,9 +173,13 @@ void run_tail_reduce(Stream& stream, const GemmSpec& spec, const GemmParams& gem
   launch(stream, ReduceSpec{spec.epilogue}, {ceil_div(quads, kReduceThreads), kReduceThreads}, &params);
 }
 
-std::array<Workspace, 2> repack_operands(Stream& stream, GemmCall& call, Family family) {
-  Copy a = direct_layout(call, kA, family) ? Copy() : replace_by_copy(stream, call, kA);
-  Copy b = direct_layout(call, kB, family) ? Copy() : replace_by_copy(stream, call, kB);
+std::array<Workspace, 2> repack_operands(Stream& stream, GemmCall& call, const GemmSpec& kernel) {
+  const auto copy = [&](Slot slot, Major major) {
+    const std::optional<OperandSpec> direct = direct_layout(call, slot, kernel.family);
+    return direct && direct->major == major ? Copy() : replace_by_copy(stream, call, slot);
+  };
+  Copy a = copy(kA, kernel.a.major);
+  Copy b = copy(kB, kernel.b.major);
   if (a.spec == b.spec) {
     launch_copies(stream, a, b);
   } else {
@@ -225,7 +229,7 @@ void run_combine(Stream& stream, const Combine& combine, Type type, int64_t toke
 void run_quantize(Stream& stream, const QuantizeCall& call) {
   Quantizer quantizer(stream, call);
   switch (call.granularity) {
-    case Granularity::tensor: return quantizer.in_two_passes();
+    case Granularity::tensor: return quantizer.in_parts();
     case Granularity::row: return quantizer.by_row();
     case Granularity::block: return quantizer.by_block();
     case Granularity::tile: return quantizer.by_tile();

@@ -3,6 +3,7 @@
 
 #include "device/epilogue/convert.cuh"
 #include "device/ptx/barrier.cuh"
+#include "device/ptx/memory.cuh"
 #include "kernels/passes/spec.h"
 
 namespace tgemm {
@@ -41,6 +42,17 @@ class Segment {
     }
   }
 
+  // The same, where L2 had better keep what is still to be read.
+  TGEMM_DEVICE Run load_last_time(int64_t at) const {
+    if (!kSpec.in_vectors || at >= length_) return load(at);
+    constexpr int kVectors = sizeof(Run) / kVectorBytes;
+    Vector<Bytes16, kVectors> vectors;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i)
+      vectors.at[i] = ptx::load_streaming(reinterpret_cast<const Bytes16*>(x_ + at) + i);
+    return bit_cast<Run>(vectors);
+  }
+
   TGEMM_DEVICE void store(int64_t at, const Run& run, const DynamicScale<kSpec.q>& scale) const {
     if (at >= length_) return;
     Vector<uint32_t, kQuantizeRun / 4> words{};
@@ -49,7 +61,9 @@ class Segment {
       const uint32_t pair = scale.quantize(value_of(run, i), value_of(run, i + 1));
       words.at[i / 4] |= pair << i % 4 * 8;
     }
-    if constexpr (kSpec.in_vectors) {
+    if constexpr (kSpec.in_vectors && kSpec.pass == QuantizePass::in_parts) {
+      ptx::store_streaming(q_ + at, words);
+    } else if constexpr (kSpec.in_vectors) {
       *reinterpret_cast<decltype(words)*>(q_ + at) = words;
     } else {
 #pragma unroll
@@ -138,12 +152,19 @@ TGEMM_DEVICE void quantize_short_rows(const QuantizeParams& params) {
   }
 }
 
-// By tensor or by very long row: a CTA takes a part. The second pass goes backwards, to meet what L2 still holds.
+// By tensor or by very long row: a CTA measures a part, or stores one that an earlier launch has measured. The two
+// alternate, as one waits for device memory and the other for L2. Storing goes backwards, to meet what L2 still holds.
 template <QuantizeSpec kSpec>
 TGEMM_DEVICE void quantize_part(const QuantizeParams& params) {
   using Line = Segment<kSpec>;
-  constexpr bool kFinds = kSpec.pass == QuantizePass::find_max;
-  const Division part = params.blocks_per_row.divide(kFinds ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  const PartRange& to_measure = params.to_measure;
+  const PartRange& to_store = params.to_store;
+  const uint32_t pairs = min(to_measure.count, to_store.count);
+  const bool is_paired = blockIdx.x / 2 < pairs;
+  const bool measures = is_paired ? blockIdx.x % 2 == 1 : to_measure.count > pairs;
+  const uint32_t index = is_paired ? blockIdx.x / 2 : blockIdx.x - pairs;
+  const Division part =
+      params.blocks_per_row.divide(measures ? to_measure.first + index : to_store.first + to_store.count - 1 - index);
   const Line row(params, part.quotient, params.segment_length);
   const auto at = [&](int i) {
     return ((int64_t{part.remainder} * kQuantizeHeld + i) * blockDim.x + threadIdx.x) * kQuantizeRun;
@@ -151,8 +172,10 @@ TGEMM_DEVICE void quantize_part(const QuantizeParams& params) {
 
   typename Line::Run held[kQuantizeHeld];
 #pragma unroll
-  for (int i = 0; i < kQuantizeHeld; ++i) held[i] = row.load(at(i));
-  if constexpr (kFinds) {
+  for (int i = 0; i < kQuantizeHeld; ++i) held[i] = measures ? row.load(at(i)) : row.load_last_time(at(i));
+  // The fill of `largest` has waited for x, so these loads overlap the launch before.
+  ptx::wait_for_previous_kernel();
+  if (measures) {
     uint32_t largest = 0;
 #pragma unroll
     for (const auto& run : held) largest = max(largest, Line::largest_of(run));
@@ -219,12 +242,15 @@ TGEMM_DEVICE void quantize_tile(const QuantizeParams& params) {
 template <QuantizeSpec kSpec>
 TGEMM_DEVICE void quantize(const QuantizeParams& params) {
   ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
-  if constexpr (kSpec.pass == QuantizePass::block) quantize_blocks<kSpec>(params);
-  else if constexpr (kSpec.pass == QuantizePass::tile) quantize_tile<kSpec>(params);
-  else if constexpr (kSpec.pass == QuantizePass::row) quantize_row<kSpec>(params);
-  else if constexpr (kSpec.pass == QuantizePass::short_row) quantize_short_rows<kSpec>(params);
-  else quantize_part<kSpec>(params);
+  if constexpr (kSpec.pass == QuantizePass::in_parts) {
+    quantize_part<kSpec>(params);
+  } else {
+    ptx::wait_for_previous_kernel();
+    if constexpr (kSpec.pass == QuantizePass::block) quantize_blocks<kSpec>(params);
+    else if constexpr (kSpec.pass == QuantizePass::tile) quantize_tile<kSpec>(params);
+    else if constexpr (kSpec.pass == QuantizePass::row) quantize_row<kSpec>(params);
+    else quantize_short_rows<kSpec>(params);
+  }
 }
 
 }  // namespace tgemm

@@ -32,13 +32,14 @@ TGEMM_DEVICE void reduce(const ReduceParams& params) {
   if (index >= params.quads || !coord.has_row() || (kEpilogue.quantize ? origin : coord).column >= epilogue.n) return;
 
   Sums sums[kHalves];
+  // A deep K leaves many splits and few threads, so each thread keeps 256 bytes in flight.
+  constexpr int kAtOnce = 256 / sizeof(sums);
   if (partials.in_quads && coord.column + kQuad <= epilogue.n) {
-    // A deep K leaves many splits and few threads, so each thread keeps 256 bytes in flight.
-    sum_splits<256 / sizeof(sums)>(sums, partials.splits, [&](uint32_t split, int half) {
+    sum_splits<kAtOnce>(sums, partials.splits, [&](uint32_t split, int half) {
       return *reinterpret_cast<const Sums*>(source + split * partials.split_stride + half * partials.half_stride);
     });
   } else {
-    sum_splits<2>(sums, partials.splits, [&](uint32_t split, int half) {
+    sum_splits<kAtOnce>(sums, partials.splits, [&](uint32_t split, int half) {
       Sums loaded;
 #pragma unroll
       for (uint32_t i = 0; i < kQuad; ++i) {

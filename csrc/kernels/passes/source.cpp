@@ -3,7 +3,7 @@
 namespace tgemm {
 
 std::string name_of(QuantizePass pass) {
-  return std::array{"row", "find_max", "apply_max", "block", "tile", "short_row"}.at(static_cast<size_t>(pass));
+  return std::array{"row", "in_parts", "block", "tile", "short_row"}.at(static_cast<size_t>(pass));
 }
 
 Source source_of(const ReduceSpec& spec) {

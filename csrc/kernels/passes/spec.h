@@ -76,9 +76,9 @@ constexpr int kQuantizeRun = 8;
 constexpr int kQuantizeHeld = 4;
 constexpr int kQuantizeMaxThreads = 1024;
 
-// A row takes a CTA, or some lanes of a warp if it is short. A whole tensor, or a very long row, takes two passes of
-// many CTAs: the first finds their one scale.
-enum class QuantizePass : uint8_t { row, find_max, apply_max, block, tile, short_row };
+// A row takes a CTA, or some lanes of a warp if it is short. A whole tensor, or a very long row, is read twice by
+// many CTAs: first to find their one scale.
+enum class QuantizePass : uint8_t { row, in_parts, block, tile, short_row };
 
 // A block of a row lies in neighbouring lanes, a run each. In a tile, each thread holds runs of several rows.
 constexpr int kQuantizeBlockLanes = kScaleBlock / kQuantizeRun;
@@ -96,16 +96,23 @@ struct QuantizeSpec {
   constexpr int row_lanes() const { return min<int>(row_runs, kWarpThreads); }
 };
 
+// Parts of rows, counted through all rows.
+struct PartRange {
+  uint32_t first;
+  uint32_t count;
+};
+
 struct QuantizeParams {
   const void* x;
   uint8_t* q;
   float* scale;
-  uint32_t* largest;  // the bits of each row's largest magnitude, between two passes
+  uint32_t* largest;  // the bits of each row's largest magnitude, between its two readings
+  PartRange to_measure, to_store;
   int64_t segment_stride;
   int64_t element_stride;
   int64_t segment_length;
   int64_t elements;
-  Divisor blocks_per_row;  // or, with two passes, CTAs
+  Divisor blocks_per_row;  // or parts
   Divisor tiles_down;      // in one matrix
   uint32_t rows;           // of one matrix for the tile pass, and of all for the block pass
 };

@@ -1,4 +1,4 @@
-// How long the Hopper kernel takes.
+// How long the Hopper kernel takes on dense operands, swapped or not.
 #include "core/cost_model.h"
 
 #include "kernels/sm90/costs.h"
@@ -16,17 +16,19 @@ class Model : CostModel<Sm90Costs> {
     const double memory = device_memory(costs_.scattered_out_cost * (store_cost() - 1));
     const double whole_gpu =
         soft_max(3, {memory, l2() * (plain_stores() ? costs_.plain_stores_l2_factor : 1), power()});
-    const double tail_round = tail_k_tiles_ * k_tile + costs_.epilogue + costs_.per_tail_element * rows() * tile_.n;
+    const double per_element = kernel_.swapped ? costs_.per_staged_element : costs_.per_tail_element;
+    const double tail_round = tail_k_tiles_ * k_tile + costs_.epilogue + per_element * rows() * tile_.n;
     const double running = in_waves(wave_cycles(k_tiles_ * k_tile), tail_round, whole_gpu);
     const double syncing = costs_.cluster_sync * saturating(running, costs_.cluster_sync_time);
     return overheads() + running + (multicasts() ? syncing - costs_.cluster_saving * running : 0);
   }
 
  private:
-  bool plain_stores() const { return kernel_.split_mode == SplitMode::none && !kernel_.tma_store; }
+  bool plain_stores() const { return kernel_.split_mode == SplitMode::none && !kernel_.tma_store && !kernel_.swapped; }
 
   double math_cycles() const {
-    return tile_.m * tile_.n / 32.0 * (bits_of(kernel_.a.type) == 8 ? costs_.byte_math : 1);
+    const double of_type = bits_of(kernel_.a.type) == 8 ? costs_.byte_math : 1;
+    return tile_.m * tile_.n / 32.0 * of_type * (kernel_.swapped ? costs_.swapped_math : 1) / device_.tensor_rate;
   }
 
   // Idle SMs lend their power to the others.
@@ -38,15 +40,20 @@ class Model : CostModel<Sm90Costs> {
   }
 
   double k_tile_cycles() const {
-    // Each wgmma reads its 64 rows of a and all of its b, a row a cycle.
+    // Each wgmma reads its 64 rows of the first operand and all of its second, a row a cycle.
+    const auto [first, second] = kernel_.swapped ? std::pair(tile_.n, tile_.m) : std::pair(tile_.m, tile_.n);
     const int width = wgmma_columns(kernel_);
-    const double across = 1.0 * tile_.n / width;
-    const double shared_reads = 1.0 * tile_.m / kWgmmaRows * across * (kWgmmaRows + width);
+    const double across = 1.0 * second / width;
+    const bool by_words = kernel_.swapped && kernel_.b.major == Major::mn;
+    const double reads_of_first = by_words ? costs_.word_reads : kernel_.swapped ? 1 : across;
+    const double shared_reads = 1.0 * first / kWgmmaRows * (reads_of_first * kWgmmaRows + second);
     const double promoted = std::max(2 * width, kWgmmaRows + width) + costs_.promotion +
                             costs_.promotion_per_column * width +
                             (kernel_.block_scales.any() ? costs_.block_scaling_per_row * tile_.m : 0);
+    const double to_registers = kernel_.swapped ? costs_.weights_to_registers * swapped_mmas(tile_) : 0;
+    const double in_place = costs_.issue + costs_.issue_per_column * second;
     const double warpgroup =
-        kernel_.promote ? mma_rows(tile_) * across * promoted : costs_.issue + costs_.issue_per_column * tile_.n;
+        to_registers + (kernel_.promote ? (kernel_.swapped ? 1 : mma_rows(tile_)) * across * promoted : in_place);
     const double latency = (costs_.load_latency + (multicasts() ? costs_.multicast_latency : 0)) / (kernel_.stages - 1);
     const auto misaligned = [&](double rows, int alignment, uint32_t receivers) {
       return receivers > 1 ? 0 : rows * (row_cost(alignment) - 1) * costs_.per_misaligned_load;
@@ -65,7 +72,7 @@ class Model : CostModel<Sm90Costs> {
 
   // Rows that leave through narrow staging buffers touch more lines and sectors for the same bytes.
   double store_cost() const {
-    if (in_cluster()) return 1;
+    if (in_cluster() || kernel_.swapped) return 1;
     const double per_line = 1.0 * kCacheLine / staging_row_bytes(kernel_.stored_type(), kernel_.out_columns());
     return 1 + costs_.narrow_staging_cost * (per_line - 1);
   }
@@ -74,7 +81,8 @@ class Model : CostModel<Sm90Costs> {
     if (in_cluster()) return 0;
     const EpilogueSpec& epilogue = kernel_.epilogue;
     const double out_bytes = bits_of(kernel_.stored_type()) / 8.0 / epilogue.halves();
-    const double stores = plain_stores() ? costs_.per_plain_store * store_cost() : 0;
+    const double transposing = kernel_.tma_store ? costs_.per_transposed_element : costs_.per_staged_element;
+    const double stores = kernel_.swapped ? transposing : plain_stores() ? costs_.per_plain_store * store_cost() : 0;
     const double instructions = (epilogue.needs.heavy_steps * costs_.per_activation + stores) / epilogue.halves();
     return costs_.per_out_byte * (out_bytes * store_cost() + 1.0 * epilogue.needs.tile_bytes / epilogue.halves()) +
            instructions * (tile_.warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
@@ -82,8 +90,9 @@ class Model : CostModel<Sm90Costs> {
 
   // On average. Under ping-pong, every epilogue but the last hides behind a mainloop.
   double wave_cycles(double mainloop) const {
-    const double whole =
-        mainloop + costs_.epilogue + std::max<double>(rows(), kWgmmaRows) * tile_.n * epilogue_cycles_per_element();
+    const double finished_rows = kernel_.swapped ? tile_.m : std::max<double>(rows(), kWgmmaRows);
+    const double whole = mainloop + (kernel_.swapped ? costs_.swapped_epilogue : costs_.epilogue) +
+                         finished_rows * tile_.n * epilogue_cycles_per_element();
     const double each_further =
         tile_.consumers == 2 ? soft_max(3, {mainloop, whole / 2}) + costs_.change_of_consumers : whole;
     return (whole + real(waves_.count - 1) * each_further) / real(waves_.count);

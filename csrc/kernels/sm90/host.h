@@ -16,6 +16,8 @@ double microseconds(const Problem& problem, const Plan& plan, const DeviceFacts&
 std::span<const MenuEntry> swapped_menu();
 std::span<const MenuEntry> swapped_grouped_menu();
 std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem, const DeviceFacts& device);
+std::span<const MenuEntry> swapped_dense_menu();
+std::optional<GemmSpec> configure_swapped_dense(GemmSpec draft, const Problem& problem, const DeviceFacts& device);
 double swapped_microseconds(const Problem& problem, const Plan& plan, const DeviceFacts& device,
                             std::span<const double> costs);
 

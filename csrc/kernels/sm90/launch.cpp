@@ -81,7 +81,7 @@ class OperandSetup {
     };
     if (slot_ == kA && call_.grouping) return spec_.gathered ? OperandMaps{} : OperandMaps{map(plan_.kernel.row_step)};
     const int edge_rows = k_major ? static_cast<int>(rows_ % tile_rows_) : 0;
-    const TensorMap whole = map(edge_rows == rows_ ? edge_rows : k_major ? tile_rows_ : kMnMajorBox);
+    const TensorMap whole = map(edge_rows == rows_ ? edge_rows : k_major ? tile_rows_ : mn_major_box(spec_.type));
     return {whole, edge_rows == 0 || edge_rows == rows_ ? whole : map(edge_rows)};
   }
 

@@ -18,7 +18,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(64, 128, 1), .batched = true},
     {.tile = tile(64, 256, 1), .niche = Niche::quantizing, .cluster = true},
     // Cooperative: sizes that fit a problem into whole waves.
-    {.tile = tile(128, 64, 2), .niche = Niche::hinted},
+    {.tile = tile(128, 64, 2)},
     {.tile = tile(128, 96, 2)},
     {.tile = tile(128, 128, 2)},
     {.tile = tile(128, 192, 2), .niche = Niche::promoted, .batched = true},
@@ -87,12 +87,13 @@ int copy_bytes(const GemmCall& call, Slot slot, Family /*family*/, Major major) 
 
 std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const DeviceFacts& /*device*/) {
   draft.tile.k = static_cast<int16_t>(draft.k_tile());
+  if (draft.b.type == Type::f32) draft.b.major = Major::k;  // it is repacked if need be
   if (draft.grouped) draft.row_step = kWgmmaRows;
   draft.tma_store = draft.split_mode == SplitMode::none ? problem.out_takes_tma && !draft.combines
                                                         : draft.split_mode == SplitMode::batched;
   draft.stages = static_cast<uint8_t>(Sm90Memory::most_stages(draft));
   const int columns = draft.out_columns();
-  const bool whole_boxes = draft.b.major == Major::k || columns % kMnMajorBox == 0;
+  const bool whole_boxes = draft.b.major == Major::k || columns % mn_major_box(draft.b.type) == 0;
   const bool whole_buffers = columns % 16 == 0 && columns * bits_of(draft.stored_type()) % (8 * kVectorBytes) == 0;
   const bool splittable = (draft.split_mode == SplitMode::none && !draft.combines) || draft.tile.consumers == 1;
   if (whole_boxes && whole_buffers && splittable && fits_in_registers(draft) && draft.stages >= 3) return draft;

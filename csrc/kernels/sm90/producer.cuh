@@ -79,7 +79,9 @@ class OperandLoader {
   static constexpr bool kHasEdge = kMajor == Major::k && kRowStep == 0;
   static constexpr uint32_t kHalves = kHalving == Halving::none ? 1 : 2;
   static constexpr uint32_t kHalfRows = kRows / kHalves;
-  static constexpr uint32_t kBoxRows = kHasEdge ? kHalfRows : kMajor == Major::k ? kRowStep : kMnMajorBox;
+  static constexpr uint32_t kBoxRows = kHasEdge             ? kHalfRows
+                                       : kMajor == Major::k ? kRowStep
+                                                            : mn_major_box(kOperand.type);
 
   template <class Visit>
   TGEMM_DEVICE void for_each_box(uint32_t index, Visit visit) const {

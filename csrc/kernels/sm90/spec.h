@@ -8,7 +8,9 @@ namespace tgemm {
 constexpr int kWgmmaRows = 64;
 constexpr int kWgmmaKBytes = 32;
 constexpr int kSwizzleBytes = 128;  // the longest row of a TMA box
-constexpr int kMnMajorBox = 64;     // an M- or N-major operand arrives in boxes of 64 x 64 16-bit elements
+
+// The side of the square boxes in which an M- or N-major operand arrives.
+constexpr int mn_major_box(Type type) { return kSwizzleBytes / bytes_of(type); }
 
 constexpr int consumer_warpgroups(const Tile& tile) { return tile.consumers * tile.warps() / kWarpgroupWarps; }
 constexpr int sm90_threads(const Tile& tile) { return (consumer_warpgroups(tile) + 1) * kWarpgroupThreads; }
@@ -33,7 +35,9 @@ constexpr int mma_rows(const Tile& tile) { return tile.warp_rows() / kSubtileRow
 
 // A promoted sum needs registers of its own, so the widest tile takes several instructions across.
 constexpr int wgmma_tokens(const GemmSpec& spec, int tokens) {
-  return spec.promote && tokens > 128 ? tokens / 2 : tokens;
+  // ptxas fits an instruction into the registers of the launch, of which three consumer warpgroups have only 128.
+  const int widest = spec.promote ? 128 : consumer_warpgroups(spec.tile) > 2 ? 192 : 256;
+  return tokens > widest ? tokens / 2 : tokens;
 }
 constexpr int wgmma_columns(const GemmSpec& spec) {
   if (spec.swapped) return wgmma_tokens(spec, spec.tile.m);
@@ -79,7 +83,7 @@ struct Sm90Memory {
   constexpr explicit Sm90Memory(const GemmSpec& spec)
       : a_bytes(spec.tile.m * spec.a.bytes(spec.tile.k)),
         stage_bytes(a_bytes + spec.tile.n * spec.b.bytes(spec.tile.k)),
-        out_buffers(spec.epilogue.needs.tile_inputs > 0 || spec.block_scales.any() ? 1 : 2),
+        out_buffers(buffers_for_output(spec)),
         warp_buffers(out_buffers + min<int>(spec.epilogue.needs.tile_inputs, kMostStagedInputs)),
         round_rows(rows_to_stage(spec)),
         table_bytes(spec.epilogue.broadcast_bytes(spec.tile.m, spec.tile.n)),
@@ -98,6 +102,17 @@ struct Sm90Memory {
   }
 
  private:
+  // With two, a warp fills one while TMA reads the other. Tile inputs need the room, and block scales may.
+  constexpr int buffers_for_output(const GemmSpec& spec) const {
+    if (spec.epilogue.needs.tile_inputs > 0) return 1;
+    if (!spec.block_scales.any()) return 2;
+    const int of_consumer =
+        2 * spec.tile.warps() * kStagingBytes + spec.epilogue.broadcast_bytes(spec.tile.m, spec.tile.n);
+    const int with_four_stages =
+        4 * (stage_bytes + spec.scale_bytes()) + spec.tile.consumers * of_consumer + kBarrierBytes;
+    return !spec.grouped && with_four_stages <= kCapacity ? 2 : 1;
+  }
+
   static constexpr int round_bytes(const Tile& tile, int rows) { return tile.slices * rows * swapped_pitch(tile) * 4; }
 
   // A cluster split stages all rows at once, in the pipeline's stages.
@@ -106,7 +121,8 @@ struct Sm90Memory {
     int rows = spec.tile.m;
     if (spec.split_mode == SplitMode::cluster) return rows;
     while (rows % 16 == 0 && round_bytes(spec.tile, rows) > kMostBytes) rows /= 2;
-    return rows;
+    // Halving ends at an odd number of groups of 8, which may still be many.
+    return rows > 24 && round_bytes(spec.tile, rows) > kMostBytes ? 8 : rows;
   }
 
   constexpr int staging_bytes(const GemmSpec& spec) const {

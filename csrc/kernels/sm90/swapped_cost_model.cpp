@@ -1,4 +1,4 @@
-// How long the Hopper kernel takes with swapped operands.
+// How long the Hopper kernel takes with swapped operands, on low-bit weights and on groups.
 #include "core/cost_model.h"
 #include "kernels/sm90/host.h"
 #include "kernels/sm90/swapped_costs.h"
@@ -29,7 +29,9 @@ class Model : CostModel<SwappedCosts> {
 
   double instructions() const { return 1.0 * tile_.n / kWgmmaRows * kernel_.a.bytes(kernel_.k_tile()) / kWgmmaKBytes; }
 
-  double math_cycles() const { return instructions() * soft_max(2, {tile_.m / 2.0, costs_.shortest_wgmma}); }
+  double math_cycles() const {
+    return instructions() * soft_max(2, {tile_.m / 2.0, costs_.shortest_wgmma}) / device_.tensor_rate;
+  }
 
   double dequantize_cycles() const {
     const OperandSpec& b = kernel_.b;

@@ -81,6 +81,11 @@ class SwappedEpilogue {
   // One thread of each warpgroup starts its stores, and so can wait for them.
   TGEMM_DEVICE bool stores() const { return warp_ % kWarpgroupWarps == 0 && lane_index() == 0; }
 
+  TGEMM_DEVICE void wait_for_stores(int warpgroup) const {
+    if (stores()) ptx::tma_store_wait<0>();
+    ptx::sync_warpgroup(kConsumerBarrier + 1 + warpgroup);
+  }
+
   // A warpgroup's columns of the output leave a box of tokens at a time. It fills one buffer while TMA reads the other.
   TGEMM_DEVICE void finish_in_registers(const OutTile<kSpec>& tile) const {
     constexpr int kBoxTokens = swapped_box_tokens(kSpec.tile);
@@ -89,7 +94,8 @@ class SwappedEpilogue {
     constexpr int kWarpColumns = Rows::kToNextMma;
     constexpr int kVectors = kWarpColumns / kGroupColumns;  // of a token, in this warp
     constexpr int kStepGroups = 4 / kVectors;               // of 8 tokens, in one stmatrix
-    static_assert(kMmas == 1 && kTokens % (2 * kBoxTokens) == 0);
+    constexpr int kBoxes = ceil_div(kTokens, kBoxTokens);
+    static_assert(kMmas == 1 && kTokens >= kBoxTokens && (!kSpec.grouped || kTokens % (2 * kBoxTokens) == 0));
     using Layout = StagingLayout<16, 2 * kBoxColumns>;
 
     const int warpgroup = warp_ / kWarpgroupWarps;
@@ -102,22 +108,24 @@ class SwappedEpilogue {
     for (int lower = 0; lower < 2 / kHalves; ++lower)
       columns[lower] = tile.broadcasts.column(Rows::of_warp(warp_).of_lane(0, lower));
 
+    if constexpr (kBoxes % 2 == 1) wait_for_stores(warpgroup);  // the tile before ended in the first buffer
 #pragma unroll
-    for (int box = 0; box < kTokens / kBoxTokens; ++box) {
+    for (int box = 0; box < kBoxes; ++box) {
       const int buffer = box % 2 * kBufferBytes;
-      const OutCoord corner = tile.origin.moved(box * kBoxTokens, warpgroup * kBoxColumns);
+      // A box must not reach into the next tile, so the last may repeat some tokens.
+      const int first_token = min(box * kBoxTokens, kTokens - kBoxTokens);
+      const OutCoord corner = tile.origin.moved(first_token, warpgroup * kBoxColumns);
       if (kSpec.grouped && box % 2 == 0 && !corner.has_row()) break;  // the next tile starts with the first buffer
 #pragma unroll
       for (int token = 0; token < kBoxTokens; token += kStepGroups * kGroupColumns) {
         uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          pairs[i] = pair(tile, columns, (box * kBoxTokens + token) / kGroupColumns + i / kVectors, i % kVectors);
+          pairs[i] = pair(tile, columns, (first_token + token) / kGroupColumns + i / kVectors, i % kVectors);
         ptx::stmatrix<true>(own + buffer + token * 2 * kBoxColumns, pairs[0], pairs[1], pairs[2], pairs[3]);
       }
       ptx::fence_for_tma();
-      if (stores()) ptx::tma_store_wait<0>();
-      ptx::sync_warpgroup(kConsumerBarrier + 1 + warpgroup);
+      wait_for_stores(warpgroup);
       if (kSpec.grouped && corner.row + kBoxTokens > corner.row_end) {
         store_vectors<kSpec.epilogue.out, 2 * kBoxColumns, kWarpgroupThreads>(
             shared_memory + kStaging + warpgroup * 2 * kBufferBytes + buffer, corner, params_.gemm.epilogue,

@@ -85,6 +85,7 @@ class SwappedMainloop {
   TGEMM_DEVICE void multiply_in_place(Accumulator& accumulator, Pipeline<kSpec> at, uint32_t first, uint32_t end) {
     constexpr int kBatch = swapped_batch(kSpec);
     constexpr int kRound = 2 * kBatch;
+    constexpr int kMmaTokens = wgmma_tokens(kSpec, kUsed);
     constexpr int kAhead = 2;  // instructions whose bytes are on their way from shared memory
     constexpr uint32_t kNone = ~0U;
     uint32_t in_flight = kNone;
@@ -115,9 +116,13 @@ class SwappedMainloop {
           ptx::fence_operand(weights);
           ptx::wgmma_fence();
 #pragma unroll
-          for (int i = 0; i < kBatch * kMmas; ++i)
-            start(reinterpret_cast<Value(&)[kUsed / 2]>(accumulator[i % kMmas]), weights[i], at, base,
-                  index + i / kMmas, true);
+          for (int i = 0; i < kBatch * kMmas; ++i) {
+#pragma unroll
+            for (int token = 0; token < kUsed; token += kMmaTokens) {
+              start(reinterpret_cast<Value(&)[kMmaTokens / 2]>(accumulator[i % kMmas][token / 2]), weights[i], at, base,
+                    index + i / kMmas, true, token);
+            }
+          }
           ptx::wgmma_commit();
           ptx::wgmma_wait<1>();
           if (index == 0 && in_flight != kNone) release(in_flight);

@@ -40,6 +40,18 @@ constexpr MenuEntry kGroupedMenu[] = {
     {.tile = tile(128, 128, 256, 2)}, {.tile = tile(128, 192, 128, 3)},  {.tile = tile(256, 128, 64, 2)},
 };
 
+// Dense weights, beside the plain menu: numbers of tokens that no tile of 64-row instructions fits.
+constexpr MenuEntry kDenseMenu[] = {
+    {.tile = tile(16, 64, 128, 1), .cluster = true},
+    {.tile = tile(32, 64, 128, 1), .cluster = true},
+    {.tile = tile(144, 128, 128, 2), .cluster = true},
+    {.tile = tile(168, 128, 128, 2)},
+    {.tile = tile(208, 128, 128, 2)},
+    {.tile = tile(112, 192, 128, 3)},
+    {.tile = tile(176, 192, 128, 3)},
+    {.tile = tile(208, 192, 128, 3)},
+};
+
 static_assert(is_short(kMenu) && is_short(kGroupedMenu), "every kernel is a compile that a user waits for");
 
 // More k-tiles in flight than this only lengthen the set-up, unless a slice would have fewer than three stages.
@@ -69,6 +81,8 @@ std::span<const MenuEntry> swapped_menu() { return kMenu; }
 
 std::span<const MenuEntry> swapped_grouped_menu() { return kGroupedMenu; }
 
+std::span<const MenuEntry> swapped_dense_menu() { return kDenseMenu; }
+
 std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem, const DeviceFacts& /*device*/) {
   Tile& tile = draft.tile;
   // Slices change the order of the sum.
@@ -95,6 +109,20 @@ std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem
     if (draft.stages >= max(4, 2 * tile.slices) && fits_in_registers(draft)) return draft;
   }
   return std::nullopt;
+}
+
+std::optional<GemmSpec> configure_swapped_dense(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {
+  const bool many_tokens = draft.tile.m >= kWgmmaRows;
+  // Integer instructions come in steps of 16 tokens. Promoted sums leave no registers for many.
+  if ((is_integer(draft.a.type) && wgmma_tokens(draft, draft.tile.m) % 16 != 0) || (draft.promote && many_tokens))
+    return std::nullopt;
+  const bool is_crowded = wgmma_tokens(draft, draft.tile.m) < draft.tile.m;
+  if (is_crowded && (draft.epilogue.activation != Activation::none || draft.epilogue.user.any())) return std::nullopt;
+  const std::optional<GemmSpec> kernel = configure_swapped(draft, problem, device);
+  // The staged epilogue would cost many tokens more than they gain, unless it is shared out or spares a repacking.
+  const bool may_stage = !many_tokens || draft.split_mode == SplitMode::cluster || draft.b.major == Major::mn;
+  if (kernel && !kernel->tma_store && !may_stage && !problem.request.swapped) return std::nullopt;
+  return kernel;
 }
 
 }  // namespace tgemm::sm90

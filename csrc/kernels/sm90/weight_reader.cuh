@@ -79,7 +79,9 @@ class WeightReader {
   template <int kCount>
   TGEMM_DEVICE Bytes16 fragment(const Fetched (&fetched)[kCount], const Pipeline<kSpec>& at, int mma, uint32_t base,
                                 int index) {
-    if constexpr (kDense) {
+    if constexpr (kWeight.major == Major::mn) {
+      return transposed(at, mma, base + index);
+    } else if constexpr (kDense) {
       return ptx::ldmatrix<false>(shared_address(shared_memory) + offset_of(at, mma, base, index));
     } else {
       Bytes16 fragment;
@@ -117,6 +119,20 @@ class WeightReader {
   TGEMM_DEVICE int offset_of(const Pipeline<kSpec>& at, int mma, uint32_t base, int index) const {
     return ((at.b_offset() + offset_) ^ base * kStoredBytes ^ index * kStoredBytes) +
            mma * Rows::kToNextMma * kRowBytes;
+  }
+
+  // ldmatrix cannot transpose float32, so each value is a load.
+  TGEMM_DEVICE Bytes16 transposed(const Pipeline<kSpec>& at, int mma, uint32_t instruction) const {
+    constexpr int kBox = mn_major_box(Type::f32);
+    const uint8_t* const first_k = shared_memory + at.b_offset() + instruction * kMmaK * kSwizzleBytes;
+    Bytes16 fragment;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int n = row(mma, i % 2);
+      const int in_box = StagingLayout<32, kSwizzleBytes>::offset(lane_index() % 4 + i / 2 * 4, n % kBox);
+      fragment.at[i] = *reinterpret_cast<const uint32_t*>(first_k + n / kBox * kBox * kSwizzleBytes + in_box);
+    }
+    return fragment;
   }
 
   // TMA's swizzle is the same in rows that are 8 apart.

@@ -28,7 +28,7 @@ struct Descriptor {
   static constexpr int kInstructions = kSwizzleBytes / kWgmmaKBytes;
 
   // K-major: rows of 128 bytes of K. MN-major: boxes of 64 values of K, each a row of 64 elements of M or N.
-  static constexpr uint64_t kToNextBox = kMajor == Major::k ? 1 : kMnMajorBox * kSwizzleBytes / 16;
+  static constexpr uint64_t kToNextBox = kMajor == Major::k ? 1 : mn_major_box(Type::f16) * kSwizzleBytes / 16;
   static constexpr uint64_t kToNextEightRows = 8 * kSwizzleBytes / 16;
   static constexpr uint64_t kSwizzle128 = 1;
   static constexpr uint32_t kToNextInstruction = kMajor == Major::k ? 32 / 16 : 16 * kSwizzleBytes / 16;

@@ -17,6 +17,7 @@ class Model {
         device_(device),
         costs_(costs_from<ThinCosts>(costs)),
         tiles_(count_tiles(kernel_, problem)),
+        raster_tiles_(waves_of(plan, tiles_, device).raster_tiles),
         splits_(plan.splits),
         ctas_per_sm_(real(ceil_div(ceil_div(tiles_.units({}, splits_), teams_.count), device.multiprocessors()))),
         steps_(ceil_div(ceil_div(problem.k, splits_), tile_.slices * tile_.k)) {}
@@ -46,15 +47,28 @@ class Model {
   // The bytes of b that neighbouring lanes read in one piece.
   double run_bytes() const {
     return teams_.slices_adjoin ? teams_.lanes() * kernel_.b.bytes(tile_.k)
-                                : min(teams_.count, kWarpThreads) * kernel_.b.bytes(kQuad);
+                                : columns_of_warp() * kernel_.b.bytes(kQuad);
+  }
+
+  // A warp's teams take tiles down a raster group first, and then across.
+  double teams_of_warp() const { return 1.0 * kWarpThreads / teams_.lanes(); }
+  double rows_of_warp() const { return min(teams_of_warp(), real(min(tiles_.rows, raster_tiles_))); }
+  double columns_of_warp() const { return min(teams_of_warp() / rows_of_warp(), real(tiles_.columns)); }
+
+  // The cache lines that one warp's loads meet in a step. Teams in a row of tiles share a, and those in a column b.
+  double lines_of_step() const {
+    const auto lines = [](double bytes) { return max(1.0, bytes / kCacheLine); };
+    const double b_bytes = kWarpThreads / rows_of_warp() * kernel_.b.bytes(teams_.slices_adjoin ? tile_.k : kQuad);
+    const double b_lines = b_bytes / run_bytes() * lines(run_bytes());
+    const double a_lines = teams_of_warp() / columns_of_warp() * lines(teams_.lanes() * kernel_.a.bytes(tile_.k));
+    const auto inside = [](int own, int64_t size) { return static_cast<int>(min<int64_t>(own, size)); };
+    return loads_of(kernel_.a, inside(tile_.m, problem_.m)) * a_lines +
+           loads_of(kernel_.b, inside(tile_.n, problem_.n)) * b_lines;
   }
 
   double l1_cycles() const {
-    const double lane_bytes = kernel_.b.bytes(teams_.slices_adjoin ? tile_.k : kQuad);
-    const double b_lines = kWarpThreads * lane_bytes / min<double>(run_bytes(), kCacheLine);
-    const double a_lines = max(1.0, 1.0 * teams_.lanes() * kernel_.a.bytes(tile_.k) / kCacheLine);
-    const double lines = loads_of(kernel_.a, tile_.m) * a_lines + loads_of(kernel_.b, tile_.n) * b_lines;
-    return ctas_per_sm_ * kWarps * real(steps_) * lines * costs_.per_line;
+    const double stores = costs_.per_stored_line * tile_.m * teams_of_warp() / columns_of_warp();
+    return ctas_per_sm_ * kWarps * (real(steps_) * lines_of_step() * costs_.per_line + stores);
   }
 
   double bytes_of_rows(int64_t rows) const {
@@ -64,21 +78,24 @@ class Model {
   // Each row of tiles reads b again. The teams of a CTA share a.
   double l2_cycles() const {
     constexpr double kSector = 32;
-    const double b = bytes_of_rows(problem_.n) * real(tiles_.rows) * max(1.0, kSector / run_bytes());
+    const double b = bytes_of_rows(problem_.n) * real(tiles_.rows) * max(1.0, kSector / run_bytes()) / rows_of_warp();
     const double a = bytes_of_rows(problem_.m) * real(ceil_div(tiles_.columns, teams_.count));
     return (a + b) / device_.multiprocessors() / costs_.l2_bytes_per_sm_cycle;
   }
 
-  // A thread waits once for each group of steps, once for each step that is left over, and once in the epilogue.
+  // A thread waits once for each group of steps, once for each step that is left over, and for each quad it finishes.
   double latency_cycles() const {
     const int at_once = thin_steps_at_once(kernel_);
-    const int64_t waits = steps_ / at_once + steps_ % at_once + 1;
-    return std::ceil(ctas_per_sm_ / resident_ctas(kernel_)) * real(waits) * costs_.latency;
+    const int64_t waits = steps_ / at_once + steps_ % at_once;
+    const double of_loads = costs_.latency_per_load * loads_of(kernel_.a, tile_.m) * real(steps_);
+    const double ending = costs_.latency_per_quad * ceil_div(min<int64_t>(tile_.m, problem_.m), tile_.slices);
+    return std::ceil(ctas_per_sm_ / resident_ctas(kernel_)) * (real(waits) * costs_.latency + of_loads + ending);
   }
 
   double device_memory() const {
     const double out = real(problem_.matrices) * real(problem_.m) * real(problem_.n) * bytes_of(problem_.epilogue.out);
-    return (bytes_of_rows(problem_.m + problem_.n) + out) / (costs_.bandwidth_share * device_.bytes_per_microsecond);
+    const double in_runs = bytes_of_rows(problem_.n) * (1 + costs_.lost_bytes_per_run / run_bytes());
+    return (bytes_of_rows(problem_.m) + in_runs + out) / (costs_.bandwidth_share * device_.bytes_per_microsecond);
   }
 
   const Problem& problem_;
@@ -88,6 +105,7 @@ class Model {
   const DeviceFacts& device_;
   ThinCosts costs_;
   TileCounts tiles_;
+  int64_t raster_tiles_;
   int splits_;
   double ctas_per_sm_;
   int64_t steps_;  // of one thread

@@ -46,14 +46,14 @@ int resident_ctas(const GemmSpec& spec) {
 int tiles_per_sm(const GemmSpec& spec) { return resident_ctas(spec) * Teams(spec).count; }
 
 // Single elements can be read at any pitch and address. An M-major a would take an address for each of its values.
-int copy_bytes(const GemmCall& call, Slot slot, Family /*family*/, Major major) {
+int copy_bytes(const GemmCall& call, Slot slot, Family family, Major major) {
   if (slot == kA && major == Major::mn) return 0;
   const Type type = call.tensors[slot].type;
-  const int values = major == Major::k ? thin_depth(type) : kQuad;
-  return widest_chunk(call, slot, major, min(values * bytes_of(type), kVectorBytes), bytes_of(type));
+  return widest_chunk(call, slot, major, widest_copy(type, family, major), bytes_of(type));
 }
 
 std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {
+  if (draft.split_mode != SplitMode::none && draft.split_mode != SplitMode::batched) return std::nullopt;
   draft.tile.n = static_cast<int16_t>(kQuad * draft.epilogue.halves());
   draft.tile.k = static_cast<int16_t>(thin_depth(draft.a.type));
   if (problem.request.batch_invariant && draft.tile.slices != kInvariantSlices) return std::nullopt;

@@ -7,8 +7,8 @@ namespace tgemm {
 
 constexpr int kThinThreads = 256;
 
-// The values of K that a thread multiplies in one step: a vector of them, but no more than registers hold one by one.
-constexpr int thin_depth(Type type) { return min(8, kVectorBytes / bytes_of(type)); }
+// The values of K that a thread multiplies in one step.
+constexpr int thin_depth(Type type) { return widest_copy(type, Family::thin, Major::k) / bytes_of(type); }
 
 // A team computes one work tile, with a thread for each slice of K. Neighbouring lanes read neighbouring bytes of b:
 // they are one team's slices if b is K-major, and else the same slice of neighbouring teams.

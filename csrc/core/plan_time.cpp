@@ -1,4 +1,5 @@
-// How long a grouped product takes: the mean of dense products, each with groups of one likely size.
+// How long a plan takes, by its kernel's model. A dense product may first repack an operand. A grouped one is the mean
+// of dense products, each with groups of one likely size.
 #include <cmath>
 
 #include "core/cost_model.h"
@@ -28,11 +29,23 @@ double with_tiles_of(Problem dense, Plan plan, int64_t tiles, int rows, const De
   return plan.kind->microseconds(dense, plan, device, costs);
 }
 
+// Only of the bytes that some other plan would read where they lie.
+double repacking(const Problem& problem, const Plan& plan, const DeviceFacts& device) {
+  constexpr double kLaunch = 1.5;
+  constexpr double kBandwidthShare = 0.45;
+  const bool is_thin = plan.kernel.family == Family::thin;
+  const double spared = problem.thin ? real(problem.thin->spared_bytes) : 0;
+  double bytes = max(0.0, is_thin ? -spared : spared);
+  if (!is_thin && plan.kernel.b.major != problem.b.major)
+    bytes += real(problem.matrices) * real(problem.n) * real(problem.k) * bytes_of(problem.b.type);
+  return bytes > 0 ? kLaunch + 2 * bytes / (kBandwidthShare * device.bytes_per_microsecond) : 0;
+}
+
 }  // namespace
 
 double microseconds_of(const Problem& problem, const Plan& plan, const DeviceFacts& device,
                        std::span<const double> costs) {
-  if (!problem.grouped) return plan.kind->microseconds(problem, plan, device, costs);
+  if (!problem.grouped) return plan.kind->microseconds(problem, plan, device, costs) + repacking(problem, plan, device);
   const auto all_rows = static_cast<double>(problem.m);
   const auto matrices = static_cast<double>(problem.matrices);
   const double groups = problem.by_row ? all_rows : std::round(matrices * (1 - std::pow(1 - 1 / matrices, all_rows)));
