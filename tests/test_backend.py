@@ -273,9 +273,8 @@ def test_our_grouped_product_keeps_its_rows_of_zeros():
 @each(
     "case",
     [
-        (((1, 768), (768, 50257), BF16), "its weight would be copied on each call"),
-        (((4, 4096), (4096, 4096), F32), "it has few rows of 32 bits or more"),
-        (((100000, 4, 4), (100000, 4, 4), BF16), "it is a large batch of tiny matrices"),
+        (((40, 768), (768, 50257), BF16), "its weight would be copied on each call"),
+        (((0, 8), (8, 8), F32), "it is empty"),
         (((8, 8), (8, 8), torch.complex64), "its operands are torch.complex64"),
     ],
 )
@@ -285,6 +284,12 @@ def test_the_log_says_what_stays_with_inductor_and_why(case, caplog):
         graph = routed(torch.matmul, torch.empty(a, dtype=dtype), torch.empty(b, dtype=dtype))
     assert "gemm" not in operations(graph)
     assert reason in caplog.text
+
+
+@each("case", [((1, 768), (768, 50257), BF16), ((4, 4096), (4096, 4096), F32), ((100000, 4, 4), (100000, 4, 4), BF16)])
+def test_thin_products_are_routed(case):
+    a, b, dtype = case
+    assert "gemm" in operations(routed(torch.matmul, torch.empty(a, dtype=dtype), torch.empty(b, dtype=dtype)))
 
 
 class Counting(CustomGraphPass):
