@@ -85,6 +85,12 @@ def test_interleaved_split_k_with_a_zero_point(device, mode):
         check(a, b, c=c, zero_a=whole(50, dtype=I32), interleave=32, split_k=3, split_k_mode=mode)
 
 
+@each("n", [32, 2048, 20000])
+def test_the_column_sums_of_an_interleaved_weight(device, n):
+    a, b = any_bytes(5, 3, 32), any_bytes(5, n, 32, dtype=I8)
+    check(a, b, zero_a=whole(3, dtype=I32), interleave=32)
+
+
 @each("transposed", [False, True])
 def test_interleaved_tensors_of_any_strides(device, transposed):
     a, b, c = (surrounded(any_bytes(3, rows, 32), transposed, aligned=False)[0] for rows in (20, 96, 20))

@@ -12,7 +12,7 @@ void run_reduce(Stream& stream, const ReduceCall& whole);
 // Finishes the split tiles of a last wave, whose partial sums the product's kernel has left in `gemm.partials`.
 void run_tail_reduce(Stream& stream, const GemmSpec& spec, const GemmParams& gemm);
 
-// Copies those of a and b that the family cannot read as they lie, and points `call` at the copies, which it returns.
+// Copies those of a and b that the kernel cannot read as they lie, and points `call` at the copies, which it returns.
 std::array<Workspace, 2> repack_operands(Stream& stream, GemmCall& call, const GemmSpec& kernel);
 
 // The matrices in one slot of a call.

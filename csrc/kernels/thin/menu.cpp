@@ -47,7 +47,8 @@ int tiles_per_sm(const GemmSpec& spec) { return resident_ctas(spec) * Teams(spec
 
 // Single elements can be read at any pitch and address. An M-major a would take an address for each of its values.
 int copy_bytes(const GemmCall& call, Slot slot, Family family, Major major) {
-  if (slot == kA && major == Major::mn) return 0;
+  // Only the product that sums the columns of an interleaved b comes here with runs.
+  if ((slot == kA && major == Major::mn) || call.tensors[slot].run_stride) return 0;
   const Type type = call.tensors[slot].type;
   return widest_chunk(call, slot, major, widest_copy(type, family, major), bytes_of(type));
 }
