@@ -85,7 +85,7 @@ class Quantizer {
     const Workspace largest = stream_.filled_workspace(call_.rows * int64_t{sizeof(uint32_t)}, 0);
     const int64_t row_bytes = call_.length * bytes_of(call_.x.type);
     const int64_t parts = ceil_div(call_.length, kThreads * kPerThread);
-    const int64_t step = parts * max<int64_t>(1, stream_.facts().l2_bytes / 4 / row_bytes);
+    const int64_t step = parts * max<int64_t>(1, stream_.facts().l2_bytes / kStepsInL2 / row_bytes);
     const int64_t all = call_.rows * parts;
     params_.largest = static_cast<uint32_t*>(largest.get());
     params_.blocks_per_row = Divisor::of(parts);
@@ -119,6 +119,7 @@ class Quantizer {
 
   static constexpr int64_t kLongestRowOfOneCta = 4 * kPerThread * kQuantizeMaxThreads;
   static constexpr uint64_t kFewestRuns = 8;
+  static constexpr int kStepsInL2 = 4;  // two are in use at a time, and each half of an H100's L2 may hold a copy
 
   void by_short_row() {
     const auto runs =
