@@ -208,7 +208,7 @@ void instantiate() {
   repack<RepackSpec{2, true}>({});
   quantize<QuantizeSpec{Type::bf16, Type::i8, QuantizePass::row, true}>({});
   quantize<QuantizeSpec{Type::bf16, Type::i8, QuantizePass::short_row, true, 64}>({});
-  quantize<QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::apply_max, false}>({});
+  quantize<QuantizeSpec{Type::f32, Type::e4m3, QuantizePass::in_parts, false}>({});
   quantize<QuantizeSpec{Type::f16, Type::e4m3, QuantizePass::block, true}>({});
   quantize<QuantizeSpec{Type::f16, Type::e5m2, QuantizePass::tile, true}>({});
 }

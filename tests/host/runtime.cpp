@@ -48,6 +48,8 @@ void check_slow_tensor_cores() {
   for (const char* name : {"NVIDIA H20", "NVIDIA H20-3e"}) expect(tensor_rate_of(name) < 1, name, "is slow");
   for (const char* name : {"NVIDIA H200", "NVIDIA GH200 480GB"}) expect(tensor_rate_of(name) == 1, name, "is fast");
   DeviceFacts h20 = typical_device(90);
+  h20.resident_clusters = {0, 78, 39};
+  h20.bytes_per_microsecond = 4e6;
   h20.tensor_rate = tensor_rate_of("NVIDIA H20");
   Problem decoding = plain_problem(Family::sm90, Type::bf16);
   decoding.m = 8;
