@@ -19,6 +19,7 @@ HEADLINES = {
     "ragged": ("bfloat16, sizes that fit no tile", "the same"),
     "odd": ("bfloat16, unaligned sizes", "the same"),
     "wide": ("TF32, float32 and float64", "the same"),
+    "thin": ("thin: few rows, long dots, tiny matrices", "the same"),
     "fp8": ("fp8", "`torch._scaled_mm`"),
     "block": ("fp8 with block scales", "the same"),
     "w8a8 int8_scaled": ("int8 with scales", "`torch._int_mm`, in a compiled chain"),
