@@ -33,7 +33,7 @@ def calls(tool):
     gemm = torch_gemm.gemm
     # initcheck does not see a store by TMA, and reports each later read. An odd N keeps TMA from the output.
     tma_stores = tool != "initcheck"
-    n, wide = (136, 2056) if tma_stores else (137, 2057)
+    hidden, n, wide = (64, 136, 2056) if tma_stores else (65, 137, 2057)
 
     def layer(dtype, m=70, n=n, k=400):
         return {"a": whole(m, k, dtype=dtype), "b": whole(n, k, dtype=dtype).t()}
@@ -71,10 +71,12 @@ def calls(tool):
         groups = {"b": whole(4, n, 400, dtype=F16).mT, "offsets": torch.tensor([0, 131, 132, 190], dtype=torch.int32)}
         yield torch_gemm.grouped_gemm, layer(F16, 200) | groups | {"plan": plan}
         yield torch_gemm.grouped_gemm, layer(F16) | groups | {"a_rows": torch.randint(-1, 71, (200,)), "plan": plan}
+    # The row of a pair without an expert is never written, yet it is loaded, and then dropped.
+    ids = (0, 8) if tool == "initcheck" else (-1, 9)
     for tokens in (1, 90):
-        routing = {"ids": torch.randint(-1, 9, (tokens, 2)), "weights": whole(tokens, 2)}
-        weights = {"gate_up": whole(8, 2 * n, 64, dtype=F16), "down": whole(8, 64, n, dtype=F16)}
-        yield experts, {"x": whole(tokens, 64, dtype=F16)} | routing | weights
+        routing = {"ids": torch.randint(*ids, (tokens, 2)), "weights": whole(tokens, 2)}
+        weights = {"gate_up": whole(8, 2 * n, hidden, dtype=F16), "down": whole(8, hidden, n, dtype=F16)}
+        yield experts, {"x": whole(tokens, hidden, dtype=F16)} | routing | weights
     for granularity in ("tensor", "row", "block", "tile"):
         yield torch_gemm.quantize, {"x": whole(130, 1100), "dtype": FP8, "granularity": granularity}
     for length in (70, 140001):
