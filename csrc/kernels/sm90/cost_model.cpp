@@ -28,7 +28,8 @@ class Model : CostModel<Sm90Costs> {
 
   double math_cycles() const {
     const double of_type = bits_of(kernel_.a.type) == 8 ? costs_.byte_math : 1;
-    return tile_.m * tile_.n / 32.0 * of_type * (kernel_.swapped ? costs_.swapped_math : 1) / device_.tensor_rate;
+    const double tokens = kernel_.swapped ? costs_.swapped_math * tile_.m + costs_.tokens_per_wgmma : tile_.m;
+    return tokens * tile_.n / 32 * of_type / device_.tensor_rate;
   }
 
   // Idle SMs lend their power to the others.
