@@ -10,6 +10,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = {.m = 128, .n = 128, .warps_m = 2, .warps_n = 2}, .batched = true},
     {.tile = {.m = 64, .n = 128, .warps_m = 2, .warps_n = 2}},
     {.tile = {.m = 64, .n = 64, .warps_m = 2, .warps_n = 2}, .batched = true},
+    {.tile = {.m = 128, .n = 32, .warps_m = 4}},
     {.tile = {.m = 32, .n = 256, .warps_n = 8}, .niche = Niche::quantizing},
     {.tile = {.m = 16, .n = 64, .warps_n = 2}, .batched = true},
     // A small tile has work for few warps, so more of them take slices of K.
