@@ -29,15 +29,12 @@ def sample(args: argparse.Namespace) -> None:
 
 
 def check(args: argparse.Namespace) -> None:
-    """judge the planner's choice on new shapes, and in bfloat16 race it against PyTorch"""
+    """judge the planner's choice on new shapes"""
     with tempfile.TemporaryDirectory() as folder:
         files = {kind: SampleFile(kind, Path(folder)) for kind in args.kinds}
         take_samples({kind: draw(kind, args.seed, args.shapes) for kind in files}, files, args.jobs, args.seconds)
     for kind, file in files.items():
         report(kind, file.samples)
-    if "sm90" in files:
-        shapes = [each.shape for each in files["sm90"].samples if each.kind == "bf16"]
-        measure_all([Case("unseen", "bf16", shape, rounds=7) for shape in shapes], Field())
 
 
 def race(args: argparse.Namespace) -> None:
