@@ -1,5 +1,7 @@
 """The thin kernel: few rows, long dots and batches of tiny matrices. host/thin.cpp runs its source without a GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import (
@@ -48,7 +50,7 @@ def test_every_type_and_layout(device, dtypes, layout):
 
 @needs_gpu
 @each("tile", THIN_TILES)
-@each("layout", ["nt", "nn"])
+@each("layout", ["nt", "nn", "tn"])
 def test_every_tile(tile, layout):
     for batch, m, n, k in [((), 1, 8, 8), ((300,), 4, 8, 8), ((2,), 17, 40, 200), ((), 5, 1048, 6008)]:
         check_out(*operands(m, n, k, BF16, layout, batch), plan=f"thin:{tile},split_k=1", out_dtype=F32)
@@ -84,6 +86,15 @@ def test_long_dots_long_batches_and_offsets_above_2_to_the_31():
 def test_a_weight_with_an_odd_pitch_is_read_where_it_lies(dtype):
     a, b = whole(1, 768, dtype=dtype), whole(768, 5025, dtype=dtype)
     assert len(kernels_of(lambda: gemm(a, b, plan="thin", split_k=1))) == 1
+
+
+@needs_gpu
+@each("dtype", [F32, BF16, I8])
+def test_a_small_product_reads_an_a_of_any_strides_where_it_lies(dtype):
+    b = whole(48, 3437, dtype=dtype)
+    for a in (whole(48, 10, dtype=dtype).t(), whole(10, 96, dtype=dtype)[:, ::2]):
+        check(a, b, plan="thin")
+        assert len(kernels_of(partial(gemm, a, b, plan="thin", split_k=1))) == 1
 
 
 @needs_gpu
@@ -149,3 +160,10 @@ def test_every_tile_compiles_cleanly(tile, case):
     terms = {"c": meta(16, 2 * size), "bias": meta(2 * size), "out_dtype": BF16}
     for activation in ("gelu", "swiglu"):
         assert_clean(explain(16, 2 * size, size, dtype, layout, plan=f"thin:{tile}", activation=activation, **terms))
+
+
+@pytest.mark.exhaustive
+@each("tile", THIN_TILES)
+@each("case", [(F32, "tn"), (BF16, "tn"), (F64, "tt"), (I8, "tt")])
+def test_every_tile_compiles_cleanly_for_a_strided_a(tile, case):
+    assert_clean(explain(10, 514, 48, *case, plan=f"thin:{tile}", bias=meta(514), activation="gelu", out_dtype=BF16))

@@ -201,6 +201,7 @@ constexpr Configuration kConfigurations[] = {
     {"thin:tile=4x4,slices=8,split_k=1", Type::i8, Type::u8, kRows, kColumns, 8},
     {"thin:tile=4x4,slices=32,split_k=1", Type::u8, Type::i8, kOddRows, kRows, 4, Tail::terms},
     {"thin:tile=4x4,slices=128,split_k=1", Type::f32, Type::f32, kOddColumns, kOddColumns, 1},
+    {"thin:tile=4x4,slices=8,split_k=1", Type::f16, Type::f16, kColumns, kOddRows, 2},
     {"thin:tile=8x4,slices=8,split_k=1", Type::e4m3, Type::e4m3, kRows, kRows, 2},
     {"thin:tile=8x4,slices=32,split_k=1", Type::f64, Type::f64, kRows, kColumns, 2, Tail::terms},
     {"thin:tile=16x4,slices=8,split_k=1", Type::f16, Type::f16, kRows, kColumns, 8},

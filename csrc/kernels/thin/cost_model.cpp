@@ -60,7 +60,8 @@ class Model {
     const auto lines = [](double bytes) { return max(1.0, bytes / kCacheLine); };
     const double b_bytes = kWarpThreads / rows_of_warp() * kernel_.b.bytes(teams_.slices_adjoin ? tile_.k : kQuad);
     const double b_lines = b_bytes / run_bytes() * lines(run_bytes());
-    const double a_lines = teams_of_warp() / columns_of_warp() * lines(teams_.lanes() * kernel_.a.bytes(tile_.k));
+    const double a_pitch = kernel_.a.bytes(tile_.k) * (kernel_.a.major == Major::k ? 1 : real(problem_.m));
+    const double a_lines = teams_of_warp() / columns_of_warp() * lines(teams_.lanes() * min(a_pitch, 1.0 * kCacheLine));
     const auto inside = [](int own, int64_t size) { return static_cast<int>(min<int64_t>(own, size)); };
     return loads_of(kernel_.a, inside(tile_.m, problem_.m)) * a_lines +
            loads_of(kernel_.b, inside(tile_.n, problem_.n)) * b_lines;

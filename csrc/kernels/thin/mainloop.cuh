@@ -58,7 +58,7 @@ class ThinMainloop {
     k_left_ = static_cast<int32_t>(min((work.first_k_tile + work.k_tiles) * kKTile, params.gemm.k) - first);
     rows_ = origin.rows_left();
     columns_ = params.gemm.epilogue.n - origin.column;
-    a_ = Coord{origin.batch, origin.row, 0}.in<const typename A::Element>(params.a) + first;
+    a_ = Coord{origin.batch, origin.row, 0}.in<const typename A::Element>(params.a) + first * a_k_stride();
     b_ = Coord{origin.batch, origin.column * kColumnStep, 0}.in<const typename B::Element>(params.b) +
          first * k_stride();
   }
@@ -85,6 +85,8 @@ class ThinMainloop {
   TGEMM_DEVICE int64_t k_stride() const { return kAlongK ? 1 : params_.b.column_stride; }
   TGEMM_DEVICE int64_t n_stride() const { return kAlongK ? params_.b.row_stride : 1; }
 
+  TGEMM_DEVICE int64_t a_k_stride() const { return kSpec.a.major == Major::k ? 1 : params_.a.column_stride; }
+
   // b comes from device memory, so all its loads start first. a is small, and mostly waits in L1.
   template <int kSteps>
   TGEMM_DEVICE void steps(Accumulator& accumulator, uint32_t depth) {
@@ -103,10 +105,11 @@ class ThinMainloop {
       const int64_t step = i / kRows;
       const int64_t row = i % kRows;
       A a;
-      a.load(a_ + row * params_.a.row_stride + step * kStride, 0, static_cast<uint32_t>(row) < rows_ ? 1 : 0, depth);
+      a.load(a_ + row * params_.a.row_stride + step * kStride * a_k_stride(), a_k_stride(),
+             static_cast<uint32_t>(row) < rows_ ? 1 : 0, depth);
       add_products(accumulator[row], a, b[step]);
     }
-    a_ += kSteps * kStride;
+    a_ += kSteps * kStride * a_k_stride();
     b_ += kSteps * kStride * k_stride();
     k_left_ -= kSteps * kStride;
   }

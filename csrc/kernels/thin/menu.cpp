@@ -1,4 +1,5 @@
 // The tiles of the thin kernel, and which of them fit a problem.
+#include "core/cost_model.h"
 #include "core/operands.h"
 #include "kernels/thin/host.h"
 
@@ -32,6 +33,13 @@ int accumulator_registers(const GemmSpec& spec) {
   return spec.tile.m * spec.tile.n * bytes_of(spec.epilogue.accumulator) / 4;
 }
 
+// An a whose K is not contiguous takes a load for each value, in each tile. Only then is that cheaper than repacking.
+bool is_shorter_than_a_launch(const GemmCall& call) {
+  constexpr double kMostProducts = 1 << 23;
+  constexpr int64_t kDeepest = 1024;
+  return call.k <= kDeepest && real(call.matrices()) * real(call.m) * real(call.n) * real(call.k) <= kMostProducts;
+}
+
 }  // namespace
 
 bool serves(Family family) { return family == Family::thin; }
@@ -45,11 +53,12 @@ int resident_ctas(const GemmSpec& spec) {
 
 int tiles_per_sm(const GemmSpec& spec) { return resident_ctas(spec) * Teams(spec).count; }
 
-// Single elements can be read at any pitch and address. An M-major a would take an address for each of its values.
+// Single elements can be read at any pitch and address.
 int copy_bytes(const GemmCall& call, Slot slot, Family family, Major major) {
   // Only the product that sums the columns of an interleaved b comes here with runs.
-  if ((slot == kA && major == Major::mn) || call.tensors[slot].run_stride) return 0;
+  if (call.tensors[slot].run_stride) return 0;
   const Type type = call.tensors[slot].type;
+  if (slot == kA && major == Major::mn) return is_shorter_than_a_launch(call) ? bytes_of(type) : 0;
   return widest_chunk(call, slot, major, widest_copy(type, family, major), bytes_of(type));
 }
 

@@ -43,6 +43,7 @@ constexpr int thin_step_registers(const GemmSpec& spec) {
 // How many steps' loads are in flight together. With one row, b's are nearly all that a thread holds.
 constexpr int thin_steps_at_once(const GemmSpec& spec) {
   constexpr int kMostValuesOfA = 128;
+  if (spec.a.major == Major::mn) return 1;  // each value of a has an address of its own
   const int registers_for_b = spec.tile.m == 1 ? 64 : 32;
   return max(1, min(registers_for_b / thin_step_registers(spec), min(4, kMostValuesOfA / (spec.tile.m * spec.tile.k))));
 }
