@@ -1,22 +1,18 @@
 """Time the planner's candidates on seeded shapes, judge its choices, and fit each kernel kind's model of time."""
 
 import argparse
-import os
+import sys
 import tempfile
 from pathlib import Path
 
 import torch
 
 from benchmarks.cases import Case
+from benchmarks.planner import json_lines
 from benchmarks.planner.draw import Draw, draw, listed
-from benchmarks.planner.sampler import take_samples
-from benchmarks.planner.samples import COSTS, SAMPLES, Regret, Sample, SampleFile, choices
+from benchmarks.planner.sampler import JOBS, take_samples
+from benchmarks.planner.samples import COSTS, FIT_ROUNDS, SAMPLES, Sample, SampleFile, report
 from benchmarks.speed import Field, measure_all
-
-
-def report(kind: str, samples: list[Sample]) -> None:
-    if made := choices(samples):
-        print(*sorted(made, key=lambda choice: choice.regret)[-3:], f"{kind}: {Regret.of(made)}", sep="\n")
 
 
 def sample(args: argparse.Namespace) -> None:
@@ -74,14 +70,16 @@ def main() -> None:
         if run in shapes:
             command.add_argument("--seed", type=int, default=1 if run is sample else 5)
             command.add_argument("--shapes", type=int, default=shapes[run], help="for each kind")
-            command.add_argument("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) - 1))
+            command.add_argument("--jobs", type=int, default=JOBS)
         if run in (sample, check):
             command.add_argument("--seconds", type=float, default=600, help="stop after this long")
     commands[race].add_argument("--rivals", type=Path, metavar="DIR", help="the archive of `make rivals`, unpacked")
     commands[sample].add_argument("--append", action="store_true", help="keep the stored samples; give a new seed")
-    commands[fit].add_argument("--rounds", type=int, default=4, help="each measures the model's slopes anew")
+    commands[fit].add_argument("--rounds", type=int, default=FIT_ROUNDS, help="each measures the model's slopes anew")
+    if json_lines.is_meant_by(sys.argv[1:]):
+        parser = json_lines.parser()
     args = parser.parse_args()
-    if args.run in shapes and not torch.cuda.is_available():
+    if args.command not in ("regret", "fit") and not torch.cuda.is_available():
         parser.error("timing needs a CUDA GPU, and PyTorch finds none")
     args.run(args)
 

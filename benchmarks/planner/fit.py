@@ -22,6 +22,7 @@ SHARPNESS = 55  # a plan that the model puts 2% behind has a third of the chance
 UNTIMED_REGRET = 0.04  # assumed, so that the model does not come to prefer what nobody has seen
 LISTED_WEIGHT = 3
 STIFFNESS = 0.05  # holds the constants that the samples say little about
+FEWEST_SAMPLES = 5
 DIFFERENCE, RADIUS, STEPS = 0.03, 0.5, 6
 
 
@@ -102,9 +103,9 @@ def fit(kernel_kind: str, stored: list[Sample], header: Path, rounds: int) -> No
     most = [1 if name.endswith("_share = ") else torch.inf for name, _ in CONSTANT.findall(text)]
     own = [sample for sample in stored if kernel_kind_of(sample.modelled()) == kernel_kind]
     samples = [choice.sample for choice in choices(own, start)]
-    if len(samples) < 5:
+    if len(samples) < FEWEST_SAMPLES:
         raise SystemExit(
-            f"{len(samples)} of {len(stored)} samples have a candidate of {kernel_kind}, expected 5 or more"
+            f"{len(samples)} of {len(stored)} samples have a candidate of {kernel_kind}, fewer than {FEWEST_SAMPLES}"
         )
     problem, held_out = Fit(samples, start, most), samples[4::5]
     print(f"Before: {Regret.of(choices(samples, start))}")

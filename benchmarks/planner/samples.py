@@ -26,6 +26,7 @@ COSTS = {
     "multistage": HERE.parent / "csrc/kernels/multistage/costs.h",
     "thin": HERE.parent / "csrc/kernels/thin/costs.h",
 }
+FIT_ROUNDS = 4
 WHOLE_VALUE = re.compile(r"(?<==)\d+(?=,|$)")
 
 
@@ -142,3 +143,8 @@ class Regret(NamedTuple):
             f"{self.shapes} shapes, behind the best candidate by {self.mean:.2%}, at worst {self.worst:.1%}; "
             f"an untimed plan is preferred on {self.untimed:.0%}"
         )
+
+
+def report(kind: str, samples: list[Sample]) -> None:
+    if made := choices(samples):
+        print(*sorted(made, key=lambda choice: choice.regret)[-3:], f"{kind}: {Regret.of(made)}", sep="\n")
