@@ -11,7 +11,13 @@
 namespace tgemm::sm90 {
 namespace {
 
-TensorMap encode(const Call& call, Slot slot, const Lines& matrix, int box_bytes, int box_lines,
+// How much L2 fetches on a miss. One line is quicker than two with low-bit weights and with batched splits.
+CUtensorMapL2promotion l2_fetch_size(const GemmSpec& spec) {
+  const bool one_line = is_low_bit(spec.a.type, spec.b.type) || spec.split_mode == SplitMode::batched;
+  return one_line ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+}
+
+TensorMap encode(const Call& call, const GemmSpec& spec, Slot slot, const Lines& matrix, int box_bytes, int box_lines,
                  cuuint32_t line_step = 1) {
   constexpr std::array kTypeBySize{CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                    CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
@@ -40,8 +46,8 @@ TensorMap encode(const Call& call, Slot slot, const Lines& matrix, int box_bytes
       &map, tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypeBySize.at(std::countr_zero(size)), kRank,
       reinterpret_cast<void*>(call.tensors[slot].address), sizes.data(), strides.data(), box.data(), steps.data(),
       CU_TENSOR_MAP_INTERLEAVE_NONE,
-      kSwizzleByVectors.at(std::countr_zero(static_cast<unsigned>(box_bytes / kVectorBytes))),
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      kSwizzleByVectors.at(std::countr_zero(static_cast<unsigned>(box_bytes / kVectorBytes))), l2_fetch_size(spec),
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return std::bit_cast<TensorMap>(map);
 }
 
@@ -56,8 +62,10 @@ Call into_workspace(const Call& product, const Partials& partials) {
 
 TensorMap out_map(const Call& call, const GemmSpec& spec) {
   if (spec.swapped)
-    return encode(call, kOut, out_lines(call), 2 * kWgmmaRows / spec.epilogue.halves(), swapped_box_tokens(spec.tile));
-  return encode(call, kOut, out_lines(call), staging_row_bytes(spec.stored_type(), spec.out_columns()), kSubtileRows);
+    return encode(call, spec, kOut, out_lines(call), 2 * kWgmmaRows / spec.epilogue.halves(),
+                  swapped_box_tokens(spec.tile));
+  return encode(call, spec, kOut, out_lines(call), staging_row_bytes(spec.stored_type(), spec.out_columns()),
+                kSubtileRows);
 }
 
 // One operand of one launch. Rows of b are counted in each half of a gated weight.
@@ -77,7 +85,8 @@ class OperandSetup {
     const bool k_major = spec_.major == Major::k;
     const auto map = [&](int box_rows) {
       const int box_bytes = min(spec_.bytes(plan_.kernel.tile.k), kSwizzleBytes);
-      return encode(call_, slot_, operand_lines(call_, slot_, spec_.major), box_bytes, box_rows, alternates() ? 2 : 1);
+      return encode(call_, plan_.kernel, slot_, operand_lines(call_, slot_, spec_.major), box_bytes, box_rows,
+                    alternates() ? 2 : 1);
     };
     if (slot_ == kA && call_.grouping) return spec_.gathered ? OperandMaps{} : OperandMaps{map(plan_.kernel.row_step)};
     const int edge_rows = k_major ? static_cast<int>(rows_ % tile_rows_) : 0;
