@@ -58,7 +58,8 @@ class CostModel {
     ctas_ = real(tiles.units(plan.cluster, plan.splits)) * plan.cluster.ctas();
     k_tiles_ = real(ceil_div(tiles.k_tiles, plan.splits));
     tail_k_tiles_ = real(ceil_div(tiles.k_tiles, plan.tail_splits));
-    l2_rows_ = weighed_l2_rows();
+    // A ragged last tile loads only the rows that exist, but a group's tiles load whole boxes.
+    l2_rows_ = weighed_l2_rows(kernel_.grouped ? rows() : real(problem.m) / real(tiles.rows));
   }
 
  protected:
@@ -138,12 +139,12 @@ class CostModel {
  private:
   // What a CTA takes from L2 for a k-tile. Even without multicast, neighbours get a tile that both want for less. The
   // last CTA of an odd raster group or row has no such neighbour.
-  double weighed_l2_rows() const {
+  double weighed_l2_rows(double a_rows) const {
     const bool share_a = waves_.raster_tiles == 1;
     const double line = real(share_a ? waves_.a.readers : min(waves_.b.readers, waves_.raster_tiles));
     const double in_pairs = multicasts() || in_cluster() ? 0 : 1 - std::fmod(line, 2) / line;
     const double by_pairs = 1 + costs_.pair_sharing * in_pairs;
-    return rows() * lines_of(kernel_.a) * row_cost(problem_.a_alignment) / plan_.cluster.n / (share_a ? by_pairs : 1) +
+    return a_rows * lines_of(kernel_.a) * row_cost(problem_.a_alignment) / plan_.cluster.n / (share_a ? by_pairs : 1) +
            columns() * lines_of(kernel_.b) * row_cost(problem_.b_alignment) / plan_.cluster.m /
                (share_a ? 1 : by_pairs);
   }

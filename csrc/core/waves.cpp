@@ -9,8 +9,12 @@ namespace {
 // Rows of the output in one raster group: what the CTAs of a wave cover is then about square.
 constexpr int kRasterRows = 2048;
 
-// More readers than this, or readers in later waves, drift too far apart to find a streamed byte still in L2.
+// Up to this K the output's stores weigh more than the operands, and groups of half the height are quicker.
+constexpr int kShortK = 1024;
+
+// More readers than this, or readers after more waves, drift too far apart to find a streamed byte still in L2.
 constexpr int kFewReaders = 6;
+constexpr int kFewWaves = 3;
 
 }  // namespace
 
@@ -21,7 +25,7 @@ Waves waves_of(const Plan& plan, const TileCounts& tiles, const DeviceFacts& dev
   const int64_t count = ceil_div(units, resident);
   const int64_t tail_units = plan.tail_splits > 1 ? units % resident : 0;
   const auto read_by = [&](int64_t readers) {
-    return OperandReuse{readers, readers <= (count == 1 ? kFewReaders : 1)};
+    return OperandReuse{readers, readers <= (count <= kFewWaves ? kFewReaders : 1)};
   };
   const OperandReuse a = read_by(tiles.unit_columns(plan.cluster));
   const OperandReuse b = read_by(tiles.unit_rows(plan.cluster));
@@ -32,7 +36,9 @@ Waves waves_of(const Plan& plan, const TileCounts& tiles, const DeviceFacts& dev
   const int64_t width = tiles.columns * tile.n;
   const bool short_rows = a.readers <= kFewReaders || (plan.cluster.ctas() == 1 && width <= kRasterRows);
   const bool tall = short_rows && tiles.rows * tile.m > width;
-  return {count, tail_units, ceil_div(tail_units * plan.tail_splits, resident), a, b, tall ? 1 : kRasterRows / tile.m};
+  const bool short_k = count > 1 && tiles.k_tiles * plan.kernel.k_tile() <= kShortK;
+  const int raster_tiles = short_k ? round_up(kRasterRows / 2 / tile.m, 2) : kRasterRows / tile.m;
+  return {count, tail_units, ceil_div(tail_units * plan.tail_splits, resident), a, b, tall ? 1 : raster_tiles};
 }
 
 Schedule grouped_schedule_of(const Plan& plan, const TileCounts& tiles, int64_t rows) {

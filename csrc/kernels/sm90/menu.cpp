@@ -19,17 +19,20 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(64, 256, 1), .niche = Niche::quantizing, .cluster = true},
     // Cooperative: sizes that fit a problem into whole waves.
     {.tile = tile(128, 64, 2)},
+    {.tile = tile(128, 80, 2)},
     {.tile = tile(128, 96, 2)},
+    {.tile = tile(128, 112, 2)},
     {.tile = tile(128, 128, 2)},
     {.tile = tile(128, 192, 2), .niche = Niche::promoted, .batched = true},
     {.tile = tile(128, 224, 2)},
     {.tile = tile(128, 256, 2)},
-    {.tile = tile(192, 112, 3)},
+    {.tile = tile(192, 112, 3), .niche = Niche::promoted},
     {.tile = tile(192, 128, 3)},
     {.tile = tile(192, 192, 3)},
     {.tile = tile(256, 128, 2)},
     // Ping-pong: the epilogue hides behind the next tile.
     {.tile = tile(128, 128, 1, 2)},
+    {.tile = tile(128, 144, 1, 2)},
     {.tile = tile(128, 160, 1, 2)},
     {.tile = tile(128, 192, 1, 2)},
 };

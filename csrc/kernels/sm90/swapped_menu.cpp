@@ -47,8 +47,6 @@ constexpr MenuEntry kDenseMenu[] = {
     {.tile = tile(144, 128, 128, 2), .cluster = true},
     {.tile = tile(168, 128, 128, 2)},
     {.tile = tile(208, 128, 128, 2)},
-    {.tile = tile(112, 192, 128, 3)},
-    {.tile = tile(176, 192, 128, 3)},
     {.tile = tile(208, 192, 128, 3)},
 };
 
