@@ -212,6 +212,11 @@ def assert_clean(plan):
     return kernel
 
 
+def machine_code(kernel, folder):
+    (folder / "kernel").write_bytes(kernel.cubin)
+    return subprocess.run([cuda_tool("nvdisasm"), folder / "kernel"], capture_output=True, text=True, check=True).stdout
+
+
 def start_python(code, **environment):
     environment = os.environ | {"PYTHONPATH": str(Path(torch_gemm.__file__).parents[1])} | environment
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -1,7 +1,6 @@
 """Every family compiles cleanly for every GPU that it serves, and each GPU gets its own. No GPU is needed."""
 
 import re
-import subprocess
 
 import pytest
 from support import (
@@ -15,11 +14,11 @@ from support import (
     MULTISTAGE_TILES,
     U8,
     assert_clean,
-    cuda_tool,
     each,
     explain,
     finish,
     fits,
+    machine_code,
     meta,
     start_python,
     tf32,
@@ -87,10 +86,8 @@ def test_the_largest_tile_on_every_architecture(case):
 @each("kind", INSTRUCTIONS)
 @pytest.mark.exhaustive
 def test_a_family_holds_the_instructions_that_it_is_named_for(kind, tmp_path):
-    nvdisasm = cuda_tool("nvdisasm")
     architecture, instruction = INSTRUCTIONS[kind]
-    (tmp_path / "kernel").write_bytes(compiled(*kind, architecture).cubin)
-    code = subprocess.run([nvdisasm, tmp_path / "kernel"], capture_output=True, text=True, check=True).stdout
+    code = machine_code(compiled(*kind, architecture), tmp_path)
     assert all(code.count(name) >= 1 for name in LOADS.get(kind[0], []))
     assert code.count(instruction) >= 4
     assert bool(re.search(r"[HIDQ]G?MMA", code)) == (kind[0] not in ("simt", "dp4a"))

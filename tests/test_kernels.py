@@ -1,5 +1,6 @@
 """Kernels that cover every tile, type, epilogue step and split mode compile cleanly. No GPU is needed."""
 
+import re
 from itertools import product
 
 import pytest
@@ -23,6 +24,7 @@ from support import (
     explain,
     fits,
     has_tile,
+    machine_code,
     meta,
     tile_hint,
 )
@@ -61,6 +63,16 @@ def test_every_tile(case):
 @each("layer", LAYERS)
 def test_every_layer_on_the_planner_s_tile(layer):
     assert_clean(**LAYERS[layer])
+
+
+@each("layer", ["promoted", "block_scales", "float32"])
+def test_few_sums_take_all_their_operands_from_one_register_bank(layer, tmp_path):
+    plan = explain(SIZE, SIZE, SIZE, **(LAYERS | {"float32": {"dtype": F32}})[layer])
+    instructions = re.findall(r"FFMA (.*);", machine_code(plan.compile(), tmp_path))
+    registers = [[int(number) for number in re.findall(r"\bR(\d+)", text)] for text in instructions]
+    banks = [{number % 2 for number in sources} for target, *sources in registers if target in sources]
+    assert len(banks) >= 64
+    assert sum(len(used) == 1 for used in banks) < len(banks) / 5
 
 
 @pytest.mark.exhaustive

@@ -31,6 +31,14 @@ TGEMM_DEVICE float coarse_tanh(float x) {
   return x;
 }
 
+// A vector store wants its values in neighbouring registers, as a wide load or a wgmma leaves an FMA's other operand.
+// Then the two share a register bank, which slows the FMA. Storing this copy lets ptxas put the sum elsewhere.
+// It adds zero, because a move would be optimised away.
+TGEMM_DEVICE float in_another_register(float sum) {
+  asm("add.f32 %0, %0, 0f00000000;" : "+f"(sum));
+  return sum;
+}
+
 TGEMM_DEVICE float f16_to_float(uint16_t bits) {
   float value = 0;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -84,6 +84,7 @@ class WarpTile {
  private:
   static constexpr int kWarpsDown = kSpec.tile.warps_m;
   static constexpr int kWarpsAcross = kSpec.tile.warps_n;
+  static constexpr bool kSumsByFma = kSpec.family == Family::simt && kSpec.epilogue.accumulator == Type::f32;
 
   TGEMM_DEVICE explicit WarpTile(int warp)
       : corner_{warp % kWarpsDown * kDown * Lanes::kRows, warp / kWarpsDown % kWarpsAcross * kAcross * Lanes::kColumns},
@@ -115,6 +116,7 @@ class WarpTile {
       for (int i = 0; i < Lanes::kRun; ++i) {
         run.at[i] = accumulators[first + i];
         if constexpr (BReader::kUnbias != 1) run.at[i] *= BReader::kUnbias;
+        if constexpr (kSumsByFma) run.at[i] = ptx::in_another_register(run.at[i]);
       }
       const TileCoord coord = Lanes::coord(lane_index(), first);
       *reinterpret_cast<decltype(run)*>(atom + coord.row * pitch + coord.column) = run;

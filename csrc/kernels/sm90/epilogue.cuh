@@ -227,7 +227,9 @@ class FragmentEpilogue {
 
   TGEMM_DEVICE Pair pair(int mma_row, int group, int lower) const {
     const auto& fragment = accumulator_[mma_row];
-    return {{fragment[fragment_register(group, lower, 0)], fragment[fragment_register(group, lower, 1)]}};
+    Pair sums{{fragment[fragment_register(group, lower, 0)], fragment[fragment_register(group, lower, 1)]}};
+    if constexpr (kSpec.promote) sums = {{ptx::in_another_register(sums.at[0]), ptx::in_another_register(sums.at[1])}};
+    return sums;
   }
 
   const Accumulator& accumulator_;
