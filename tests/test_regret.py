@@ -8,9 +8,9 @@ import pytest
 import torch
 from support import each, tf32
 
-from benchmarks.cases import Shape
+from benchmarks.cases import EXTRAS, SUITE, Shape
 from benchmarks.planner import json_lines
-from benchmarks.planner.draw import draw
+from benchmarks.planner.draw import draw, products_in
 from benchmarks.planner.fit import CONSTANT, fit
 from benchmarks.planner.sampler import MOST_CANDIDATES, worth_timing
 from benchmarks.planner.samples import COSTS, Regret, Sample, SampleFile, choices
@@ -50,6 +50,12 @@ def test_regret_is_among_the_timed_plans_that_are_still_candidates():
     sample.times = {second: 15.0, third: 12.0, "sm90:tile=1x1": 1.0}
     gone = Sample("bf16", sample.shape, None, {"sm90:tile=1x1": 1.0})
     assert [(choice.plan, choice.regret) for choice in choices([sample, gone])] == [(second, 0.25)]
+
+
+def test_every_case_that_is_sampled_has_candidates():
+    cases = products_in(SUITE, EXTRAS)
+    assert {"bf16", "int4_weight", "swiglu"} <= {case.kind for case in cases}
+    assert all(Sample(case.kind, case.shape, case.plan).modelled() for case in cases)
 
 
 def constants_in(header):

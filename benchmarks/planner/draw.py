@@ -3,8 +3,10 @@
 import random
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
-from benchmarks.cases import SUITE, Shape, read_cases
+from benchmarks import experts, tails
+from benchmarks.cases import SUITE, Case, Shape, read_cases
 from benchmarks.planner.samples import Sample
 
 DENSE = {"bf16": 9, "fp8_row": 2, "fp8_block": 2, "int8": 2, "fp8_tensor_fast": 1, "bias_gelu": 1, "swiglu": 1}
@@ -92,7 +94,13 @@ def draw(kernel_kind: str, seed: int, count: int | None = None) -> list[Sample]:
     return [one(generator) for _ in range(usual_count if count is None else count)]
 
 
+def products_in(*suites: Path) -> list[Case]:
+    """The cases that are one call of `gemm`, whose plans can be timed."""
+    chains = {*experts.KINDS, *tails.KINDS, "fp8_block_mlp"}
+    return [case for case in read_cases(*suites) if case.kind not in chains]
+
+
 @cache
 def listed() -> list[tuple[str, Shape]]:
     """The suite's cases, which are mostly layers of real models."""
-    return list(dict.fromkeys((case.kind, case.shape) for case in read_cases(SUITE)))
+    return list(dict.fromkeys((case.kind, case.shape) for case in products_in(SUITE)))

@@ -5,8 +5,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.cases import Shape, read_cases
-from benchmarks.planner.draw import draw
+from benchmarks.cases import Shape
+from benchmarks.planner.draw import draw, products_in
 from benchmarks.planner.sampler import JOBS, MOST_CANDIDATES, take_samples
 from benchmarks.planner.samples import COSTS, FIT_ROUNDS, Sample, SampleFile, kernel_kind_of, report
 
@@ -32,7 +32,7 @@ def read(paths: list[Path]) -> list[Sample]:
 
 
 def measure(args: argparse.Namespace) -> None:
-    listed = [Sample(case.kind, case.shape, case.plan) for case in read_cases(*args.suites)]
+    listed = [Sample(case.kind, case.shape, case.plan) for case in products_in(*args.suites)]
     wanted = by_kernel_kind(draw("sm90", args.seed, args.shapes) + listed)
     with tempfile.TemporaryDirectory() as folder:
         files = {kind: SampleFile(kind, Path(folder)) for kind in wanted}
