@@ -174,6 +174,15 @@ constexpr GemmSpec grouped(GemmSpec spec, bool combines) {
   return spec;
 }
 
+constexpr GemmSpec of_several_heights(Type operand) {
+  GemmSpec spec = spec_of(Family::sm90, operand, kPlain);
+  spec.tile = {.m = 128, .n = 192, .k = spec.tile.k, .warps_n = 12};
+  spec.fewest_rows = 112;
+  spec.row_step = 8;
+  spec.swapped = spec.tma_store = true;
+  return spec;
+}
+
 constexpr GemmSpec thin(Type operand, EpilogueSpec epilogue, Major of_b, SplitMode split_mode = SplitMode::none) {
   GemmSpec spec = spec_of(Family::thin, operand, epilogue, split_mode);
   spec.tile = {.m = 4, .n = static_cast<int16_t>(kQuad * epilogue.halves()), .k = 4, .slices = 32};
@@ -189,6 +198,7 @@ void instantiate() {
   MultistageGemm<grouped(spec_of(Family::sm80, Type::bf16, kPlain), false)>::run({});
   order_pairs<OrderSpec{false}>({});
   combine_pairs<CombineSpec{Type::bf16, 8}>({});
+  Sm90Gemm<of_several_heights(Type::bf16), Instruction>::run({});
   Sm90Gemm<low_bit_spec(Family::sm90, Type::bf16, kMxfp4), Instruction>::run({});
   Sm90Gemm<low_bit_spec(Family::sm90, Type::e4m3, kWithZeros), Instruction>::run({});
   MultistageGemm<low_bit_spec(Family::sm80, Type::bf16, kWithZeros)>::run({});

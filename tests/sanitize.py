@@ -47,7 +47,8 @@ def calls(tool):
                 continue  # TMA always stores these splits
             yield gemm, layer(F16) | terms | {"plan": plan, "split_k": 3, "split_k_mode": mode}
     # Enough tiles that a CTA takes several, and enough k-tiles to go round the pipeline.
-    for plan in ("sm90:tile=128x128,schedule=pingpong", "sm90:tile=128x64,cluster=2x2", "sm90:tile=208x192,swap=1"):
+    swapped = ("sm90:tile=208x192,swap=1", "sm90:tile=136x192,swap=1")
+    for plan in ("sm90:tile=128x128,schedule=pingpong", "sm90:tile=128x64,cluster=2x2", *swapped):
         yield gemm, layer(F16, 1500, 1537, 200) | {"plan": f"{plan},tail_split=3"}
         yield gemm, layer(F16, 2200, wide, 128) | {"bias": whole(wide), "plan": plan, "split_k": 1}
     yield gemm, layer(I8, 70, 131, 1301) | {"zero_a": whole(1, dtype=torch.int32), "split_k": 1}

@@ -41,6 +41,9 @@ TILES = [(*map(int, hints["tile"].split("x")), hints["schedule"]) for hints in m
 MULTISTAGE_TILES = [hints["tile"] for hints in menu("multistage")]
 THIN_TILES = torch.ops.tgemm._menu("thin")
 SWAPPED_DENSE_TILES = torch.ops.tgemm._menu("sm90_swapped_dense")
+# The heights below a menu's tile, which its kernel serves too
+LOWER_TILES = [f"tile={rows}x128,slices=1,swap=1" for rows in (136, *range(152, 208, 8))]
+LOWER_TILES += [f"tile={rows}x192,slices=1,swap=1" for rows in range(104, 192, 8)]
 
 # Each family with each kind of operand that it takes.
 BYTES = [(I8, I8), (I8, U8), (U8, I8), (U8, U8)]

@@ -17,6 +17,7 @@ from support import (
     FAMILY_OPERANDS,
     I8,
     I32,
+    LOWER_TILES,
     MULTISTAGE_TILES,
     OUTPUTS,
     SPLIT_MODES,
@@ -204,7 +205,8 @@ class Swapped(Configuration):
 
     def draw_plan(self):
         super().draw_plan()
-        self.options["plan"] = f"sm90:{self.one_of(*SWAPPED_DENSE_TILES)},cluster={self.one_of(*CLUSTERS)}"
+        tile = self.one_of(*SWAPPED_DENSE_TILES, *LOWER_TILES[::3])
+        self.options["plan"] = f"sm90:{tile},cluster={self.one_of(*CLUSTERS)}"
 
 
 class WithProgram(Configuration):

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import BF16, E4M3, F32, I8, SPLIT_MODES, TILES, each, explain, meta, tile_hint
+from support import BF16, E4M3, F32, I8, SPLIT_MODES, TILES, each, explain, menu, meta, tile_hint
 
 import torch_gemm
 
@@ -21,17 +21,26 @@ WEIGHTS = [
     (1536, 8960),
     (1280, 5120),
 ]
+SWAPPED_SIDES = [tuple(map(int, hints["tile"].split("x"))) for hints in menu("sm90_swapped_dense")]
 
 
 def ctas_of(plan, m, n):
     return -(-m // plan.tile[0]) * -(-n // plan.tile[1]) * plan.split_k
 
 
+def kernel_of(plan):
+    """A swapped tile runs in the kernel of the menu's next taller one."""
+    if "swap=1" not in str(plan):
+        return re.sub(r",(cluster|split_k|tail_split)=\w+", "", str(plan))
+    rows, columns, _ = plan.tile
+    return min(m for m, n in SWAPPED_SIDES if m >= rows and n == columns), columns, plan.split_k_mode
+
+
 @each("weight", WEIGHTS)
 @each("dtype", [BF16, E4M3, I8])
 def test_one_weight_takes_at_most_24_kernels(weight, dtype):
     plans = [explain(m, *weight, dtype) for m in ROW_COUNTS]
-    kernels = {(re.sub(r",(cluster|split_k|tail_split)=\w+", "", str(plan))) for plan in plans}
+    kernels = set(map(kernel_of, plans))
     reduce_kernel = any(plan.split_k_mode == "batched" or "tail_split" in str(plan) for plan in plans)
     assert len(kernels) + reduce_kernel <= 24
 

@@ -10,6 +10,8 @@ from support import (
     F16,
     F32,
     I8,
+    LOWER_TILES,
+    SPLIT_MODES,
     SWAPPED_DENSE_TILES,
     assert_clean,
     assert_same,
@@ -29,18 +31,31 @@ from support import (
     whole,
 )
 
+EVERY_TILE = SWAPPED_DENSE_TILES + LOWER_TILES
+
 
 def tile_of(hint):
     return explain(1, 8, 8, plan=f"sm90:{hint}").tile[:2]
 
 
-@each("hint", SWAPPED_DENSE_TILES)
+@each("hint", EVERY_TILE)
 def test_a_hint_gets_its_tile(hint):
     assert has_tile(explain(1000, 1000, 1000, plan=f"sm90:{hint}"), hint)
 
 
+def test_the_heights_of_a_tile_share_one_kernel():
+    low, high = (explain(1000, 1024, 1024, plan=f"sm90:tile={rows}x128,swap=1,split_k=1") for rows in (152, 208))
+    assert (low.tile[0], high.tile[0]) == (152, 208)
+    assert low.compile().cubin == high.compile().cubin
+
+
+def test_integers_take_heights_in_steps_of_16():
+    hints = [f"sm90:{hint},split_k=1" for hint in LOWER_TILES if "x192" in hint]
+    assert {explain(1000, 1024, 1024, I8, plan=hint).tile[0] for hint in hints} == set(range(112, 193, 16))
+
+
 @needs_gpu
-@each("hint", SWAPPED_DENSE_TILES)
+@each("hint", EVERY_TILE)
 def test_every_tile_at_its_edges(hint):
     rows, columns = tile_of(hint)
     sizes = [(1, 8, 8), (rows - 1, columns + 8, 72), (rows + 1, 3 * columns - 8, 320), (3 * rows, 2 * columns, 1592)]
@@ -49,7 +64,7 @@ def test_every_tile_at_its_edges(hint):
 
 
 @needs_gpu
-@each("hint", SWAPPED_DENSE_TILES)
+@each("hint", EVERY_TILE)
 @each("gated", [False, True])
 def test_two_waves_and_a_split_one_with_broadcasts(hint, gated):
     rows, columns = tile_of(hint)
@@ -60,18 +75,44 @@ def test_two_waves_and_a_split_one_with_broadcasts(hint, gated):
 
 
 @needs_gpu
+@each("hint", ["tile=136x128,swap=1", "tile=200x128,swap=1", "tile=120x192,swap=1"])
+@each("mode", SPLIT_MODES)
+def test_a_lower_tile_is_split_in_every_mode(hint, mode):
+    m, n = 3 * tile_of(hint)[0] - 5, 392
+    options = {"plan": f"sm90:{hint}", "split_k": 3, "split_k_mode": mode}
+    check_out(*operands(m, n, 840), c=whole(m, n), scale_a=powers_of_two(m, 1), **options)
+
+
+@needs_gpu
+@each("hint", ["tile=152x128,swap=1", "tile=104x192,swap=1"])
+def test_a_lower_tile_keeps_to_its_rows_in_a_batch_and_with_a_tile_input(hint):
+    m, n = 2 * tile_of(hint)[0] + 9, 392
+    a, b = whole(3, m, 200, dtype=BF16), whole(3, n, 200, dtype=BF16).mT
+    for terms in ({}, {"c": whole(3, m, n)}, {"out_dtype": F32}):
+        check_out(a, b, plan=f"sm90:{hint},split_k=1", **terms)
+
+
+@needs_gpu
+@each("hint", ["tile=136x128,swap=1", "tile=168x128,swap=1", "tile=120x192,swap=1"])
+def test_a_lower_tile_runs_a_program(hint):
+    m, n = 2 * tile_of(hint)[0] + 9, 392
+    program = {"epilogue": lambda y, of_row: y.relu() - of_row, "epilogue_args": (whole(m, 1),)}
+    check_out(*operands(m, n, 1592), **program, plan=f"sm90:{hint},split_k=1")
+
+
+@needs_gpu
 @each("dtype", [BF16, E4M3])
 def test_swapping_leaves_the_bits_as_they_are(dtype):
     a, b = torch.randn(300, 2048).to(dtype), torch.randn(520, 2048).to(dtype).t()
     for fast in (False, True) if dtype == E4M3 else (False,):
         options = {"out_dtype": BF16, "fast_accum": fast, "batch_invariant": True}
         plain = gemm(a, b, plan="sm90:swap=0", **options)
-        for hint in (SWAPPED_DENSE_TILES[0], SWAPPED_DENSE_TILES[-1]):
+        for hint in (SWAPPED_DENSE_TILES[0], SWAPPED_DENSE_TILES[-1], LOWER_TILES[-1]):
             assert_same(gemm(a, b, plan=f"sm90:{hint}", **options), plain)
 
 
 @needs_gpu
-@each("hint", [*SWAPPED_DENSE_TILES, "tile=16x64,slices=4,swap=1"])
+@each("hint", [*SWAPPED_DENSE_TILES, LOWER_TILES[1], "tile=16x64,slices=4,swap=1"])
 def test_an_n_major_float32_weight_is_read_where_it_lies(hint):
     rows, columns = tile_of(hint)
     with tf32():
@@ -95,6 +136,7 @@ def test_an_n_major_float32_weight_keeps_its_key_in_tuning_files():
 
 def test_rows_that_fill_no_whole_instructions_are_swapped_unasked():
     assert explain(405, 12672, 5440).tile[:2] == (208, 192)
+    assert explain(290, 16448, 17152).tile[:2] == (152, 128)
     for options in ({"plan": "sm90:swap=0"}, {"plan": "sm90:tile=208x192"}, {"layout": "nn"}, {"out_dtype": F32}):
         assert "swap" not in str(explain(405, 12672, 5440, **options))
 
@@ -109,3 +151,13 @@ def test_every_tile_compiles_cleanly(hint, dtype):
         options = {"activation": activation, "out_dtype": out, "fast_accum": dtype == E4M3}
         with tf32():
             assert_clean(explain(4096, 4096, 4096, dtype, layout, plan=f"sm90:{hint},split_k=1", **terms, **options))
+
+
+@pytest.mark.exhaustive
+@each("hint", SWAPPED_DENSE_TILES)
+def test_a_long_program_does_not_spill(hint):
+    def program(y, of_column, of_row):
+        return torch.nn.functional.gelu((y * of_column).sin() + y.log1p()) * of_row
+
+    options = {"epilogue": program, "epilogue_args": [meta(4096, dtype=F32), meta(4096, 1, dtype=F32)]}
+    assert_clean(explain(4096, 4096, 4096, plan=f"sm90:{hint},split_k=1", **options))

@@ -68,7 +68,7 @@ def main() -> None:
         if run in (sample, regret, fit):
             command.add_argument("--samples", type=Path, default=SAMPLES, metavar="DIR", help="has a file a kind")
         if run in shapes:
-            command.add_argument("--seed", type=int, default={sample: 1, check: 5, race: 6}[run])
+            command.add_argument("--seed", type=int, default={sample: 1, check: 5, race: 7}[run])
             command.add_argument("--shapes", type=int, default=shapes[run], help="for each kind")
             command.add_argument("--jobs", type=int, default=JOBS)
         if run in (sample, check):

@@ -18,9 +18,10 @@ from benchmarks.planner.samples import Regret, Sample, choices, kernel_kind_of
 CONSTANT = re.compile(r"^(\s*double \w+ = )([\d.e+-]+);", re.MULTILINE)
 
 REGRET_WEIGHT = 8  # a bad choice counts this many times as much as a bad estimate
-SHARPNESS = 55  # a plan that the model puts 2% behind has a third of the chance to be chosen
+MEAN_REGRET_WEIGHT = 12  # the square alone would neglect the many choices that are slightly bad
+SHARPNESS = 150  # a plan that the model puts 0.7% behind has a third of the chance to be chosen
 UNTIMED_REGRET = 0.04  # assumed, so that the model does not come to prefer what nobody has seen
-LISTED_WEIGHT = 3
+LISTED_WEIGHT = 6
 STIFFNESS = 0.05  # holds the constants that the samples say little about
 FEWEST_SAMPLES = 5
 DIFFERENCE, RADIUS, STEPS = 0.03, 0.5, 6
@@ -67,7 +68,7 @@ class Fit:
         common = (errors * self.nearness).sum(1) / self.nearness.sum(1)
         misfit = (0.3 * common) ** 2 + ((errors - common[:, None]) * self.nearness).square().sum(1)
         likely_regret = (torch.softmax(-SHARPNESS * modelled, 1) * self.regret).sum(1)
-        by_sample = misfit + (REGRET_WEIGHT * likely_regret) ** 2
+        by_sample = misfit + MEAN_REGRET_WEIGHT * likely_regret + (REGRET_WEIGHT * likely_regret) ** 2
         return (by_sample * self.weights)[counted].sum() + (STIFFNESS * changes).square().sum()
 
     def best_step(self, slopes: Tensor, radius: float, counted: Tensor) -> Tensor:

@@ -50,10 +50,10 @@ class CostModel {
       : problem_(problem),
         plan_(plan),
         kernel_(plan.kernel),
-        tile_(kernel_.tile),
+        tile_(plan.tile()),
         device_(device),
         costs_(costs_from<Costs>(costs)) {
-    const TileCounts tiles = count_tiles(kernel_, problem);
+    const TileCounts tiles = count_tiles(plan, problem);
     waves_ = waves_of(plan, tiles, device);
     ctas_ = real(tiles.units(plan.cluster, plan.splits)) * plan.cluster.ctas();
     k_tiles_ = real(ceil_div(tiles.k_tiles, plan.splits));
@@ -128,7 +128,7 @@ class CostModel {
   const Problem& problem_;
   const Plan& plan_;
   const GemmSpec& kernel_;
-  const Tile& tile_;
+  Tile tile_;
   const DeviceFacts& device_;
   Costs costs_;
   Waves waves_{};

@@ -17,6 +17,7 @@ enum class Niche : uint8_t { any, promoted, quantizing };
 // A tile, and the split modes that the planner tries on it unasked. Each is a kernel to compile.
 struct MenuEntry {
   Tile tile;
+  int16_t fewest_rows = 0;  // unless 0, the same kernel serves every height from this up to the tile's
   Niche niche = Niche::any;
   bool cluster = false;
   bool batched = false;

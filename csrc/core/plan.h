@@ -79,9 +79,16 @@ struct Problem {
 struct Plan {
   const KernelKind* kind = nullptr;
   GemmSpec kernel;
+  int tile_rows = 0;  // where the kernel leaves that to the launch
   ClusterShape cluster;
   int splits = 1;       // of every tile
   int tail_splits = 1;  // of the tiles that whole waves leave over, if no other is split
+
+  constexpr Tile tile() const {
+    Tile launched = kernel.tile;
+    if (kernel.varies_by_launch()) launched.m = static_cast<int16_t>(tile_rows);
+    return launched;
+  }
 };
 
 // The plans that fit the request best. The planner takes the one that its model times fastest; tuning measures them.
@@ -93,12 +100,12 @@ double microseconds_of(const Problem& problem, const Plan& plan, const DeviceFac
 
 Plan make_plan(const Problem& problem, const DeviceFacts& device);
 
-constexpr TileCounts count_tiles(const GemmSpec& spec, int64_t matrices, int64_t m, int64_t n, int64_t k) {
-  return {matrices, ceil_div(m, spec.tile.m), ceil_div(n, spec.tile.n), ceil_div(k, spec.k_tile())};
+constexpr TileCounts count_tiles(const Plan& plan, int64_t matrices, int64_t m, int64_t n, int64_t k) {
+  return {matrices, ceil_div(m, plan.tile().m), ceil_div(n, plan.tile().n), ceil_div(k, plan.kernel.k_tile())};
 }
 
-constexpr TileCounts count_tiles(const GemmSpec& spec, const Problem& problem) {
-  return count_tiles(spec, problem.matrices, problem.m, problem.n, problem.k);
+constexpr TileCounts count_tiles(const Plan& plan, const Problem& problem) {
+  return count_tiles(plan, problem.matrices, problem.m, problem.n, problem.k);
 }
 
 }  // namespace tgemm

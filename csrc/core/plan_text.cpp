@@ -69,7 +69,7 @@ std::string to_text(const Tile& tile, const KernelKind& kind) {
 }
 
 std::string to_text(const Plan& plan) {
-  return str(name_of(plan.kernel.family), ":", to_text(plan.kernel.tile, *plan.kind),
+  return str(name_of(plan.kernel.family), ":", to_text(plan.tile(), *plan.kind),
              plan.kind->multicasts ? str(",cluster=", plan.cluster.m, "x", plan.cluster.n) : "",
              ",split_k=", plan.splits, plan.splits > 1 ? ",split_k_mode=" + name_of(plan.kernel.split_mode) : "",
              plan.tail_splits > 1 ? str(",tail_split=", plan.tail_splits) : "");

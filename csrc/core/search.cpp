@@ -82,7 +82,7 @@ class Search {
     } else {
       if (is_free) try_menu(plain);
       if (!is_free || swaps_unasked()) try_menu(kind_of(problem_.family, Swap::dense));
-      if (names_tile || plans_.empty()) try_menu(swapped);
+      if ((names_tile && nearest_ > 0) || plans_.empty()) try_menu(swapped);
     }
     return std::move(plans_);
   }
@@ -99,10 +99,10 @@ class Search {
       const bool for_others = entry.niche == Niche::quantizing && !problem_.epilogue.quantize;
       if (for_others && !hinted) continue;
       if (splits_ <= 1 && (entry.niche != Niche::promoted || problem_.promotes() || hinted))
-        try_tile(entry.tile, SplitMode::none);
+        try_entry(entry, SplitMode::none);
       if (splits_ == 1 || wants_tail) continue;
       for (const SplitMode mode : {SplitMode::cluster, SplitMode::batched, SplitMode::serial}) {
-        if (may_split(entry, mode)) try_tile(entry.tile, mode);
+        if (may_split(entry, mode)) try_entry(entry, mode);
       }
     }
   }
@@ -114,11 +114,12 @@ class Search {
     return request_.tile_m != 0 || (mode == SplitMode::cluster ? entry.cluster : entry.batched);
   }
 
-  std::optional<GemmSpec> kernel_for(const Tile& tile, SplitMode mode) const {
+  std::optional<GemmSpec> kernel_for(const MenuEntry& entry, SplitMode mode) const {
     // Under batched split-K the epilogue belongs to the reduce kernel, so all epilogues share one main kernel.
     const EpilogueSpec no_epilogue{.accumulator = problem_.epilogue.accumulator};
-    GemmSpec draft{.tile = tile,
-                   .row_step = static_cast<uint8_t>(problem_.grouped ? min<int>(tile.m, 128) : 0),
+    GemmSpec draft{.tile = entry.tile,
+                   .fewest_rows = entry.fewest_rows,
+                   .row_step = static_cast<uint8_t>(problem_.grouped ? min<int>(entry.tile.m, 128) : 0),
                    .family = problem_.family,
                    .a = problem_.a,
                    .b = problem_.b,
@@ -133,18 +134,30 @@ class Search {
     return kind_->configure(draft, problem_, device_);
   }
 
-  void try_tile(const Tile& tile, SplitMode mode) {
-    const std::optional<GemmSpec> kernel = kernel_for(tile, mode);
-    if (!kernel || distance_from_hint(request_, kernel->tile) > nearest_) return;
-    const TileCounts tiles = count_tiles(*kernel, problem_);
-    const int per_sm = kind_->tiles_per_sm(*kernel);
+  // Unasked, a height must cover M in fewer tiles than the one below it.
+  void try_entry(const MenuEntry& entry, SplitMode mode) {
+    const std::optional<GemmSpec> kernel = kernel_for(entry, mode);
+    if (!kernel) return;
+    if (!kernel->varies_by_launch()) return try_tile({kind_, *kernel});
+    for (int rows = kernel->fewest_rows; rows <= kernel->tile.m; rows += kernel->row_step) {
+      const bool saves_tiles = ceil_div(problem_.m, rows) < ceil_div(problem_.m, rows - kernel->row_step);
+      if (saves_tiles || rows == kernel->fewest_rows || request_.tile_m != 0) try_tile({kind_, *kernel, rows});
+    }
+  }
+
+  void try_tile(Plan plan) {
+    if (distance_from_hint(request_, plan.tile()) > nearest_) return;
+    const SplitMode mode = plan.kernel.split_mode;
+    const TileCounts tiles = count_tiles(plan, problem_);
+    const int per_sm = kind_->tiles_per_sm(plan.kernel);
     const auto try_cluster = [&](ClusterShape cluster) {
+      plan.cluster = cluster;
       if (mode != SplitMode::none) {
-        for (const int splits : split_counts(tiles, mode, cluster, per_sm)) keep({kind_, *kernel, cluster, splits});
+        for (const int splits : split_counts(tiles, mode, cluster, per_sm)) keep(plan, splits, 1);
       } else if (per_sm == 1) {
-        for (const int splits : tail_splits(tiles, cluster)) keep({kind_, *kernel, cluster, 1, splits});
+        for (const int splits : tail_splits(tiles, cluster)) keep(plan, 1, splits);
       } else {
-        keep({kind_, *kernel, cluster});  // tiles that share SMs leave none idle in a last wave
+        keep(plan, 1, 1);  // tiles that share SMs leave none idle in a last wave
       }
     };
     // A cluster holds either neighbouring tiles or the splits of one. Groups gain more from claiming their tiles.
@@ -204,8 +217,10 @@ class Search {
     return counts;
   }
 
-  void keep(const Plan& plan) {
-    const double distance = distance_from_hint(request_, plan.kernel.tile);
+  void keep(Plan plan, int splits, int tail_splits) {
+    plan.splits = splits;
+    plan.tail_splits = tail_splits;
+    const double distance = distance_from_hint(request_, plan.tile());
     if (distance < nearest_) plans_.clear();
     nearest_ = distance;
     plans_.push_back(plan);

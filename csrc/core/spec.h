@@ -66,25 +66,28 @@ struct OperandSpec {
 };
 
 struct GemmSpec {
-#define TGEMM_GEMM_FIELDS(X)                                                           \
-  X(Tile, tile, {})                                                                    \
-  X(uint8_t, row_step, 0) /* a group's tile multiplies a multiple of this many rows */ \
-  X(Family, family, Family::simt)                                                      \
-  X(uint8_t, stages, 0)                                                                \
-  X(OperandSpec, a, {})                                                                \
-  X(OperandSpec, b, {})                                                                \
-  X(bool, promote, false) /* runs of K are summed from zero, then added in fp32 */     \
-  X(bool, swapped, false) /* b is the instruction's first operand */                   \
-  X(bool, grouped, false)                                                              \
-  X(bool, combines, false) /* the last of a token's pairs adds them all */             \
-  X(bool, tma_store, false)                                                            \
-  X(SplitMode, split_mode, SplitMode::none)                                            \
-  X(BlockScaleSpec, block_scales, {})                                                  \
+#define TGEMM_GEMM_FIELDS(X)                                                                               \
+  X(Tile, tile, {})                                                                                        \
+  X(int16_t, fewest_rows, 0) /* unless 0, each launch chooses its tiles' height, from this up to tile.m */ \
+  X(uint8_t, row_step, 0)    /* a tile whose height varies multiplies a multiple of this many rows */      \
+  X(Family, family, Family::simt)                                                                          \
+  X(uint8_t, stages, 0)                                                                                    \
+  X(OperandSpec, a, {})                                                                                    \
+  X(OperandSpec, b, {})                                                                                    \
+  X(bool, promote, false) /* runs of K are summed from zero, then added in fp32 */                         \
+  X(bool, swapped, false) /* b is the instruction's first operand */                                       \
+  X(bool, grouped, false)                                                                                  \
+  X(bool, combines, false) /* the last of a token's pairs adds them all */                                 \
+  X(bool, tma_store, false)                                                                                \
+  X(SplitMode, split_mode, SplitMode::none)                                                                \
+  X(BlockScaleSpec, block_scales, {})                                                                      \
   X(EpilogueSpec, epilogue, {})
   TGEMM_SPEC(GemmSpec, TGEMM_GEMM_FIELDS)
 
   constexpr int k_tile() const { return k_tile_of(a.type, b.type); }
   constexpr int out_columns() const { return tile.n / epilogue.halves(); }
+  constexpr bool varies_by_launch() const { return fewest_rows != 0; }
+  constexpr int lowest_tile() const { return grouped ? row_step : varies_by_launch() ? fewest_rows : tile.m; }
   constexpr TileShape out_shape() const {
     return {static_cast<uint32_t>(tile.m), static_cast<uint32_t>(out_columns())};
   }

@@ -32,7 +32,7 @@ Waves waves_of(const Plan& plan, const TileCounts& tiles, const DeviceFacts& dev
 
   // Neighbours in a raster group read the same tile of b, and memory serves neighbours best. Where a is the larger
   // operand and a row of tiles is short, groups of one row make the readers of a the neighbours instead.
-  const Tile& tile = plan.kernel.tile;
+  const Tile tile = plan.tile();
   const int64_t width = tiles.columns * tile.n;
   const bool short_rows = a.readers <= kFewReaders || (plan.cluster.ctas() == 1 && width <= kRasterRows);
   const bool tall = short_rows && tiles.rows * tile.m > width;
@@ -59,7 +59,9 @@ Schedule schedule_of(const Plan& plan, const TileCounts& tiles, int64_t rows, co
       plan.splits > 1
           ? Splitting{tiles.units(plan.cluster, 1), plan.splits, plan.kernel.split_mode == SplitMode::cluster}
           : Splitting{waves.tail_units, waves.tail_units > 0 ? plan.tail_splits : 1};
-  return make_schedule(tiles, rows, plan.cluster, splitting, waves.raster_tiles);
+  Schedule schedule = make_schedule(tiles, rows, plan.cluster, splitting, waves.raster_tiles);
+  schedule.tile_rows = plan.tile().m;
+  return schedule;
 }
 
 }  // namespace tgemm

@@ -15,12 +15,12 @@ bool uses_workspace(const Plan& plan) {
 }
 
 TileCounts tiles_of(const GemmCall& call, const Plan& plan) {
-  return count_tiles(plan.kernel, call.matrices(), call.m, call.n, call.k);
+  return count_tiles(plan, call.matrices(), call.m, call.n, call.k);
 }
 
 // Rows that name their own matrices are a group each.
 TileCounts grouped_tiles(const GemmCall& call, const Plan& plan) {
-  return count_tiles(plan.kernel, call.grouping.value().groups.count, call.m, call.n, call.k);
+  return count_tiles(plan, call.grouping.value().groups.count, call.m, call.n, call.k);
 }
 
 // The workspace is [splits, matrices, M, halves, half_pitch], padded so that every quad is aligned.

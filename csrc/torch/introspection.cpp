@@ -72,9 +72,9 @@ class Planning {
 void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Plan plan = Planning(arguments_of(op, *stack)).plan();
   const GemmSpec& kernel = plan.kernel;
-  return_from(op, *stack, to_text(plan), name_of(kernel.family),
-              std::vector<int64_t>{kernel.tile.m, kernel.tile.n, kernel.tile.k}, plan.splits,
-              plan.splits > 1 ? c10::IValue(name_of(kernel.split_mode)) : c10::IValue());
+  const Tile tile = plan.tile();
+  return_from(op, *stack, to_text(plan), name_of(kernel.family), std::vector<int64_t>{tile.m, tile.n, tile.k},
+              plan.splits, plan.splits > 1 ? c10::IValue(name_of(kernel.split_mode)) : c10::IValue());
 }
 
 void compile_plan(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -23,6 +23,7 @@ struct Schedule {
   uint32_t whole_units;
   uint32_t clusters;  // in the grid, which take the units in turn
   uint32_t rows;      // of the output
+  uint32_t tile_rows;
   ClusterShape cluster;
   Divisor cluster_ctas;
   Divisor cluster_rows;

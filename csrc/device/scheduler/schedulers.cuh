@@ -22,7 +22,13 @@ class PersistentScheduler {
 
   TGEMM_DEVICE WorkTile operator*() const {
     constexpr TileShape kShape = kSpec.out_shape();
-    return locate(schedule_, kShape, unit_, rank_);
+    if constexpr (kSpec.varies_by_launch()) {
+      WorkTile work = locate(schedule_, {schedule_.tile_rows, kShape.columns}, unit_, rank_);
+      work.row_end = min(work.row_end, work.row + schedule_.tile_rows);
+      return work;
+    } else {
+      return locate(schedule_, kShape, unit_, rank_);
+    }
   }
 
  private:

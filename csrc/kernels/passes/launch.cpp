@@ -162,14 +162,14 @@ void run_reduce(Stream& stream, const ReduceCall& whole) {
 }
 
 void run_tail_reduce(Stream& stream, const GemmSpec& spec, const GemmParams& gemm) {
-  const int64_t rows = min<int64_t>(spec.tile.m, gemm.schedule.rows);
+  const int64_t rows = min(gemm.schedule.tile_rows, gemm.schedule.rows);
   const int64_t quads = gemm.schedule.split_tiles() * rows * spec.out_columns() / kQuad;
   ReduceParams params{.partials = gemm.partials,
                       .epilogue = gemm.epilogue,
                       .quads_per_row = Divisor::of(spec.out_columns() / kQuad),
                       .rows = Divisor::of(rows),
                       .quads = static_cast<uint32_t>(quads),
-                      .tail_tile = spec.out_shape(),
+                      .tail_tile = {gemm.schedule.tile_rows, spec.out_shape().columns},
                       .tail = gemm.schedule};
   launch(stream, ReduceSpec{spec.epilogue}, {ceil_div(quads, kReduceThreads), kReduceThreads}, &params);
 }

@@ -14,17 +14,28 @@ class Model : CostModel<Sm90Costs> {
   double microseconds() const {
     const double k_tile = k_tile_cycles();
     const double memory = device_memory(costs_.scattered_out_cost * (store_cost() - 1));
-    const double whole_gpu =
-        soft_max(3, {memory, l2() * (plain_stores() ? costs_.plain_stores_l2_factor : 1), power()});
-    const double per_element = kernel_.swapped ? costs_.per_staged_element : costs_.per_tail_element;
-    const double tail_round = tail_k_tiles_ * k_tile + costs_.epilogue + per_element * rows() * tile_.n;
+    const double whole_gpu = soft_max(3, {memory, l2() * l2_factor(), power()});
+    const double tail_round =
+        tail_k_tiles_ * k_tile + costs_.epilogue + costs_.per_tail_element * rows() * tile_.n + rounds_cycles();
     const double running = in_waves(wave_cycles(k_tiles_ * k_tile), tail_round, whole_gpu);
-    const double syncing = costs_.cluster_sync * saturating(running, costs_.cluster_sync_time);
+    const double sync = costs_.cluster_sync * (plan_.splits > 1 ? costs_.split_sync_factor : 1);
+    const double syncing = sync * saturating(running, costs_.cluster_sync_time);
     return overheads() + running + (multicasts() ? syncing - costs_.cluster_saving * running : 0);
   }
 
  private:
   bool plain_stores() const { return kernel_.split_mode == SplitMode::none && !kernel_.tma_store && !kernel_.swapped; }
+
+  double l2_factor() const {
+    if (plain_stores()) return costs_.plain_stores_l2_factor;
+    if (in_cluster()) return costs_.cluster_split_l2_factor;
+    return tile_.consumers == 2 && waves_.count > 1 ? costs_.pingpong_l2_factor : 1;
+  }
+
+  // Swapped accumulators are staged a round of rows at a time.
+  double rounds_cycles() const {
+    return kernel_.swapped ? costs_.per_staged_round * std::ceil(rows() / Sm90Memory(kernel_).round_rows) : 0;
+  }
 
   double math_cycles() const {
     const double of_type = bits_of(kernel_.a.type) == 8 ? costs_.byte_math : 1;
@@ -82,8 +93,8 @@ class Model : CostModel<Sm90Costs> {
     if (in_cluster()) return 0;
     const EpilogueSpec& epilogue = kernel_.epilogue;
     const double out_bytes = bits_of(kernel_.stored_type()) / 8.0 / epilogue.halves();
-    const double transposing = kernel_.tma_store ? costs_.per_transposed_element : costs_.per_staged_element;
-    const double stores = kernel_.swapped ? transposing : plain_stores() ? costs_.per_plain_store * store_cost() : 0;
+    const double plain = plain_stores() ? costs_.per_plain_store * store_cost() : 0;
+    const double stores = kernel_.swapped ? costs_.per_transposed_element : plain;
     const double instructions = (epilogue.needs.heavy_steps * costs_.per_activation + stores) / epilogue.halves();
     return costs_.per_out_byte * (out_bytes * store_cost() + 1.0 * epilogue.needs.tile_bytes / epilogue.halves()) +
            instructions * (tile_.warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
@@ -93,7 +104,8 @@ class Model : CostModel<Sm90Costs> {
   double wave_cycles(double mainloop) const {
     const double finished_rows = kernel_.swapped ? tile_.m : std::max<double>(rows(), kWgmmaRows);
     const double whole = mainloop + (kernel_.swapped ? costs_.swapped_epilogue : costs_.epilogue) +
-                         finished_rows * tile_.n * epilogue_cycles_per_element();
+                         finished_rows * tile_.n * epilogue_cycles_per_element() +
+                         (kernel_.tma_store ? 0 : rounds_cycles());
     const double each_further =
         tile_.consumers == 2 ? soft_max(3, {mainloop, whole / 2}) + costs_.change_of_consumers : whole;
     return (whole + real(waves_.count - 1) * each_further) / real(waves_.count);

@@ -79,7 +79,7 @@ class OperandSetup {
         operand_(operand_of(call, slot)),
         halves_(slot == kB ? plan.kernel.epilogue.halves() : 1),
         rows_(operand_.rows / halves_),
-        tile_rows_(slot == kA ? plan.kernel.tile.m : plan.kernel.out_columns()) {}
+        tile_rows_(slot == kA ? plan.tile().m : plan.kernel.out_columns()) {}
 
   OperandMaps maps() const {
     const bool k_major = spec_.major == Major::k;
@@ -95,7 +95,9 @@ class OperandSetup {
   }
 
   OperandParams params(const OperandReuse& reuse) const {
-    OperandParams params{.rows = static_cast<uint32_t>(rows_), .streamed = reuse.streamed};
+    OperandParams params{.rows = static_cast<uint32_t>(rows_),
+                         .tile_rows = static_cast<uint32_t>(tile_rows_),
+                         .streamed = reuse.streamed};
     for (size_t i = 0; i < call_.batch.size(); ++i) {
       const bool broadcast = call_.batch[i].stride[slot_] == 0;
       params.batch_mask.at[i] = broadcast ? 0 : ~0U;
@@ -209,7 +211,7 @@ void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams p
     sm90.b = b.params({.streamed = call.m <= kFewRows * params.groups.count});
     claimed = claim_counter(stream, call, sm90.gemm.groups);
   } else {
-    const Waves waves = waves_of(plan, count_tiles(spec, call.matrices(), call.m, call.n, call.k), device);
+    const Waves waves = waves_of(plan, count_tiles(plan, call.matrices(), call.m, call.n, call.k), device);
     sm90.prefetches[0] = b.prefetch(schedule, device);
     sm90.prefetches[1] = a.prefetch(schedule, device);
     sm90.a = a.params(waves.a);

@@ -21,7 +21,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(128, 64, 2)},
     {.tile = tile(128, 80, 2)},
     {.tile = tile(128, 96, 2)},
-    {.tile = tile(128, 112, 2)},
+    {.tile = tile(128, 112, 2), .batched = true},
     {.tile = tile(128, 128, 2)},
     {.tile = tile(128, 192, 2), .niche = Niche::promoted, .batched = true},
     {.tile = tile(128, 224, 2)},

@@ -50,8 +50,8 @@ class OperandLoader {
 #pragma unroll
     for (int i = 0; i < kBatchDims; ++i) batch_.at[i] = batch.at[i] & params_.batch_mask.at[i];
     first_row_ = first_row;
-    rows_ = min(kHalfRows, row_end - min(first_row_, row_end));
-    map_ = kHasEdge && rows_ < kHalfRows ? &maps_.edge : &maps_.whole;
+    rows_ = min(params_.tile_rows, row_end - min(first_row_, row_end));
+    map_ = kHasEdge && rows_ < params_.tile_rows ? &maps_.edge : &maps_.whole;
     return kHalves * (kHasEdge ? rows_ : round_up(rows_, kBoxRows)) * kRowBytes;
   }
 
@@ -116,7 +116,7 @@ TGEMM_DEVICE auto loader_of(const Sm90Params& params) {
   const CtaRank rank = rank_of(params.gemm.schedule, blockIdx.x);
   const Multicast in_row{cluster.n, rank.column, params.cluster_row_mask << rank.row};
   const Multicast in_column{cluster.m, rank.row, ((1U << cluster.m) - 1) << rank.column * cluster.m};
-  using ALoader = OperandLoader<kSpec.a, kSpec.tile.m, kSpec.tile.k, Halving::none, kSpec.row_step>;
+  using ALoader = OperandLoader<kSpec.a, kSpec.tile.m, kSpec.tile.k, Halving::none, kSpec.grouped ? kSpec.row_step : 0>;
   using BLoader = OperandLoader<kSpec.b, kSpec.tile.n, kSpec.tile.k, kSpec.epilogue.halving()>;
   if constexpr (kIsB) return BLoader(params.b_maps, params.b, in_column);
   else return ALoader(params.a_maps, params.a, in_row);

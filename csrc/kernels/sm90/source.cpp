@@ -39,10 +39,10 @@ std::string wgmma_wrapper(const GemmSpec& spec, int columns) {
              "; }\"\n        : ", outputs, "\n        : \"l\"(b), \"r\"(int{accumulate}), ", a_inputs, ");\n  }\n");
 }
 
-// With swapped operands, a group's tile takes the narrowest of several widths.
+// With swapped operands, a tile whose height varies takes the narrowest of several widths.
 std::string instruction(const GemmSpec& spec) {
   std::set<int> widths{wgmma_columns(spec)};
-  for (int tokens = spec.row_step; spec.swapped && spec.grouped && tokens < spec.tile.m; tokens += spec.row_step)
+  for (int tokens = spec.lowest_tile(); spec.swapped && tokens < spec.tile.m; tokens += spec.row_step)
     widths.insert(wgmma_tokens(spec, tokens));
   std::string text = "struct Instruction {\n";
   for (const int columns : widths) text += wgmma_wrapper(spec, columns);

@@ -157,6 +157,7 @@ struct L2Prefetch {
 
 struct OperandParams {
   uint32_t rows;          // M, or the N of one half
+  uint32_t tile_rows;     // likewise
   BatchIndex batch_mask;  // all ones, or 0 along a dimension that the operand broadcasts
   bool streamed;          // all who want these bytes want them at one time, so L2 may drop them first
 };

@@ -108,7 +108,8 @@ class SwappedEpilogue {
     for (int lower = 0; lower < 2 / kHalves; ++lower)
       columns[lower] = tile.broadcasts.column(Rows::of_warp(warp_).of_lane(0, lower));
 
-    if constexpr (kBoxes % 2 == 1) wait_for_stores(warpgroup);  // the tile before ended in the first buffer
+    // The tile before may have ended in the first buffer.
+    if constexpr (kBoxes % 2 == 1 || kSpec.varies_by_launch()) wait_for_stores(warpgroup);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int buffer = box % 2 * kBufferBytes;
@@ -116,6 +117,7 @@ class SwappedEpilogue {
       const int first_token = min(box * kBoxTokens, kTokens - kBoxTokens);
       const OutCoord corner = tile.origin.moved(first_token, warpgroup * kBoxColumns);
       if (kSpec.grouped && box % 2 == 0 && !corner.has_row()) break;  // the next tile starts with the first buffer
+      if (kSpec.varies_by_launch() && !tile.origin.moved(box * kBoxTokens, 0).has_row()) break;
 #pragma unroll
       for (int token = 0; token < kBoxTokens; token += kStepGroups * kGroupColumns) {
         uint32_t pairs[4];
@@ -126,7 +128,7 @@ class SwappedEpilogue {
       }
       ptx::fence_for_tma();
       wait_for_stores(warpgroup);
-      if (kSpec.grouped && corner.row + kBoxTokens > corner.row_end) {
+      if ((kSpec.grouped || kSpec.varies_by_launch()) && corner.row + kBoxTokens > corner.row_end) {
         store_vectors<kSpec.epilogue.out, 2 * kBoxColumns, kWarpgroupThreads>(
             shared_memory + kStaging + warpgroup * 2 * kBufferBytes + buffer, corner, params_.gemm.epilogue,
             threadIdx.x % kWarpgroupThreads);

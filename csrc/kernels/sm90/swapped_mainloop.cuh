@@ -29,9 +29,8 @@ class SwappedMainloop {
     own.advance(slice_);
     pipeline_.skip(stages.end - stages.first);
     clear(accumulator);
-    const uint32_t tokens = kSpec.grouped ? __shfl_sync(~0U, work.row_end - work.row, 0) : kTokens;
-    multiply_tokens<kSpec.grouped ? kSpec.row_step : kTokens>(accumulator, tokens, own, stages.first + slice_,
-                                                              stages.end);
+    const uint32_t tokens = kSpec.grouped ? __shfl_sync(~0U, work.row_end - work.row, 0) : params_.schedule.tile_rows;
+    multiply_tokens<kSpec.lowest_tile()>(accumulator, tokens, own, stages.first + slice_, stages.end);
   }
 
   TGEMM_DEVICE auto epilogue(const Accumulator& accumulator, const Sm90Params& params) const {
@@ -87,6 +86,10 @@ class SwappedMainloop {
     constexpr int kRound = 2 * kBatch;
     constexpr int kMmaTokens = wgmma_tokens(kSpec, kUsed);
     constexpr int kAhead = 2;  // instructions whose bytes are on their way from shared memory
+    // Weights in flight at the loop's end cost registers of their own for every width. A caller's epilogue may need
+    // those, and three warpgroups lack them. The other warpgroups have the tensor cores while one waits.
+    constexpr bool kDrains =
+        kSpec.varies_by_launch() && (consumer_warpgroups(kSpec.tile) > 2 || kSpec.epilogue.needs.registers > 0);
     constexpr uint32_t kNone = ~0U;
     uint32_t in_flight = kNone;
 #pragma unroll 1
@@ -127,9 +130,11 @@ class SwappedMainloop {
           ptx::wgmma_wait<1>();
           if (index == 0 && in_flight != kNone) release(in_flight);
         }
+        if constexpr (kDrains) ptx::wgmma_wait<0>();
         in_flight = kNone;
       }
-      in_flight = at.stage();
+      if constexpr (kDrains) release(at.stage());
+      else in_flight = at.stage();
       at.advance(kSlices);
     }
     ptx::wgmma_wait<0>();

@@ -44,9 +44,9 @@ constexpr MenuEntry kGroupedMenu[] = {
 constexpr MenuEntry kDenseMenu[] = {
     {.tile = tile(16, 64, 128, 1), .cluster = true},
     {.tile = tile(32, 64, 128, 1), .cluster = true},
-    {.tile = tile(144, 128, 128, 2), .cluster = true},
-    {.tile = tile(168, 128, 128, 2)},
-    {.tile = tile(208, 128, 128, 2)},
+    {.tile = tile(144, 128, 128, 2), .fewest_rows = 136, .cluster = true},
+    {.tile = tile(208, 128, 128, 2), .fewest_rows = 152},
+    {.tile = tile(192, 192, 128, 3), .fewest_rows = 104},
     {.tile = tile(208, 192, 128, 3)},
 };
 
@@ -112,8 +112,12 @@ std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem
 std::optional<GemmSpec> configure_swapped_dense(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {
   const bool many_tokens = draft.tile.m >= kWgmmaRows;
   // Integer instructions come in steps of 16 tokens. Promoted sums leave no registers for many.
-  if ((is_integer(draft.a.type) && wgmma_tokens(draft, draft.tile.m) % 16 != 0) || (draft.promote && many_tokens))
-    return std::nullopt;
+  const int step = is_integer(draft.a.type) ? 16 : 8;
+  if (wgmma_tokens(draft, draft.tile.m) % step != 0 || (draft.promote && many_tokens)) return std::nullopt;
+  if (draft.varies_by_launch()) {
+    draft.row_step = static_cast<uint8_t>(step);
+    draft.fewest_rows = static_cast<int16_t>(round_up(int{draft.fewest_rows}, step));
+  }
   const bool is_crowded = wgmma_tokens(draft, draft.tile.m) < draft.tile.m;
   if (is_crowded && (draft.epilogue.activation != Activation::none || draft.epilogue.user.any())) return std::nullopt;
   const std::optional<GemmSpec> kernel = configure_swapped(draft, problem, device);

@@ -16,7 +16,7 @@ class Model {
         teams_(kernel_),
         device_(device),
         costs_(costs_from<ThinCosts>(costs)),
-        tiles_(count_tiles(kernel_, problem)),
+        tiles_(count_tiles(plan, problem)),
         raster_tiles_(waves_of(plan, tiles_, device).raster_tiles),
         splits_(plan.splits),
         ctas_per_sm_(real(ceil_div(ceil_div(tiles_.units({}, splits_), teams_.count), device.multiprocessors()))),
