@@ -232,6 +232,16 @@ def bias_gelu(shape: Shape) -> Work:
     )
 
 
+def residual(shape: Shape) -> Work:
+    return Work(
+        lambda: (*layer(shape, weight_scale=shape.k**-0.5), rand(shape.m, shape.n), rand(shape.n)),
+        compiled(lambda a, b, c, bias: torch.addmm(bias, a, b) + c),
+        lambda a, b, c, bias: product(a, b) + bias + c,
+        4e-3,
+        ("c", "bias"),
+    )
+
+
 def swiglu(shape: Shape) -> Work:
     def chain(a: Tensor, b: Tensor) -> Tensor:
         gate, up = (a @ b).chunk(2, -1)
@@ -267,6 +277,7 @@ KINDS: dict[str, Kind] = {
     "int8_gelu_int8": int8_gelu_int8,
     "fp8_gelu_fp8": fp8_gelu_fp8,
     "bias_gelu": bias_gelu,
+    "residual": residual,
     "swiglu": swiglu,
     **low_bit.KINDS,
     **experts.KINDS,

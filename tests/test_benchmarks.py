@@ -34,7 +34,7 @@ def result_of(case, ours_us=10.0, **more):
 
 
 def test_every_case_has_a_kind_and_every_bar_has_cases():
-    assert {case.kind for case in [*CASES, *draw("thin", 1)]} == set(KINDS)
+    assert {case.kind for case in [*CASES, *draw("thin", 1), *draw("sm90", 1)]} == set(KINDS)
     assert {case.group for case in CASES} - set(BARS) == {"family", "sweep"}
     assert set(BARS) <= {case.group for case in CASES}
 

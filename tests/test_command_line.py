@@ -75,6 +75,7 @@ def test_tune_a_low_bit_weight(capsys, tmp_path, monkeypatch):
 @needs_gpu
 def test_tune(capsys, tmp_path, monkeypatch):
     monkeypatch.setenv("TGEMM_TUNING_FILE", str(tmp_path / "plans.json"))
-    assert "us with sm90:" in run(capsys, "tune 4 64 64")
+    winner = run(capsys, "tune 4 64 64").split(" us with ")[1].split()[0]
+    assert f'"{winner}"' in (tmp_path / "plans.json").read_text()
     assert "1x4x64x64" in (tmp_path / "plans.json").read_text()
     tuning_file.use_plans({})

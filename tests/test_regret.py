@@ -8,9 +8,10 @@ import pytest
 import torch
 from support import each, tf32
 
+import torch_gemm
 from benchmarks.cases import EXTRAS, SUITE, Shape
 from benchmarks.planner import json_lines
-from benchmarks.planner.draw import draw, products_in
+from benchmarks.planner.draw import DENSE, draw, products_in
 from benchmarks.planner.fit import CONSTANT, fit
 from benchmarks.planner.sampler import MOST_CANDIDATES, worth_timing
 from benchmarks.planner.samples import COSTS, Regret, Sample, SampleFile, choices
@@ -41,6 +42,20 @@ def test_the_choice_is_near_the_best_of_the_stored_times(kind):
     assert regret.mean <= mean, regret
     assert regret.worst <= worst, regret
     assert regret.untimed <= untimed, regret
+
+
+def test_no_kind_of_work_hides_behind_the_mean():
+    samples = SampleFile("sm90").read().samples
+    for kind in DENSE:
+        regret = Regret.of(choices([sample for sample in samples if sample.kind == kind]))
+        assert regret.shapes >= 50, kind
+        assert regret.mean <= 0.02, (kind, regret)
+
+
+@each("shape", [(5221, 3072, 1024), (2066, 17664, 1728), (8704, 5376, 1024)])
+def test_a_shallow_product_with_a_residual_takes_a_tile_of_whole_cache_lines(shape):
+    plan = torch_gemm.explain(**Sample("residual", Shape(1, *shape)).arguments())
+    assert plan.tile[1] % 64 == 0, plan
 
 
 def test_regret_is_among_the_timed_plans_that_are_still_candidates():

@@ -21,7 +21,8 @@ def sample(args: argparse.Namespace) -> None:
     if args.append:
         files = {kind: file.read() for kind, file in files.items()}
     suite = [] if args.append else [Sample(*case) for case in listed()]
-    take_samples({kind: suite + draw(kind, args.seed, args.shapes) for kind in files}, files, args.jobs, args.seconds)
+    wanted = {kind: suite + draw(kind, args.seed, args.shapes) for kind in files}
+    take_samples(wanted, files, args.jobs, args.seconds, sustained=args.sustained)
 
 
 def check(args: argparse.Namespace) -> None:
@@ -68,13 +69,14 @@ def main() -> None:
         if run in (sample, regret, fit):
             command.add_argument("--samples", type=Path, default=SAMPLES, metavar="DIR", help="has a file a kind")
         if run in shapes:
-            command.add_argument("--seed", type=int, default={sample: 1, check: 5, race: 7}[run])
+            command.add_argument("--seed", type=int, default={sample: 1, check: 5, race: 8}[run])
             command.add_argument("--shapes", type=int, default=shapes[run], help="for each kind")
             command.add_argument("--jobs", type=int, default=JOBS)
         if run in (sample, check):
             command.add_argument("--seconds", type=float, default=600, help="stop after this long")
     commands[race].add_argument("--rivals", type=Path, metavar="DIR", help="the archive of `make rivals`, unpacked")
     commands[sample].add_argument("--append", action="store_true", help="keep the stored samples; give a new seed")
+    commands[sample].add_argument("--sustained", action="store_true", help="long rounds, which meet the power limit")
     commands[fit].add_argument("--rounds", type=int, default=FIT_ROUNDS, help="each measures the model's slopes anew")
     if json_lines.is_meant_by(sys.argv[1:]):
         parser = json_lines.parser()

@@ -10,7 +10,7 @@ from benchmarks.cases import SUITE, Case, Shape, read_cases
 from benchmarks.planner.samples import Sample
 
 DENSE = {"bf16": 9, "fp8_row": 2, "fp8_block": 2, "int8": 2, "fp8_tensor_fast": 1, "bias_gelu": 1, "swiglu": 1}
-DENSE |= {"tf32": 1, "tf32_nn": 1}
+DENSE |= {"tf32": 1, "tf32_nn": 1, "residual": 2}
 RAGGED_SHARE, SMALL_SHARE = 0.4, 0.3
 MULTISTAGE = {("fp32", None): 3, ("fp64", None): 2, ("bf16", "sm80"): 3, ("int8", "sm80"): 1}
 MULTISTAGE |= {("int4_weight", "sm80"): 3}

@@ -86,6 +86,7 @@ def take_samples(
     jobs: int,
     seconds: float,
     most: int = MOST_CANDIDATES,
+    sustained: bool = False,
 ) -> None:
     """One kernel kind after another, each in its share of the time that is left. Later kinds compile meanwhile."""
     start = time.monotonic()
@@ -97,7 +98,7 @@ def take_samples(
             queue, futures = ready(futures[: len(samples)], deadline), futures[len(samples) :]
             while batch := list(islice(queue, SHAPES_AT_ONCE)):
                 try:
-                    timed = gpu.run(partial(time_heats, [heat for _, heat in batch]))
+                    timed = gpu.run(partial(time_heats, [heat for _, heat in batch], sustained))
                 except Crash as crash:
                     print(f"{crash}, on one of: {', '.join(str(sample) for sample, _ in batch)}", flush=True)
                     continue

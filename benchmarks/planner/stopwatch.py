@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.work import rand
-from torch_gemm.tuning.timing import ROTATE_BYTES
+from torch_gemm.tuning.timing import ROTATE_BYTES, input_sets, race
 
 ROUNDS = 5  # after one that uploads the graphs
 GRAPH_MICROSECONDS, MOST_CALLS = 250, 20
+SUSTAINED_ROUNDS, SUSTAINED_MICROSECONDS = 12, 2000
 ALIGNMENT = 512  # as PyTorch's allocator gives
 RESERVED_BYTES = 4 << 30  # for results and workspaces
 
@@ -112,13 +113,24 @@ class Stopwatch:
 
         return read
 
+    def sustain(self, heat: Heat) -> dict[str, float]:
+        torch.backends.cuda.matmul.allow_tf32 = heat.tf32
+
+        def call(plan: str, *tensors: Tensor) -> object:
+            return torch.ops.tgemm.gemm(**dict(zip(heat.tensors, tensors, strict=True)), **heat.options, plan=plan)
+
+        sets = input_sets(lambda: tuple(self.pool(layout.dtype).take(layout) for layout in heat.tensors.values()))
+        return race({plan: partial(call, plan) for plan in heat.plans}, sets, SUSTAINED_ROUNDS, SUSTAINED_MICROSECONDS)
+
 
 _stopwatch = cache(Stopwatch)
 
 
-def time_heats(heats: list[Heat]) -> list[dict[str, float]]:
-    """Median microseconds of a call with each plan."""
+def time_heats(heats: list[Heat], sustained: bool = False) -> list[dict[str, float]]:
+    """Median microseconds of a call with each plan. `sustained` rounds are long enough to meet the power limit."""
     stopwatch = _stopwatch()
+    if sustained:
+        return [stopwatch.sustain(heat) for heat in heats]
     with torch.cuda.stream(stopwatch.stream):
         readers = [stopwatch.enqueue(heat) for heat in heats]
     torch.cuda.synchronize()

@@ -1,6 +1,8 @@
 // How long the Hopper kernel takes on dense operands, swapped or not.
 #include "core/cost_model.h"
 
+#include <numeric>
+
 #include "kernels/sm90/costs.h"
 #include "kernels/sm90/host.h"
 
@@ -60,8 +62,7 @@ class Model : CostModel<Sm90Costs> {
     const double reads_of_first = by_words ? costs_.word_reads : kernel_.swapped ? 1 : across;
     const double shared_reads = 1.0 * first / kWgmmaRows * (reads_of_first * kWgmmaRows + second);
     const double promoted = std::max(2 * width, kWgmmaRows + width) + costs_.promotion +
-                            costs_.promotion_per_column * width +
-                            (kernel_.block_scales.any() ? costs_.block_scaling_per_row * tile_.m : 0);
+                            costs_.promotion_per_column * width + block_scaling_cycles();
     const double to_registers = kernel_.swapped ? costs_.weights_to_registers * swapped_mmas(tile_) : 0;
     const double in_place = costs_.issue + costs_.issue_per_column * second;
     const double warpgroup =
@@ -74,6 +75,12 @@ class Model : CostModel<Sm90Costs> {
                          misaligned(rows(), problem_.a_alignment, plan_.cluster.n) +
                          misaligned(columns(), problem_.b_alignment, plan_.cluster.m);
     return soft_max(3, {std::max(math_cycles(), shared_reads), warpgroup, latency, loads}) * sharing_factor();
+  }
+
+  double block_scaling_cycles() const {
+    if (!kernel_.block_scales.any()) return 0;
+    const bool straddles = kernel_.block_scales.b && held_segments(kernel_) > 1;
+    return costs_.block_scaling_per_row * tile_.m + (straddles ? costs_.straddled_scales : 0);
   }
 
   double sharing_factor() const {
@@ -96,15 +103,25 @@ class Model : CostModel<Sm90Costs> {
     const double plain = plain_stores() ? costs_.per_plain_store * store_cost() : 0;
     const double stores = kernel_.swapped ? costs_.per_transposed_element : plain;
     const double instructions = (epilogue.needs.heavy_steps * costs_.per_activation + stores) / epilogue.halves();
-    return costs_.per_out_byte * (out_bytes * store_cost() + 1.0 * epilogue.needs.tile_bytes / epilogue.halves()) +
+    return costs_.per_out_byte * out_bytes * store_cost() +
+           costs_.per_input_byte * epilogue.needs.tile_bytes / epilogue.halves() +
            instructions * (tile_.warps() <= kWarpgroupWarps ? costs_.lone_warpgroup_factor : 1);
+  }
+
+  // A warp waits for L2 each time that it fills a tile input's buffer, which is narrow unless the tile is whole lines.
+  double fetch_cycles() const {
+    const auto& needs = kernel_.epilogue.needs;
+    if (needs.tile_inputs == 0 || in_cluster() || kernel_.swapped) return 0;
+    const int row_bytes = kernel_.out_columns() * needs.tile_bytes / needs.tile_inputs;
+    const int fetches = row_bytes / std::gcd(row_bytes, kCacheLine);
+    return costs_.per_input_fetch * needs.tile_inputs * mma_rows(tile_) * fetches;
   }
 
   // On average. Under ping-pong, every epilogue but the last hides behind a mainloop.
   double wave_cycles(double mainloop) const {
     const double finished_rows = kernel_.swapped ? tile_.m : std::max<double>(rows(), kWgmmaRows);
     const double whole = mainloop + (kernel_.swapped ? costs_.swapped_epilogue : costs_.epilogue) +
-                         finished_rows * tile_.n * epilogue_cycles_per_element() +
+                         finished_rows * tile_.n * epilogue_cycles_per_element() + fetch_cycles() +
                          (kernel_.tma_store ? 0 : rounds_cycles());
     const double each_further =
         tile_.consumers == 2 ? soft_max(3, {mainloop, whole / 2}) + costs_.change_of_consumers : whole;
