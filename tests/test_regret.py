@@ -58,6 +58,12 @@ def test_a_shallow_product_with_a_residual_takes_a_tile_of_whole_cache_lines(sha
     assert plan.tile[1] % 64 == 0, plan
 
 
+@each("weight", [(7168, 2048), (4096, 7168)])
+def test_large_groups_with_block_scales_take_a_tile_of_whole_blocks(weight):
+    plan = torch_gemm.explain(**Sample("grouped_block", Shape(32, 16384, *weight)).arguments())
+    assert plan.tile[1] % 128 == 0, plan
+
+
 def test_regret_is_among_the_timed_plans_that_are_still_candidates():
     sample = Sample("bf16", Shape(1, 300, 3000, 3000))
     modelled = sample.modelled()
