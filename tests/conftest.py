@@ -2,7 +2,6 @@ import os
 import tempfile
 from functools import cache
 
-import pluggable_allocator
 import pytest
 import torch
 
@@ -22,6 +21,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: slow without a GPU, so left to `make exhaustive-test`")
     if config.getoption("pluggable_allocator"):
+        from tests.support import pluggable_allocator  # it imports torch_gemm, which reads TGEMM_TUNING_FILE
+
         pluggable_allocator.install()
         config.pluginmanager.register(pluggable_allocator)
     # A run starts with an empty kernel cache, which its workers and child processes share.

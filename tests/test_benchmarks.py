@@ -6,7 +6,6 @@ from contextlib import closing
 from functools import partial
 
 import pytest
-from support import each, tf32
 
 import torch_gemm
 from benchmarks import layouts, measure, tails
@@ -18,6 +17,7 @@ from benchmarks.speed import surviving
 from benchmarks.tables import TABLES, with_tables
 from benchmarks.work import on_sets, product
 from benchmarks.workloads import KINDS
+from tests.support import each, tf32
 
 CASES = read_cases(SUITE, EXTRAS)
 

@@ -3,9 +3,9 @@ import re
 
 import pytest
 import torch
-from small_models import assert_near, rows
-from support import each, explain, gemm, needs_gpu
 
+from tests.support import each, explain, gemm, needs_gpu
+from tests.support.small_models import assert_near, rows
 from torch_gemm.__main__ import gemm_arguments, main
 from torch_gemm.tuning import tuning_file
 

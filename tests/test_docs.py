@@ -2,11 +2,11 @@ import re
 from pathlib import Path
 
 import pytest
-from support import each, finish, start_python
 
 from benchmarks import scoreboard
 from benchmarks.results import Run
 from benchmarks.tables import with_tables
+from tests.support import each, finish, start_python
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

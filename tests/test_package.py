@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import sanitize
 import torch
-from support import finish, start_python
 
 import torch_gemm
+from tests.support import finish, start_python
 
 
 def test_the_import_starts_no_cuda_and_loads_nothing_slow():
