@@ -12,12 +12,13 @@ from torch_gemm._imports import when_imported
 from torch_gemm._ops import gemm, gemm_quant, grouped_gemm, quantize, reduce
 from torch_gemm._packing import deinterleave, interleave, pack_int4, unpack_int4
 from torch_gemm._pickles import alias_moved_modules
-from torch_gemm.compile.aot_inductor import pass_dtypes_by_name
 from torch_gemm.compile.backend import register_backend
 from torch_gemm.compile.flops import register_flop_formulas
+from torch_gemm.compile.traced_calls import register_tracing_rules
 from torch_gemm.convert.calibration import calibrate
 from torch_gemm.convert.conversion import convert
 from torch_gemm.convert.experts import register_implementation
+from torch_gemm.epilogues.tracing import Epilogue
 from torch_gemm.nn.adapters import watch_for_adapters
 from torch_gemm.pretrained.loading import from_pretrained
 from torch_gemm.pretrained.saving import correct_diffusers, correct_transformers
@@ -29,6 +30,7 @@ from torch_gemm.tuning.warmup import warmup
 __all__ = [
     "CacheInfo",
     "CompiledKernel",
+    "Epilogue",
     "Plan",
     "Tuned",
     "cache_info",
@@ -52,14 +54,14 @@ __all__ = [
     "warmup",
 ]
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # For CMAKE_PREFIX_PATH, so that find_package(tgemm) finds this package and its PyTorch.
 cmake_prefix_path = f"{Path(__file__).parent};{Path(torch.__file__).parent}"
 
 alias_moved_modules()
 load_plans_or_warn()
-pass_dtypes_by_name()
+register_tracing_rules()
 when_imported("torch.utils.flop_counter", register_flop_formulas)
 when_imported("torch.distributed.tensor", register_sharding_rules)
 when_imported("torch._dynamo", register_backend)

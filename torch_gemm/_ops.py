@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_gemm import _library  # noqa: F401
-from torch_gemm.epilogues.statements import guarded
-from torch_gemm.epilogues.tracing import Epilogue, epilogue_arguments
+from torch_gemm.epilogues.tracing import EpilogueLike, epilogue_arguments
 
 _PLAIN, _GATED = torch.ops.tgemm._activations()
 # Each gated activation, by what it applies to the gate.
@@ -45,7 +44,7 @@ def gemm(
     batch_invariant: bool = False,
     plan: str | None = None,
     out: Tensor | None = None,
-    epilogue: Epilogue | None = None,
+    epilogue: EpilogueLike | None = None,
     epilogue_args: Sequence[Tensor | float] = (),
 ) -> Tensor:
     """`torch.matmul(a, b)` with a fused epilogue, rounded once.
@@ -85,12 +84,13 @@ def gemm(
         plan: A kernel family, or the text of a plan from `explain`.
         out: Write the result here, and return it. It may be `c` itself.
         epilogue: Pointwise PyTorch code, `f(y, *epilogue_args)`, that runs in the kernel after the activation.
+            It is traced at each call, unless it is an `Epilogue`.
         epilogue_args: Numbers, and tensors that broadcast to the values that they meet.
     """
     tensors = (a, b, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero, zero_b, scale_b2)
     options: dict[str, Any] = {
-        "alpha": guarded(alpha),
-        "beta": guarded(beta),
+        "alpha": alpha,
+        "beta": beta,
         "activation": activation,
         "a_format": a_format,
         "b_format": b_format,
@@ -117,7 +117,7 @@ def gemm_quant(
     a: Tensor,
     b: Tensor,
     *tensors: Tensor | None,
-    epilogue: Epilogue | None = None,
+    epilogue: EpilogueLike | None = None,
     epilogue_args: Sequence[Tensor | float] = (),
     **arguments: Any,
 ) -> tuple[Tensor, Tensor]:
@@ -125,7 +125,6 @@ def gemm_quant(
 
     It takes `gemm`'s arguments but `out_scale`, `out_zero`, `out_format`, `interleave` and `out`.
     """
-    arguments |= {name: guarded(arguments[name]) for name in ("alpha", "beta") if name in arguments}
     arguments |= epilogue_arguments(epilogue, epilogue_args, a.dtype)
     result: tuple[Tensor, Tensor] = torch.ops.tgemm.gemm_quant.default(a, b, *tensors, **arguments)
     return result
@@ -149,7 +148,7 @@ def grouped_gemm(
     fast_accum: bool = False,
     batch_invariant: bool = False,
     plan: str | None = None,
-    epilogue: Epilogue | None = None,
+    epilogue: EpilogueLike | None = None,
     epilogue_args: Sequence[Tensor | float] = (),
 ) -> Tensor:
     """Multiplies runs of rows by their own matrices. The host reads no index, so one graph serves every routing.
@@ -189,11 +188,10 @@ def reduce(
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
     out_format: str | None = None,
-    epilogue: Epilogue | None = None,
+    epilogue: EpilogueLike | None = None,
     epilogue_args: Sequence[Tensor | float] = (),
 ) -> Tensor:
     """Sum `partials` (`[splits, ..., M, N]`; float32, int32 or float64) in index order and apply `gemm`'s epilogue."""
-    alpha, beta = guarded(alpha), guarded(beta)
     tensors = (partials, c, bias, scale_a, scale_b, out_scale, out_zero)
     result: Tensor = torch.ops.tgemm.reduce.default(
         *tensors,

@@ -5,5 +5,4 @@ draw.py        the shapes of each kernel kind
 sampler.py     which candidates to time, compiled in parallel
 stopwatch.py   their times, from one process that keeps the GPU's queue full
 fit.py         the constants that best explain the samples
-json_lines.py  the same commands as release 0.1.0 spelled them
 """

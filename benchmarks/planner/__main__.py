@@ -1,14 +1,12 @@
 """Time the planner's candidates on seeded shapes, judge its choices, and fit each kernel kind's model of time."""
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
 import torch
 
 from benchmarks.cases import Case
-from benchmarks.planner import json_lines
 from benchmarks.planner.draw import Draw, draw, listed
 from benchmarks.planner.sampler import JOBS, take_samples
 from benchmarks.planner.samples import COSTS, FIT_ROUNDS, SAMPLES, Sample, SampleFile, report
@@ -78,8 +76,6 @@ def main() -> None:
     commands[sample].add_argument("--append", action="store_true", help="keep the stored samples; give a new seed")
     commands[sample].add_argument("--sustained", action="store_true", help="long rounds, which meet the power limit")
     commands[fit].add_argument("--rounds", type=int, default=FIT_ROUNDS, help="each measures the model's slopes anew")
-    if json_lines.is_meant_by(sys.argv[1:]):
-        parser = json_lines.parser()
     args = parser.parse_args()
     if args.command not in ("regret", "fit") and not torch.cuda.is_available():
         parser.error("timing needs a CUDA GPU, and PyTorch finds none")

@@ -26,7 +26,7 @@ PATIENCE_TO_COMPILE, PATIENCE_TO_TIME = 120, 25
 JOBS = max(1, len(os.sched_getaffinity(0)) - 1)
 
 
-def worth_timing(sample: Sample, modelled: dict[str, float], most: int = MOST_CANDIDATES) -> list[str]:
+def worth_timing(sample: Sample, modelled: dict[str, float]) -> list[str]:
     """The model's best few, its best of each design, and a few others, since the model may be wrong."""
     near = sorted(
         (plan for plan in modelled if modelled[plan] < REACH * min(modelled.values())), key=modelled.__getitem__
@@ -35,12 +35,12 @@ def worth_timing(sample: Sample, modelled: dict[str, float], most: int = MOST_CA
     for plan in near:
         tile = torch_gemm.explain(**sample.arguments(plan)).tile
         designs.setdefault((tile, re.sub(r"\d", "", plan)), plan)
-    chosen = list(dict.fromkeys([*near[:BEST_FEW], *designs.values()]))[: max(2, most - AT_RANDOM)]
-    others = [plan for plan in near if plan not in chosen][: 2 * most]
-    return (chosen + random.Random(str(sample)).sample(others, min(AT_RANDOM, len(others))))[:most]
+    chosen = list(dict.fromkeys([*near[:BEST_FEW], *designs.values()]))[: MOST_CANDIDATES - AT_RANDOM]
+    others = [plan for plan in near if plan not in chosen][: 2 * MOST_CANDIDATES]
+    return chosen + random.Random(str(sample)).sample(others, min(AT_RANDOM, len(others)))
 
 
-def prepare(kernel_kind: str, sample: Sample, most: int) -> Heat | None:
+def prepare(kernel_kind: str, sample: Sample) -> Heat | None:
     """None for a call that is another kernel kind's, is too large, or leaves no choice."""
     modelled = sample.modelled()
     options = {name: value for name, value in sample.arguments().items() if name not in ("arch", "plan")}
@@ -49,7 +49,7 @@ def prepare(kernel_kind: str, sample: Sample, most: int) -> Heat | None:
     too_large = modelled[choice] > LONGEST_MICROSECONDS or any(each.bytes > ROTATE_BYTES for each in tensors.values())
     if kernel_kind_of(modelled) != kernel_kind or too_large or len(modelled) < 2:
         return None
-    plans = worth_timing(sample, modelled, most)
+    plans = worth_timing(sample, modelled)
     # In an order of its own, so that two processes seldom compile one kernel.
     for plan in random.Random(str(sample)).sample(plans, len(plans)):
         try:
@@ -60,9 +60,9 @@ def prepare(kernel_kind: str, sample: Sample, most: int) -> Heat | None:
     return Heat(tensors, options, sample.tf32, plans, modelled[choice]) if len(plans) > 1 else None
 
 
-def prepared_by(kernel_kind: str, sample: Sample, most: int, worker: Worker) -> tuple[Sample, Heat | None]:
+def prepared_by(kernel_kind: str, sample: Sample, worker: Worker) -> tuple[Sample, Heat | None]:
     try:
-        return sample, worker.run(partial(prepare, kernel_kind, sample, most))
+        return sample, worker.run(partial(prepare, kernel_kind, sample))
     except Crash as crash:
         print(f"{sample}: {crash}", flush=True)
         return sample, None
@@ -85,12 +85,11 @@ def take_samples(
     files: dict[str, SampleFile],
     jobs: int,
     seconds: float,
-    most: int = MOST_CANDIDATES,
     sustained: bool = False,
 ) -> None:
     """One kernel kind after another, each in its share of the time that is left. Later kinds compile meanwhile."""
     start = time.monotonic()
-    tasks = [[partial(prepared_by, kind, sample, most) for sample in samples] for kind, samples in wanted.items()]
+    tasks = [[partial(prepared_by, kind, sample) for sample in samples] for kind, samples in wanted.items()]
     with in_parallel(chain(*tasks), jobs, PATIENCE_TO_COMPILE) as futures, closing(Worker(PATIENCE_TO_TIME)) as gpu:
         gpu.run(partial(time_heats, []))
         for kind, samples in wanted.items():

@@ -45,7 +45,7 @@ namespace tgemm {
   X(gelu_tanh, 1, 10)       \
   X(to_f32, 1, 0)           \
   X(to_f16, 1, 2)           \
-  X(to_bf16, 1, 2)          \
+  X(to_bf16, 1, 1)          \
   X(to_e4m3, 1, 4)          \
   X(to_e5m2, 1, 4)
 

@@ -2,6 +2,7 @@
 
 #include "core/operands.h"
 #include "kernels/passes/host.h"
+#include "runtime/graphs.h"
 #include "runtime/launch.h"
 #include "runtime/plan_lookup.h"
 
@@ -64,6 +65,7 @@ void run_epilogue_alone(Stream& stream, const Call& call) {
 }  // namespace
 
 void run_gemm(Stream& stream, const GemmCall& whole, const Request& request) {
+  note_captured_weight(stream.handle(), whole.tensors[kB].address);
   // Only a product's kernel finds the groups, and that of this family needs no tensor map of the empty operands.
   if (whole.grouping) return run_matrices(stream, whole, whole.k == 0 ? Request{.family = Family::simt} : request);
   if (whole.k == 0) return run_epilogue_alone(stream, whole);

@@ -23,6 +23,7 @@ class Stream {
  public:
   Stream(int device, CUstream stream, Allocator allocator);
 
+  CUstream handle() const { return stream_; }
   Gpu& gpu() const { return gpu_; }
   const DeviceFacts& facts();
 

@@ -1,4 +1,5 @@
-// Under autocast, 16- and 32-bit float operands are cast as torch.matmul's are. Nothing else is.
+// Under autocast, 16- and 32-bit float operands are cast as torch.matmul's are, unless the call has
+// `autocast=False`. Nothing else is cast.
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
@@ -12,9 +13,10 @@ void cast_operands(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(
       at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
   const size_t first = stack->size() - arguments_of(op, *stack).size();
+  const bool casts = (*stack)[first + op.schema().argumentIndexWithName("autocast").value()].toBool();
   for (const size_t i : {first, first + 1}) {
     const at::Tensor operand = (*stack)[i].toTensor();
-    if (operand.element_size() > 1) {
+    if (casts && operand.element_size() > 1) {
       (*stack)[i] = at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), operand, kDevice);
     }
   }

@@ -25,6 +25,8 @@ class Twin : public c10::OperatorKernel {
       c10::IValue& value = torch::jit::peek(*stack, i, parameters.size());
       if (parameters[i].name().ends_with("dtype") && value.isString()) value = dtype_named(value.toStringView());
     }
+    // The package's code reads the types that were traced.
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     c10::Dispatcher::singleton().findSchemaOrThrow(op_.c_str(), "").callBoxed(stack);
   }
 
@@ -45,11 +47,11 @@ void define_twin(torch::Library& library, const std::string& op, std::string par
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tgemm, library) {
-  define_twin(library, "gemm", gemm_parameters(GemmOp::gemm), "Tensor");
-  define_twin(library, "gemm_quant", gemm_parameters(GemmOp::gemm_quant), "(Tensor, Tensor)");
-  define_twin(library, "grouped_gemm", gemm_parameters(GemmOp::grouped_gemm), "Tensor");
-  define_twin(library, "_grouped_gemm_quant", gemm_parameters(GemmOp::grouped_gemm_quant), "(Tensor, Tensor)");
-  define_twin(library, "reduce", reduce_parameters(), "Tensor");
+  define_twin(library, "gemm", gemm_parameters(kGemm), "Tensor");
+  define_twin(library, "gemm_quant", gemm_parameters(kGemmQuant), "(Tensor, Tensor)");
+  define_twin(library, "grouped_gemm", gemm_parameters(kGrouped), "Tensor");
+  define_twin(library, "_grouped_gemm_quant", gemm_parameters(kGroupedQuant), "(Tensor, Tensor)");
+  define_twin(library, "reduce", gemm_parameters(kReduce), "Tensor");
   define_twin(library, "quantize", "Tensor x, ScalarType dtype, str granularity=\"row\"", "(Tensor, Tensor)");
 }
 

@@ -37,9 +37,9 @@ struct Checked {
 c10::SymDimVector scale_shape(c10::SymIntArrayRef shape, Granularity granularity);
 
 // Each throws a RuntimeError that names the argument at fault.
-// A grouped product's tensors are left with three dimensions.
+// A grouped product's tensors are left with three dimensions, and sums that could wrap get block scales.
 Checked check_gemm(GemmArguments& args);
-Checked check_reduce(const ReduceArguments& args);
+Checked check_reduce(const GemmArguments& args);
 Granularity check_quantize(const at::Tensor& x, at::ScalarType dtype, std::string_view granularity);
 
 }  // namespace tgemm

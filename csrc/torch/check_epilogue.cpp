@@ -37,7 +37,7 @@ double check_factor(const char* name, const at::Scalar& factor) {
 
 class EpilogueCheck {
  public:
-  EpilogueCheck(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked,
+  EpilogueCheck(const GemmArguments& args, const EpilogueContext& context, Checked& checked,
                 const ProductShape& product)
       : args_(args), context_(context), checked_(checked), product_(product), spec_(checked.epilogue) {}
 
@@ -342,7 +342,7 @@ class EpilogueCheck {
     spec_.exact = spec_.out == Type::i32 && is_whole_arithmetic();
   }
 
-  const EpilogueArguments& args_;
+  const GemmArguments& args_;
   const EpilogueContext& context_;
   Checked& checked_;
   const ProductShape& product_;
@@ -351,7 +351,7 @@ class EpilogueCheck {
 
 }  // namespace
 
-void check_epilogue(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked) {
+void check_epilogue(const GemmArguments& args, const EpilogueContext& context, Checked& checked) {
   EpilogueCheck(args, context, checked, checked.product).run();
 }
 

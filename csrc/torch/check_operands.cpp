@@ -175,6 +175,26 @@ void check_scale_block(int64_t block, const Checked& checked) {
                 "-bit operands, expected 8-bit operands or a low-bit weight");
 }
 
+// Whether scaled sums of bytes could pass int32. Those that the caller takes unscaled wrap, as torch._int_mm's do.
+bool may_wrap(const GemmArguments& args, const Checked& checked) {
+  const auto largest = [](Type type) { return type == Type::i8 ? 128 : 255; };
+  const bool scaled = args.scale_a.defined() || args.scale_b.defined();
+  return scaled && checked.epilogue.accumulator == Type::i32 && bits_of(checked.a) == 8 && !args.zero_a.defined() &&
+         args.interleave == 0 && !checked.product.m.is_symbolic() &&
+         checked.product.k.maybe_as_int().value_or(0) > INT32_MAX / (largest(checked.a) * largest(checked.b));
+}
+
+// With each row's scale repeated as block scales, the kernels move their sums to float32 after each block.
+void promote_sums(GemmArguments& args, const ProductShape& product) {
+  at::Tensor scale = args.scale_a.defined() ? args.scale_a : args.a.new_ones({}, at::kFloat);
+  if (scale.dim() < 2 || has_one_element(scale)) scale = scale.reshape({-1, 1});
+  c10::SymDimVector shape(scale.sym_sizes());
+  shape.rbegin()[1] = product.rows_of_a.value_or(product.m);
+  shape.rbegin()[0] = blocks_of(product.k);
+  args.scale_a = scale.expand_symint(shape);
+  args.scale_block = kScaleBlock;
+}
+
 void check_quantized_dtype(const char* name, at::ScalarType dtype) {
   TGEMM_REQUIRE(dtype == at::kChar || is_fp8(type_of(dtype)), name, " is ", name_of(dtype),
                 ", expected int8, float8_e4m3fn or float8_e5m2");
@@ -217,7 +237,7 @@ Checked check_gemm(GemmArguments& args) {
   check_limits(checked.product);
   check_scale_block(args.scale_block, checked);
   if (quantizes(args.op)) check_quantized_dtype("out_dtype", args.out_dtype.value());
-  if (args.op == GemmOp::gemm_out) {
+  if (args.op == kGemmOut) {
     TGEMM_REQUIRE(args.out.device() == device, "out is on ", args.out.device(), ", expected ", device, ", where a is");
     TGEMM_REQUIRE(args.out_format ? type_of(args.out) == Type::u8 : type_of(args.out) != Type::none, "out is ",
                   name_of(args.out.scalar_type()), ", expected ",
@@ -226,6 +246,10 @@ Checked check_gemm(GemmArguments& args) {
 
   const Type default_out = is_integer(operand) ? Type::i32 : is_fp8(operand) ? Type::bf16 : operand;
   check_epilogue(args, {accumulator_type(operand), default_out, device, args.scale_block, args.interleave}, checked);
+  if (may_wrap(args, checked)) {
+    promote_sums(args, checked.product);
+    return check_gemm(args);
+  }
   checked.epilogue.quantize = quantizes(args.op);
   checked.epilogue.gathered = checked.epilogue.scale_a != Type::none && (args.a_rows.defined() || args.repeats != 0) &&
                               !has_one_element(args.scale_a);
@@ -238,7 +262,7 @@ Checked check_gemm(GemmArguments& args) {
   return checked;
 }
 
-Checked check_reduce(const ReduceArguments& args) {
+Checked check_reduce(const GemmArguments& args) {
   const at::Tensor& partials = args.partials;
   const Type type = type_of(partials);
   TGEMM_REQUIRE(type == Type::f32 || type == Type::i32 || type == Type::f64, "partials is ",

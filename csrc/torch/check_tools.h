@@ -47,6 +47,6 @@ struct EpilogueContext {
 };
 
 // Fills in the rest of `checked`, given its product's shape and its operands' types.
-void check_epilogue(const EpilogueArguments& args, const EpilogueContext& context, Checked& checked);
+void check_epilogue(const GemmArguments& args, const EpilogueContext& context, Checked& checked);
 
 }  // namespace tgemm

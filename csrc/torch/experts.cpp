@@ -1,4 +1,6 @@
 // The private operators behind nn.Experts: a whole layer in one call, and its first and last step by themselves.
+#include "runtime/experts.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/bincount.h>
@@ -7,7 +9,6 @@
 #include <torch/library.h>
 
 #include "kernels/passes/host.h"
-#include "runtime/gemm.h"
 #include "torch/check_tools.h"
 #include "torch/current_stream.h"
 #include "torch/matrices.h"
@@ -15,10 +16,6 @@
 
 namespace tgemm {
 namespace {
-
-// Longer inputs go in slices. The allocator's rounding leaves the rows under 1 GiB.
-constexpr int64_t kWorkspaceBytes = 960L << 20;
-constexpr int64_t kMostPairs = 1 << 18;
 
 at::Tensor new_indices(const at::Tensor& like, const c10::SymInt& count) { return new_tensor({count}, at::kInt, like); }
 
@@ -47,7 +44,7 @@ void check_weights(const at::Tensor& weights, const at::Tensor& ids, const at::T
 // Where each expert's rows end, the token of each row, and the row of each pair.
 using Order = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
-Order order_and_clear(const at::Tensor& given_ids, int64_t experts, const at::Tensor& counters) {
+Order order_and_clear(const at::Tensor& given_ids, int64_t experts, const ExpertCounters* counters) {
   check_routing(given_ids, experts);
   const at::Tensor ends = new_indices(given_ids, experts);
   const at::Tensor tokens = new_indices(given_ids, given_ids.sym_numel());
@@ -71,15 +68,15 @@ Order order_and_clear(const at::Tensor& given_ids, int64_t experts, const at::Te
                      .ends = data_of<int32_t>(ends),
                      .tokens = data_of<int32_t>(tokens),
                      .places = data_of<int32_t>(places),
-                     .to_clear = counters.defined() ? data_of<uint32_t>(counters) : nullptr,
-                     .clear_count = static_cast<uint32_t>(counters.defined() ? counters.numel() : 0)});
+                     .to_clear = counters != nullptr ? counters->first() : nullptr,
+                     .clear_count = counters != nullptr ? counters->count() : 0});
   return {ends, tokens, places};
 }
 
-Order order_pairs(const at::Tensor& ids, int64_t experts) { return order_and_clear(ids, experts, {}); }
+Order order_pairs(const at::Tensor& ids, int64_t experts) { return order_and_clear(ids, experts, nullptr); }
 
 // All are contiguous. Without `places`, the rows are in the pairs' order.
-struct Mixture {
+struct WeightedSum {
   at::Tensor rows, ids, weights, places, out;
   int64_t experts;
 
@@ -123,8 +120,49 @@ at::Tensor combine(const at::Tensor& rows, const at::Tensor& ids, const at::Tens
                 " pairs");
   at::Tensor out = new_tensor({ids.sym_size(0), rows.sym_size(1)}, rows.scalar_type(), rows);
   if (has_work(out))
-    Mixture{rows.contiguous(), ids.contiguous(), weights.contiguous(), places.contiguous(), out, experts}.run();
+    WeightedSum{rows.contiguous(), ids.contiguous(), weights.contiguous(), places.contiguous(), out, experts}.run();
   return out;
+}
+
+// A weight is [E, N, K] or its transpose.
+int64_t slice_tokens(const at::Tensor& x, const at::Tensor& ids, const at::Tensor& gate_up, const at::Tensor& down,
+                     int64_t first_columns, int64_t inner, bool in_steps) {
+  const auto known = [](const c10::SymInt& size) { return size.guard_int(__FILE__, __LINE__); };
+  const auto copied_bytes = [&](const at::Tensor& weight) {
+    const int64_t pitch = max(known(weight.sym_stride(1)), known(weight.sym_stride(2))) * weight.element_size();
+    return pitch % kVectorBytes == 0 ? 0 : known(weight.sym_numel()) * weight.element_size();
+  };
+  return tokens_per_slice({.hidden = known(x.sym_size(1)),
+                           .first_columns = first_columns,
+                           .inner = inner,
+                           .top_k = known(ids.sym_size(1)),
+                           .value_bytes = x.element_size(),
+                           .copied_weight_bytes = max(copied_bytes(gate_up), copied_bytes(down)),
+                           .in_steps = in_steps});
+}
+
+// Slices of about one size.
+std::vector<at::Tensor> slices_of(const at::Tensor& by_token, int64_t most_tokens) {
+  if (by_token.sym_size(0) <= most_tokens) return {by_token};
+  const c10::SymInt count = (by_token.sym_size(0) + most_tokens - 1) / most_tokens;
+  return by_token.tensor_split(count.guard_int(__FILE__, __LINE__));
+}
+
+void check_tokens(const at::Tensor& x, const at::Tensor& ids, const at::Tensor& weights, int64_t experts) {
+  check_routing(ids, experts);
+  check_weights(weights, ids, x);
+  TGEMM_REQUIRE(x.dim() == 2 && same(x.sym_size(0), ids.sym_size(0)), "x has shape ", x.sym_sizes(), " and expert_ids ",
+                ids.sym_sizes(), ", expected [tokens, H] and [tokens, top_k]");
+}
+
+// For a layer that Python runs a step at a time.
+std::tuple<std::vector<at::Tensor>, std::vector<at::Tensor>, std::vector<at::Tensor>> slice_inputs(
+    const at::Tensor& x, const at::Tensor& ids, const at::Tensor& weights, const at::Tensor& gate_up,
+    const at::Tensor& down) {
+  check_tokens(x, ids, weights, down.sym_size(0).guard_int(__FILE__, __LINE__));
+  const int64_t columns = gate_up.sym_size(1).guard_int(__FILE__, __LINE__);
+  const int64_t tokens = slice_tokens(x, ids, gate_up, down, columns, columns, true);
+  return {slices_of(x, tokens), slices_of(ids, tokens), slices_of(weights, tokens)};
 }
 
 class Layer {
@@ -134,51 +172,37 @@ class Layer {
       TGEMM_REQUIRE(product->b.dim() == 3, "a weight has shape ", product->b.sym_sizes(),
                     ", expected three dimensions");
     experts_ = args_.down.b.sym_size(0).guard_int(__FILE__, __LINE__);
-    check_routing(args_.ids, experts_);
-    check_weights(args_.weights, args_.ids, args_.x);
-    TGEMM_REQUIRE(args_.x.dim() == 2 && same(args_.x.sym_size(0), args_.ids.sym_size(0)), "x has shape ",
-                  args_.x.sym_sizes(), " and expert_ids ", args_.ids.sym_sizes(),
-                  ", expected [tokens, H] and [tokens, top_k]");
+    check_tokens(args_.x, args_.ids, args_.weights, experts_);
   }
 
   at::Tensor run() const {
     const at::Tensor& x = args_.x;
-    at::Tensor out = new_tensor({x.sym_size(0), args_.down.b.sym_size(2)}, x.scalar_type(), x);
+    const at::Tensor& gate_up = args_.gate_up.b;
+    const at::Tensor& down = args_.down.b;
+    at::Tensor out = new_tensor({x.sym_size(0), down.sym_size(2)}, x.scalar_type(), x);
     const at::Tensor ids = args_.ids.contiguous();
     const at::Tensor weights = args_.weights.contiguous();
-    if (x.is_meta() || x.size(0) <= slice_tokens()) {
+    const int64_t tokens = x.is_meta() ? 0
+                                       : slice_tokens(x, ids, gate_up, down, gate_up.size(2),
+                                                      down.size(1) * (args_.down.b_format ? 2 : 1), false);
+    if (x.is_meta() || x.size(0) <= tokens) {
       run_slice(x, {.ids = ids, .weights = weights, .out = out, .experts = experts_});
       return out;
     }
-    const int64_t step = ceil_div(x.size(0), ceil_div(x.size(0), slice_tokens()));
-    for (int64_t first = 0; first < x.size(0); first += step) {
-      const auto slice = [&](const at::Tensor& tensor) { return tensor.slice(0, first, first + step); };
-      run_slice(slice(x), {.ids = slice(ids), .weights = slice(weights), .out = slice(out), .experts = experts_});
-    }
+    const std::array slices{slices_of(x, tokens), slices_of(ids, tokens), slices_of(weights, tokens),
+                            slices_of(out, tokens)};
+    for (size_t i = 0; i < slices[0].size(); ++i)
+      run_slice(slices[0][i], {.ids = slices[1][i], .weights = slices[2][i], .out = slices[3][i], .experts = experts_});
     return out;
   }
 
  private:
-  int64_t slice_tokens() const {
-    const at::Tensor& down = args_.down.b;
-    const int64_t inner = down.size(1) * (args_.down.b_format ? 2 : 1);
-    const int64_t top_k = max<int64_t>(args_.ids.size(1), 1);
-    const int64_t pair_bytes = (inner + down.size(2)) * args_.x.element_size() + 2 * int64_t{sizeof(int32_t)};
-    return max<int64_t>(1, min(kMostPairs / top_k, kWorkspaceBytes / (top_k * pair_bytes + 2 * args_.x.size(1))));
-  }
-
-  // Few pairs seldom share an expert, so ordering them would take longer than reading a weight twice.
-  bool skips_ordering(const at::Tensor& ids) const {
-    constexpr int64_t kExpertsPerPair = 8;
-    return ids.is_cuda() && ids.numel() > 0 && (ids.size(0) == 1 || kExpertsPerPair * ids.numel() <= experts_);
-  }
-
-  void run_slice(const at::Tensor& x, Mixture mixture) const {
+  void run_slice(const at::Tensor& x, WeightedSum sum) const {
     GemmArguments first = args_.gate_up;
     GemmArguments second = args_.down;
     first.a = x;
     if (args_.granularity) {
-      first.op = GemmOp::grouped_gemm_quant;
+      first.op = kGroupedQuant;
       first.out_dtype = quantized_like(first);
       std::tie(first.a, first.scale_a) = quantize(x, *first.out_dtype, *args_.granularity);
       second.scale_block = kScaleBlock;
@@ -193,35 +217,31 @@ class Layer {
       });
     };
 
-    if (skips_ordering(mixture.ids)) {
-      // The first product clears the counters on which the second's pairs arrive.
-      first.offsets = second.offsets = mixture.ids;
-      first.repeats = mixture.ids.size(1);
+    if (x.is_cuda() && skips_ordering(x.size(0), sum.ids.numel(), experts_)) {
+      first.offsets = second.offsets = sum.ids;
+      first.repeats = sum.ids.size(1);
       second.repeats = 1;
-      const at::Tensor counters = new_indices(x, x.size(0) * ceil_div(mixture.out.size(1), kNarrowestTile));
-      multiply(
-          [&](Grouping& grouping, const at::Tensor& /*out*/) {
-            grouping.groups.to_clear = data_of<uint32_t>(counters);
-            grouping.groups.clear_count = static_cast<uint32_t>(counters.numel());
-          },
-          [&](Grouping& grouping, const at::Tensor& rows) {
-            mixture.rows = rows;
-            grouping.combine = mixture.arguments();
-            grouping.counters = data_of<uint32_t>(counters);
-          });
+      const ExpertCounters counters =
+          ExpertCounters::of_arrivals(CurrentStream(x.device()), x.size(0), sum.out.size(1));
+      multiply([&](Grouping& grouping, const at::Tensor& /*out*/) { counters.clear_in(grouping); },
+               [&](Grouping& grouping, const at::Tensor& rows) {
+                 sum.rows = rows;
+                 counters.combine_in(grouping, sum.arguments());
+               });
       return;
     }
-    const at::Tensor counters = x.is_cuda() ? new_indices(x, 2) : at::Tensor();
-    std::tie(first.offsets, first.a_rows, mixture.places) = order_and_clear(mixture.ids, experts_, counters);
+    std::optional<ExpertCounters> counters;
+    if (x.is_cuda()) counters = ExpertCounters::of_claims(CurrentStream(x.device()));
+    std::tie(first.offsets, first.a_rows, sum.places) =
+        order_and_clear(sum.ids, experts_, counters ? &*counters : nullptr);
     second.offsets = first.offsets;
-    const auto claiming = [&](int counter) {
-      return [&counters, counter](Grouping& grouping, const at::Tensor& /*out*/) {
-        grouping.groups.zeroes_rest = false;
-        grouping.groups.claimed = data_of<uint32_t>(counters) + counter;
+    const auto claiming = [&](int product) {
+      return [&counters, product](Grouping& grouping, const at::Tensor& /*out*/) {
+        counters.value().claim_in(grouping, product);
       };
     };
-    mixture.rows = multiply(claiming(0), claiming(1));
-    mixture.run();
+    sum.rows = multiply(claiming(0), claiming(1));
+    sum.run();
   }
 
   ExpertsArguments args_;
@@ -244,6 +264,10 @@ void register_kernels(torch::Library& library) {
 TORCH_LIBRARY_FRAGMENT(tgemm, library) {
   const std::vector tags{at::Tag::pt2_compliant_tag};
   library.def(("_experts(" + experts_parameters() + ") -> Tensor").c_str(), tags);
+  library.def(
+      "_slice_inputs(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down) -> (Tensor[], Tensor[], "
+      "Tensor[])",
+      &slice_inputs, tags);
   library.def("_order_pairs(Tensor ids, int experts) -> (Tensor, Tensor, Tensor)", tags);
   library.def("_combine(Tensor rows, Tensor ids, Tensor weights, Tensor places, int experts) -> Tensor", tags);
 }

@@ -7,6 +7,7 @@
 #include "core/operands.h"
 #include "core/plan_text.h"
 #include "jit/disk_cache.h"
+#include "runtime/graphs.h"
 #include "runtime/plan_lookup.h"
 #include "torch/current_stream.h"
 #include "torch/dtypes.h"
@@ -17,21 +18,19 @@
 namespace tgemm {
 namespace {
 
-// These follow gemm's arguments. `costs` takes the place of the constants of the first candidate's model.
-constexpr const char* kPlanningParameters =
-    ", Tensor? offsets=None, Tensor? a_rows=None, str? arch=None, bool block_quantized=False, float[]? costs=None";
-
 class Planning {
  public:
   explicit Planning(c10::ArrayRef<c10::IValue> values) {
-    const auto arch = values.rbegin()[2].toOptional<std::string>();
-    GemmArguments args = read_gemm_arguments(GemmOp::gemm, values);
-    if (values.rbegin()[1].toBool()) turn_into_gemm_quant(args);
-    if (!values.rbegin()[4].isNone()) turn_into_grouped_gemm(args, values.rbegin()[4].toTensor(), values.rbegin()[3]);
+    auto [args, arch, block_quantized, costs] = read_planning_arguments(values);
+    costs_ = std::move(costs);
+    if (block_quantized) turn_into_gemm_quant(args);
+    if (args.offsets.defined()) turn_into_grouped_gemm(args);
+    else TORCH_CHECK(!args.a_rows.defined(), "tgemm: a_rows is given, expected offsets too");
     const Checked checked = check_gemm(args);
     TORCH_CHECK(arch || args.a.is_cuda(), "tgemm: a is on ", args.a.device(),
                 " and arch is None, expected CUDA tensors or an arch such as 'sm_90'");
-    device_ = arch ? typical_device(parse_architecture("arch", *arch)) : stream_.emplace(args.a.device()).facts();
+    device_ = arch ? typical_device(parse_architecture("arch", std::string(*arch)))
+                   : stream_.emplace(args.a.device()).facts();
     const at::Tensor out =
         at::empty_symint(checked.out_shape, at::dtype(dtype_of(checked.epilogue.out)).device(at::kMeta));
     GemmCall call = Matrices(args, out, checked).gemm_call();
@@ -42,6 +41,7 @@ class Planning {
 
   const Problem& problem() const { return problem_; }
   const DeviceFacts& device() const { return device_; }
+  std::span<const double> costs() const { return costs_; }
   Plan plan() {
     return stream_ ? plan_for(problem_, stream_->gpu().name(), stream_->facts()) : make_plan(problem_, device_);
   }
@@ -51,22 +51,21 @@ class Planning {
     TORCH_CHECK(!args.out_scale.defined() && !args.out_zero.defined() && !args.out_format && args.interleave == 0,
                 "tgemm: block_quantized is given with out_scale, out_zero, out_format or interleave, expected "
                 "gemm_quant's arguments");
-    args.op = GemmOp::gemm_quant;
+    args.op = kGemmQuant;
     args.out_dtype = args.out_dtype.value_or(at::kFloat8_e4m3fn);
   }
 
-  static void turn_into_grouped_gemm(GemmArguments& args, at::Tensor offsets, const c10::IValue& a_rows) {
+  static void turn_into_grouped_gemm(GemmArguments& args) {
     const bool dense_only = args.c.defined() || args.zero_a.defined() || args.out_scale.defined() || args.a_format ||
                             args.out_format || args.interleave != 0 || args.split_k || args.split_k_mode;
     TORCH_CHECK(!dense_only, "tgemm: offsets is given with an argument that only gemm has, expected grouped_gemm's");
-    args.op = quantizes(args.op) ? GemmOp::grouped_gemm_quant : GemmOp::grouped_gemm;
-    args.offsets = std::move(offsets);
-    if (!a_rows.isNone()) args.a_rows = a_rows.toTensor();
+    args.op = quantizes(args.op) ? kGroupedQuant : kGrouped;
   }
 
   std::optional<CurrentStream> stream_;
   DeviceFacts device_;
   Problem problem_;
+  std::vector<double> costs_;
 };
 
 void explain(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -90,15 +89,14 @@ void compile_plan(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 // The problem's text, and each candidate's text and modelled time.
 void list_candidates(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Planning planning(arguments_of(op, *stack));
-  const std::vector<double> costs = stack->back().isNone() ? std::vector<double>() : stack->back().toDoubleVector();
   std::vector<std::string> texts;
   std::vector<double> times;
   const std::vector<Plan> plans = candidates(planning.problem(), planning.device());
   for (const Plan& plan : plans) {
     const bool takes_costs = plan.kind->microseconds == plans.front().kind->microseconds;
     texts.push_back(to_text(plan));
-    times.push_back(
-        microseconds_of(planning.problem(), plan, planning.device(), takes_costs ? costs : std::span<const double>()));
+    times.push_back(microseconds_of(planning.problem(), plan, planning.device(),
+                                    takes_costs ? planning.costs() : std::span<const double>()));
   }
   return_from(op, *stack, to_text(planning.problem()), texts, times);
 }
@@ -135,6 +133,12 @@ std::tuple<std::vector<std::string>, std::vector<std::string>> activations() {
           {kGatedActivationNames.begin() + 1, kGatedActivationNames.end()}};
 }
 
+bool is_in_a_graph(const at::Tensor& weight) {
+  if (!weight.is_cuda()) return false;
+  const auto first = reinterpret_cast<uintptr_t>(weight.storage().data());
+  return graph_holds_weight(first, first + weight.storage().nbytes());
+}
+
 std::tuple<std::string, int64_t, int64_t> cache_info() {
   const CompileCounts counts = compile_counts();
   return {cache_directory().string(), counts.compiled, counts.loaded};
@@ -143,7 +147,7 @@ std::tuple<std::string, int64_t, int64_t> cache_info() {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(tgemm, library) {
-  const std::string parameters = gemm_parameters(GemmOp::gemm) + kPlanningParameters;
+  const std::string parameters = planning_parameters();
   library.def(("_explain(" + parameters + ") -> (str, str, int[], int, str?)").c_str(),
               torch::CppFunction::makeFromBoxedFunction<&explain>());
   library.def(("_compile(" + parameters + ") -> (Tensor, str, int)").c_str(),
@@ -154,6 +158,7 @@ TORCH_LIBRARY_FRAGMENT(tgemm, library) {
   library.def("_families(int architecture) -> str[]", &families_on);
   library.def("_menu(str kind, bool grouped=False) -> str[]", &menu_of);
   library.def("_activations() -> (str[], str[])", &activations);
+  library.def("_is_in_a_graph(Tensor weight) -> bool", &is_in_a_graph);
   library.def("_search_count() -> int", &search_count);
   library.def("_nvrtc_version() -> int", [] { return int64_t{nvrtc_version()}; });
   library.def("_cache_info() -> (str, int, int)", &cache_info);

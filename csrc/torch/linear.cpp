@@ -23,8 +23,8 @@ void linear(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 void register_kernels(torch::Library& library) {
-  library.impl("_linear", torch::CppFunction::makeFromBoxedFunction<&linear<GemmOp::gemm>>());
-  library.impl("_linear_quant", torch::CppFunction::makeFromBoxedFunction<&linear<GemmOp::gemm_quant>>());
+  library.impl("_linear", torch::CppFunction::makeFromBoxedFunction<&linear<kGemm>>());
+  library.impl("_linear_quant", torch::CppFunction::makeFromBoxedFunction<&linear<kGemmQuant>>());
 }
 
 }  // namespace

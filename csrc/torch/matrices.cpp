@@ -25,7 +25,7 @@ Indices indices_of(const at::Tensor& tensor) {
           tensor.scalar_type() == at::kLong};
 }
 
-Matrices::Matrices(const EpilogueArguments& args, const at::Tensor& out, const Checked& checked) : checked_(checked) {
+Matrices::Matrices(const GemmArguments& args, const at::Tensor& out, const Checked& checked) : checked_(checked) {
   set(kOut, out);
   if (checked.epilogue.has_c()) set(kC, args.c);
   set(kBias, args.bias);
@@ -38,19 +38,11 @@ Matrices::Matrices(const EpilogueArguments& args, const at::Tensor& out, const C
   set(kOutScale, args.out_scale);
   set(kOutZero, args.out_zero);
   for (size_t i = 0; i < args.epilogue_args.size(); ++i) set(tensor_slot(static_cast<int>(i)), args.epilogue_args[i]);
-}
-
-Matrices::Matrices(const GemmArguments& args, const at::Tensor& out, const Checked& checked)
-    : Matrices(static_cast<const EpilogueArguments&>(args), out, checked) {
   set(kA, args.a);
   set(kB, args.b);
-  if (is_grouped(args.op)) grouped_ = &args;
-}
-
-// The partials' leading dimension lies beyond the batch, so as a matrix they are the first of them.
-Matrices::Matrices(const ReduceArguments& args, const at::Tensor& out, const Checked& checked)
-    : Matrices(static_cast<const EpilogueArguments&>(args), out, checked) {
+  // The partials' leading dimension lies beyond the batch, so as a matrix they are the first of them.
   set(kPartials, args.partials);
+  if (is_grouped(args.op)) grouped_ = &args;
 }
 
 std::pair<int64_t, int64_t> Matrices::dimension(Slot slot, int64_t from_end) const {

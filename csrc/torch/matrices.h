@@ -15,7 +15,6 @@ Indices indices_of(const at::Tensor& tensor);
 class Matrices {
  public:
   Matrices(const GemmArguments& args, const at::Tensor& out, const Checked& checked);
-  Matrices(const ReduceArguments& args, const at::Tensor& out, const Checked& checked);
 
   Views views() const;
 
@@ -24,8 +23,6 @@ class Matrices {
   GemmCall gemm_call() const;
 
  private:
-  Matrices(const EpilogueArguments& args, const at::Tensor& out, const Checked& checked);
-
   void set(Slot slot, const at::Tensor& tensor) { tensors_[slot] = tensor.defined() ? &tensor : nullptr; }
 
   // A dimension of the tensor in `slot`, counted from the end of [batch..., rows, columns]: its size and stride.

@@ -52,14 +52,14 @@ void gemm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 void gemm_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  GemmArguments args = read_gemm_arguments(GemmOp::gemm_out, arguments_of(op, *stack));
+  GemmArguments args = read_gemm_arguments(kGemmOut, arguments_of(op, *stack));
   const Checked checked = check_gemm(args);
   if (!args.out.is_meta()) check_out_overlap(args);
   if (has_work(args.out)) compute_gemm(args, checked, args.out);
   return_from(op, *stack);
 }
 
-void compute_reduce(const ReduceArguments& args, const Checked& checked, const at::Tensor& out) {
+void compute_reduce(const GemmArguments& args, const Checked& checked, const at::Tensor& out) {
   const at::Tensor& partials = args.partials;
   const Matrices matrices(args, out, checked);
   if (out.is_cpu()) return cpu::reduce(partials, matrices.views(), checked);
@@ -68,7 +68,7 @@ void compute_reduce(const ReduceArguments& args, const Checked& checked, const a
 }
 
 void reduce(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const ReduceArguments args = read_reduce_arguments(arguments_of(op, *stack));
+  const GemmArguments args = read_gemm_arguments(kReduce, arguments_of(op, *stack));
   const Checked checked = check_reduce(args);
   at::Tensor out = new_output(checked, args.partials);
   if (has_work(out)) compute_reduce(args, checked, out);
@@ -92,11 +92,11 @@ void quantize_on_cuda(const at::Tensor& x, at::Tensor& q, at::Tensor& scale, Gra
 }
 
 void register_kernels(torch::Library& library) {
-  library.impl("gemm", torch::CppFunction::makeFromBoxedFunction<&gemm<GemmOp::gemm>>());
+  library.impl("gemm", torch::CppFunction::makeFromBoxedFunction<&gemm<kGemm>>());
   library.impl("gemm_out", torch::CppFunction::makeFromBoxedFunction<&gemm_out>());
-  library.impl("gemm_quant", torch::CppFunction::makeFromBoxedFunction<&gemm<GemmOp::gemm_quant>>());
-  library.impl("grouped_gemm", torch::CppFunction::makeFromBoxedFunction<&gemm<GemmOp::grouped_gemm>>());
-  library.impl("_grouped_gemm_quant", torch::CppFunction::makeFromBoxedFunction<&gemm<GemmOp::grouped_gemm_quant>>());
+  library.impl("gemm_quant", torch::CppFunction::makeFromBoxedFunction<&gemm<kGemmQuant>>());
+  library.impl("grouped_gemm", torch::CppFunction::makeFromBoxedFunction<&gemm<kGrouped>>());
+  library.impl("_grouped_gemm_quant", torch::CppFunction::makeFromBoxedFunction<&gemm<kGroupedQuant>>());
   library.impl("reduce", torch::CppFunction::makeFromBoxedFunction<&reduce>());
   library.impl("quantize", &quantize);
 }
@@ -128,13 +128,12 @@ std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, at::ScalarType 
 
 TORCH_LIBRARY(tgemm, library) {
   const std::vector tags{at::Tag::pt2_compliant_tag};
-  library.def(("gemm(" + gemm_parameters(GemmOp::gemm) + ") -> Tensor").c_str(), tags);
-  library.def(("gemm_out(" + gemm_parameters(GemmOp::gemm_out) + ") -> ()").c_str(), tags);
-  library.def(("gemm_quant(" + gemm_parameters(GemmOp::gemm_quant) + ") -> (Tensor, Tensor)").c_str(), tags);
-  library.def(("grouped_gemm(" + gemm_parameters(GemmOp::grouped_gemm) + ") -> Tensor").c_str(), tags);
-  library.def(("_grouped_gemm_quant(" + gemm_parameters(GemmOp::grouped_gemm_quant) + ") -> (Tensor, Tensor)").c_str(),
-              tags);
-  library.def(("reduce(" + reduce_parameters() + ") -> Tensor").c_str(), tags);
+  library.def(("gemm(" + gemm_parameters(kGemm) + ") -> Tensor").c_str(), tags);
+  library.def(("gemm_out(" + gemm_parameters(kGemmOut) + ") -> ()").c_str(), tags);
+  library.def(("gemm_quant(" + gemm_parameters(kGemmQuant) + ") -> (Tensor, Tensor)").c_str(), tags);
+  library.def(("grouped_gemm(" + gemm_parameters(kGrouped) + ") -> Tensor").c_str(), tags);
+  library.def(("_grouped_gemm_quant(" + gemm_parameters(kGroupedQuant) + ") -> (Tensor, Tensor)").c_str(), tags);
+  library.def(("reduce(" + gemm_parameters(kReduce) + ") -> Tensor").c_str(), tags);
   library.def("quantize(Tensor x, ScalarType dtype, str granularity=\"row\") -> (Tensor, Tensor)", tags);
 }
 

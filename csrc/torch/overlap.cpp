@@ -98,7 +98,7 @@ bool same_elements(const at::Tensor& x, const at::Tensor& y) {
 
 }  // namespace
 
-void check_out_overlap(const GemmArguments& args) {
+void check_out_overlap(GemmArguments& args) {
   const at::Tensor& out = args.out;
   if (out.numel() == 0) return;
   TGEMM_REQUIRE(!overlaps_itself(out), "out has shape ", out.sizes(), " and strides ", out.strides(),
@@ -107,18 +107,12 @@ void check_out_overlap(const GemmArguments& args) {
     TGEMM_REQUIRE(!input.defined() || input.numel() == 0 || !overlap(out, input), "out overlaps ", name,
                   ", expected memory that no input uses, or c itself");
   };
-  check("a", args.a);
-  check("b", args.b);
-  if (args.c.defined() && !same_elements(out, args.c)) check("c", args.c);
-  check("bias", args.bias);
-  check("scale_a", args.scale_a);
-  check("scale_b", args.scale_b);
-  check("zero_a", args.zero_a);
-  check("b_sums", args.b_sums);
-  check("out_scale", args.out_scale);
-  check("out_zero", args.out_zero);
-  check("zero_b", args.zero_b);
-  check("scale_b2", args.scale_b2);
+  args.for_each_field([&]<class Field>(const char* /*type*/, const char* name, const Field& field) {
+    if constexpr (std::is_same_v<Field, at::Tensor>) {
+      const bool may_be_out = &field == &out || (&field == &args.c && field.defined() && same_elements(out, field));
+      if (!may_be_out) check(name, field);
+    }
+  });
   for (const at::Tensor& tensor : args.epilogue_args) check("a tensor of the epilogue", tensor);
 }
 

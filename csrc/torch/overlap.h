@@ -5,6 +5,6 @@
 namespace tgemm {
 
 // Refuses an `out` that overlaps itself or any input, unless that input is a `c` with the very same elements.
-void check_out_overlap(const GemmArguments& args);
+void check_out_overlap(GemmArguments& args);
 
 }  // namespace tgemm

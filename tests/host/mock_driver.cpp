@@ -19,6 +19,12 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return CUDA
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 CUresult cuCtxGetId(CUcontext, unsigned long long*) { return CUDA_SUCCESS; }
 
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream, CUstreamCaptureStatus* status, cuuint64_t*, CUgraph*,
+                                              const CUgraphNode**, size_t*) {
+  *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   *module = static_cast<CUmodule>(dlopen(static_cast<const char*>(image), RTLD_LAZY));
   return CUDA_SUCCESS;

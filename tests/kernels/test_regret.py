@@ -9,7 +9,6 @@ import torch
 
 import torch_gemm
 from benchmarks.cases import EXTRAS, SUITE, Shape
-from benchmarks.planner import json_lines
 from benchmarks.planner.draw import DENSE, draw, products_in
 from benchmarks.planner.fit import CONSTANT, fit
 from benchmarks.planner.sampler import MOST_CANDIDATES, worth_timing
@@ -135,33 +134,3 @@ def test_operands_from_a_pool_keep_their_layout_and_do_not_meet_within_a_rotatio
     starts = [view.storage_offset() * dtype.itemsize for view in views]
     assert all((later - start) % (1 << 16) >= like.nbytes for start, later in pairwise(starts))
     assert all(view.double().isfinite().all() for view in views)
-
-
-@each("words", ["sample sm90 --seed 2", "check thin", "fit sm90", "fit sm91", "race --shapes 5", "sample", ""])
-def test_today_s_commands_are_not_taken_for_the_release_s(words):
-    assert not json_lines.is_meant_by(words.split())
-
-
-def test_the_release_s_commands_write_a_file_and_fit_it(tmp_path, monkeypatch, capsys):
-    def timed_as_modelled(wanted, files, jobs, seconds, most):
-        for kind, samples in wanted.items():
-            for sample in samples:
-                modelled = sample.modelled()
-                sample.times = {plan: modelled[plan] for plan in worth_timing(sample, modelled, most)}
-                files[kind].append(sample)
-
-    def run(*words):
-        assert json_lines.is_meant_by(words)
-        args = json_lines.parser().parse_args(words)
-        args.run(args)
-
-    fitted, out, suite = {}, tmp_path / "random.jsonl", tmp_path / "suite.csv"
-    suite.write_text("group,kind,batch,m,n,k\nmine,fp64,1,512,512,512\n")
-    monkeypatch.setattr(json_lines, "take_samples", timed_as_modelled)
-    monkeypatch.setattr("benchmarks.planner.fit.fit", lambda kind, samples, *_: fitted.update({kind: samples}))
-    run("check", "5", str(out), "--shapes", "12", "--candidates", "3", "--suites", str(suite))
-    assert "multistage: 1 shapes, behind the best candidate by 0.00%" in capsys.readouterr().out
-    assert [len(sample.times) for sample in json_lines.read([out])] == [3] * 13
-    run("fit", str(out), str(out))
-    assert {sample.shape for sample in fitted["sm90"]} <= {sample.shape for sample in draw("sm90", 5, 12)}
-    assert "multistage" not in fitted

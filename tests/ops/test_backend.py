@@ -9,6 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
+from transformers.activations import ACT2FN
 
 import torch_gemm
 from tests.support import (
@@ -146,13 +147,21 @@ def test_symbolic_sizes_stay_symbolic(name):
     assert [operations(graph) for graph in graphs] == [["gemm"]] * 2
 
 
-@each("case", [(F.gelu, "gelu"), (new_gelu, "gelu_tanh"), (F.silu, "silu"), (lambda y: y * y.sigmoid(), "silu")])
-def test_an_activation_is_recognised_in_its_parts(case):
+@each(
+    "case",
+    [
+        *((ACT2FN[name], "gelu") for name in ("gelu", "gelu_python")),
+        *((ACT2FN[name], "gelu_tanh") for name in ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh")),
+        (F.silu, "silu"),
+        (lambda y: y * y.sigmoid(), "silu"),
+    ],
+)
+@each("dtype", [BF16, F32])
+def test_an_activation_is_recognised_in_its_parts(case, dtype):
     tail, name = case
-    (call,) = routed(layer_with(tail), *inputs_for([])).graph.find_nodes(
-        op="call_function", target=torch.ops.tgemm.gemm.default
-    )
-    assert call.kwargs["activation"] == name
+    graph = routed(layer_with(tail), *(x.to(dtype) for x in inputs_for([]))).graph
+    (call,) = graph.find_nodes(op="call_function", target=torch.ops.tgemm.gemm.default)
+    assert call.kwargs.get("activation") == name if dtype == F32 else call.kwargs["epilogue"].endswith(f"{name} 1")
 
 
 @each("tail", [lambda y: y * (1.001 * y).sigmoid(), lambda y: F.silu(y.clamp(max=1e4)), lambda y: F.gelu(y) + 1e-4])
@@ -191,8 +200,8 @@ def test_a_value_that_is_needed_elsewhere_or_is_no_tail_stays_right(case):
     "tail",
     [
         lambda y: y.to(BF16).float() - y,
-        lambda y: (y / 3).to(E4M3).float(),
-        lambda y: (y.bfloat16() / 64).round().float(),
+        lambda y: (y / 4).clamp(-448, 448).to(E4M3).float(),
+        lambda y: (y.bfloat16() / 64).float(),
     ],
 )
 def test_a_tail_that_rounds_in_the_middle_takes_effect(device, tail):
@@ -322,6 +331,10 @@ def test_a_training_step_gives_the_right_gradients(device):
 
     torch.testing.assert_close(gradients(compiled), gradients(model), rtol=1e-4, atol=1e-4)
     assert calls_of_our_op(lambda: gradients(compiled)) == 6
+    loss = compiled(x).square().sum()
+    with torch.autocast(device):
+        (under_autocast,) = torch.autograd.grad(loss, x)
+    torch.testing.assert_close(under_autocast, gradients(model)[0], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.exhaustive
@@ -330,7 +343,8 @@ def test_a_pass_that_is_already_set_still_runs_and_options_reach_inductor():
     with torch._inductor.config.patch(post_grad_custom_pre_pass=earlier):
         torch.compile(lambda a: a @ a, backend="tgemm")(a)
     torch.compile(lambda a: a @ a.t(), backend="tgemm", options={"post-grad-custom-pre-pass": earlier})(a)
-    assert earlier.calls == 2
+    torch.compile(lambda a: a @ a @ a, backend="tgemm", options={"post_grad_custom_pre_pass": [earlier] * 2})(a)
+    assert earlier.calls == 4
     with pytest.raises(Exception, match="no_such_option"):
         torch.compile(lambda a: a.t() @ a, backend="tgemm", options={"no_such_option": 1})(a)
 

@@ -150,6 +150,17 @@ def test_the_integer_accumulator_wraps(device, split_k):
     assert gemm(a, a.t(), split_k=split_k).item() == 255 * 255 * 40000 - 2**32
 
 
+@each("case", [(I8, -128, 131_072), (U8, 255, 33_026), (U8, 255, 33_025)])
+@each("rows", [(), (3,), (2, 3)])
+def test_scaled_sums_of_bytes_do_not_wrap(device, case, rows):
+    dtype, value, k = case
+    a, b = torch.full((*rows, k), value, dtype=dtype), torch.full((8, k), value, dtype=dtype).t()
+    by_row = powers_of_two(*rows, 1)
+    for scales in ({"scale_a": by_row}, {"scale_a": by_row.flatten()[:1].half()}, {"scale_b": powers_of_two(8)}):
+        expected = (float(value) ** 2 * k * next(iter(scales.values())).float()).expand(*rows, 8)
+        torch.testing.assert_close(gemm(a, b, **scales, out_dtype=F32), expected, rtol=1e-5, atol=0)
+
+
 def test_rounding_to_integers(device):
     values = [0.5, 1.5, 2.5, -0.5, -1.5, NAN, INF, -INF, 3e9]
     assert through_the_epilogue(values, out_dtype=I8).tolist() == [0, 2, 2, 0, -2, 0, 127, -128, 127]

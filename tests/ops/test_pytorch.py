@@ -63,6 +63,41 @@ def test_each_alpha_takes_effect(device):
         assert_same(compiled(alpha), check(a, b, alpha=alpha))
 
 
+COMPUTED_FLOATS = {
+    "alpha": lambda a, x: gemm(a, torch.ones_like(a), alpha=x),
+    "beta": lambda a, x: torch_gemm.gemm(a * 0, a, a * 16, beta=x),
+    "numbers": lambda a, x: gemm(a, torch.ones_like(a), epilogue="v1;y;number 0;mul 0 1", epilogue_numbers=[x]),
+    "text": lambda a, x: torch_gemm.reduce(a[None] * 16, epilogue="v1;y;number 0;mul 0 1", epilogue_args=(x,)),
+    "quantised": lambda a, x: torch_gemm.gemm_quant(a, torch.ones_like(a), alpha=x)[1] * 448,
+    "out": lambda a, x: torch_gemm.gemm(a, torch.ones_like(a), alpha=x, out=torch.empty_like(a)),
+}
+
+
+@pytest.mark.exhaustive
+@each("form", COMPUTED_FLOATS)
+@each("dynamic", [None, True])
+def test_inductor_s_code_follows_a_computed_float_also_from_its_cache(device, form, dynamic):
+    for order in ((1.0, 2.0, 3.0, 4.0), (4.0, 3.0, 1.0)):
+        torch.compiler.reset()
+        compiled = torch.compile(lambda a, s: COMPUTED_FLOATS[form](a * s, s + 1), dynamic=dynamic, fullgraph=True)
+        results = [compiled(torch.ones(16, 16), s)[0, 0].item() for s in order]
+        assert results == pytest.approx([16 * s * (s + 1) for s in order])
+
+
+def test_a_shared_quantisation_shows_in_no_result(device):
+    def function(x):
+        first, second = torch_gemm.quantize(x, I8), torch_gemm.quantize(x, I8)
+        first[0].neg_()
+        x.mul_(2)
+        return *first, *second, *torch_gemm.quantize(x, I8), *torch_gemm.quantize(x, I8)
+
+    x = whole(4, 16)
+    results = torch.compile(function, backend=backend_for(device), fullgraph=True)(x.clone())
+    for result, expected in zip(results, function(x), strict=True):
+        assert_same(result, expected)
+    assert len({result.data_ptr() for result in results}) == len(results)
+
+
 def test_out_under_compile(device):
     def accumulate(c, a, b):
         torch_gemm.gemm(a, b, c, out=c)
@@ -140,3 +175,20 @@ def test_autocast_casts_float_operands_and_nothing_else(device, dtype):
         of_floats, of_bytes = gemm(a, b, bias=bias), gemm(a.to(E4M3), b.to(E4M3), out_dtype=F32)
     assert_same(of_floats, gemm(a.to(dtype), b.to(dtype), bias=bias))
     assert_same(of_bytes, gemm(a.to(E4M3), b.to(E4M3), out_dtype=F32))
+    with torch.autocast(device, dtype):
+        assert gemm(a, a.t(), autocast=False).dtype == F32
+
+
+@pytest.mark.exhaustive
+def test_an_aot_inductor_package_keeps_its_types_under_autocast(device, tmp_path):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return gemm(x, x.t()).cumsum(0)
+
+    x = whole(8, 64, dtype=F32, limit=99)
+    path = torch._inductor.aoti_compile_and_package(
+        torch.export.export(Layer(), (x,)), package_path=f"{tmp_path}/m.pt2"
+    )
+    with torch.autocast(device, BF16):
+        result = torch._inductor.aoti_load_package(path)(x)
+    assert_same(result, Layer()(x))

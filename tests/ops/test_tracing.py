@@ -1,4 +1,4 @@
-"""From a function to an epilogue's text: what is refused, what is traced again, and what the op makes of any text."""
+"""From a function to an epilogue's text: what is refused, that nothing goes stale, and what any text does."""
 
 import io
 import math
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import torch_gemm
 from tests.ops.test_programs import FUNCTIONS
-from tests.support import BF16, F32, I8, assert_same, each, meta, whole
+from tests.support import BF16, E4M3, E5M2, F32, I8, assert_same, each, meta, whole
 from torch_gemm import gemm
 from torch_gemm.epilogues.tracing import epilogue_arguments
 
@@ -102,21 +102,53 @@ def test_a_function_that_works_something_out_is_traced_on_each_call(make):
     assert_follows(function)
 
 
-def test_a_function_is_traced_once_and_its_tensors_are_not_kept():
-    calls = []
+def test_two_objects_never_share_a_trace():
+    class Leaky(torch.nn.LeakyReLU):
+        def forward(self, y):
+            return super().forward(y) * 2
 
-    def with_residual(x):
-        return lambda y, scale: calls.append(1) or x + scale * y
+    for slope in (0.25, 0.5):
+        assert_follows(Leaky(slope))
 
-    for scale in (1.0, 2.0, 0.5):
-        x = whole(4, 8)
-        arguments = epilogue_arguments(with_residual(x), (scale,), BF16)
-        assert arguments["epilogue_args"][0] is x
-        assert arguments["epilogue_numbers"] == [scale]
-    assert calls == [1]
+
+@each("compiles", [False, True])
+def test_an_epilogue_is_traced_once_for_each_kind_of_arguments_and_keeps_what_it_read(device, compiles):
+    a, b, t, settings = whole(4, 16, dtype=F32), whole(16, 8, dtype=F32), whole(8, dtype=F32), {"factor": 2.0}
+    kept = torch_gemm.Epilogue(lambda y, by: y * settings["factor"] * by + t)
+
+    def call(by):
+        return gemm(a, b, epilogue=kept, epilogue_args=(by,))
+
+    torch.compiler.reset()
+    run = torch.compile(call, backend="aot_eager", fullgraph=True) if compiles else call
+    for by in (1.0, 4.0, 3.0):
+        assert_same(run(by), a @ b * 2 * by + t)
+        settings["factor"] = 8.0
+        t.add_(1)
+    assert_same(run(t + 1), a @ b * 8 * (t + 1) + t)
+
+
+def test_an_epilogue_keeps_none_of_its_arguments():
+    kept, x = torch_gemm.Epilogue(torch.add), whole(4, 8)
+    assert epilogue_arguments(kept, (x,), BF16)["epilogue_args"][0] is x
     last = weakref.ref(x)
-    del x, arguments
+    del x
     assert last() is None
+
+
+@each(
+    "function",
+    [
+        lambda y: y.to(E5M2).float(),
+        lambda y: y.to(E4M3).float(),
+        lambda y: torch.where(y.bfloat16() > 0.1, y, 0),
+        lambda y: torch.where(y.half() == 65519, 1, y),
+    ],
+)
+def test_a_narrow_value_overflows_and_compares_as_in_pytorch(device, function):
+    y = torch.tensor([0.1, 448, 464, 465, 61439, 61440, 65504, torch.inf, torch.nan])
+    y = torch.cat([y, -y])[None, None]
+    assert_same(torch_gemm.reduce(y, epilogue=function), function(y[0]))
 
 
 def test_a_closure_s_tensor_that_is_also_an_argument_once_stays_the_closure_s():
@@ -341,6 +373,18 @@ def test_an_exported_program_holds_the_text_and_runs_without_the_function(strict
     torch.export.save(program, file)
     x = whole(7, 16)
     assert_same(torch.export.load(file).module()(x), block(x))
+
+
+@each("strict", [False, True])
+def test_an_export_leaves_no_fake_tensor_in_an_epilogue(strict):
+    class Gated(Block):
+        def forward(self, x):
+            return gemm(x, self.weight, epilogue=self.kept)
+
+    block, x = Gated(), whole(4, 16)
+    block.kept = torch_gemm.Epilogue(lambda y: y * (block.gate + 1))
+    program = torch.export.export(block, (x,), strict=strict).module()
+    assert_same(block(x), program(x))
 
 
 @pytest.mark.exhaustive

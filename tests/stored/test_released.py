@@ -60,7 +60,7 @@ def test_a_pickled_model_opens_whole(release, name, pickled):
     twin.load_state_dict(pickled.state_dict())
     assert ops_in(pickled, x) == ops_in(twin, x)
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):  # no MLP runs fused
-        assert_near(pickled(x), RESULTS[release][name], MODELS[name][1])
+        assert_near(pickled(x), RESULTS[release][name], "fp8" if MODELS[name][1] else None)
     pickled.load_state_dict(twin.state_dict())
     assert_gives_the_stored_result(pickled.float().bfloat16(), release, name)
 

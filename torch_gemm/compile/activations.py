@@ -1,70 +1,65 @@
-"""Recognising an activation that has been taken apart, however it is spelt. Whole, it takes half the instructions.
-
-Formulas without a branch that agree at many points, near and far, are one function. So this evaluates them.
-"""
+"""Recognising a decomposed activation by its structure. Whole, it takes half the instructions."""
 
 import math
-import operator
-from collections.abc import Callable
+from itertools import permutations
 from typing import Any
 
+import torch
 from torch import fx
 
-from torch_gemm.compile.nodes import VIEWS, name_of, value_of
-from torch_gemm.compile.tails import CASTS, COPIES, Tail
+from torch_gemm.compile.nodes import CASTS, name_of, passes_on, rounded, value_of
+from torch_gemm.compile.tails import Tail
 
-_POINTS = [
-    sign * size for sign in (-1, 1) for size in (0.01, 0.13, 0.4, 0.77, 1.1, 1.6, 2.3, 3.1, 4.5, 7.0, 19.0, 300.0)
-]
-# Constants are often written with few digits.
-_TOLERANCE = 2e-7
-
-_SMOOTH: dict[str, Callable[..., float]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    "pow": math.pow,
-    "reciprocal": lambda x: 1 / x,
-    "exp": math.exp,
-    "erf": math.erf,
-    "tanh": math.tanh,
-    "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
-}
-_ACTIVATIONS: dict[str, Callable[[float], float]] = {
-    "gelu": lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2,
-    "gelu_tanh": lambda x: x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
-    "silu": lambda x: x / (1 + math.exp(-x)),
-}
+# A formula is _X, a number, or an operation's name and its operands.
+_X = "x"
+_HALF_X = ("mul", _X, 0.5)
+_ROOT = math.sqrt(2 / math.pi)
+_CUBES = ("pow", _X, 3), ("mul", ("mul", _X, _X), _X)
+_ERF_OF = ("mul", _X, math.sqrt(0.5)), ("div", _X, math.sqrt(2))
+_TANH_OF = (
+    *(("mul", ("add", _X, ("mul", cube, 0.044715)), _ROOT) for cube in _CUBES),
+    ("mul", ("mul", _X, _ROOT), ("add", ("mul", ("mul", _X, 0.044715), _X), 1)),
+)
+# As PyTorch decomposes them, and as transformers writes them.
+_FORMULAS = (
+    *(("gelu", ("mul", _HALF_X, ("add", ("erf", inner), 1))) for inner in _ERF_OF),
+    *(("gelu_tanh", ("mul", _HALF_X, ("add", ("tanh", inner), 1))) for inner in _TANH_OF),
+    ("silu", ("mul", _X, ("sigmoid", _X))),
+    ("silu", ("div", _X, ("add", ("exp", ("neg", _X)), 1))),
+)
 
 
 def activations_in(tail: Tail) -> dict[fx.Node, tuple[str, fx.Node]]:
     """For each node that ends one: its name, and the node that it is applied to."""
-    curves: dict[fx.Node, tuple[fx.Node, list[float]]] = {}
     found = {}
-    for node in tail.nodes:
-        source, values = curves[node] = _curve_of(node, curves) or (node, _POINTS)
-        for name, function in _ACTIVATIONS.items():
-            if name_of(node) in _SMOOTH and all(
-                abs(y - function(x)) <= _TOLERANCE * max(1, abs(x)) for x, y in zip(_POINTS, values, strict=True)
-            ):
-                found[node] = name, source
+    # Where a formula cancels to 0, a whole activation gives a tiny number, which a division or a log would magnify.
+    magnified: set[fx.Node] = set()
+    for node in reversed(tail.nodes[1:]):
+        if node in magnified or not (passes_on(node) or name_of(node) in (*CASTS, "mul", "add", "sub")):
+            magnified.update(node.all_input_nodes)
+        for name, formula in () if node in magnified else _FORMULAS:
+            sources = _sources(formula, node, value_of(tail.nodes[0]).dtype == torch.float64, tail)
+            if sources is not None and len(sources) == 1:
+                found[node] = name, sources.pop()
     return found
 
 
-def _curve_of(node: fx.Node, curves: dict[fx.Node, tuple[fx.Node, list[float]]]) -> tuple[fx.Node, list[float]] | None:
-    """The one earlier node that this is a smooth function of, and its values at the points."""
-    name = name_of(node)
-    first: Any = node.args[0]
-    if node.target in VIEWS or name in COPIES or (name in CASTS and value_of(node).itemsize > value_of(first).itemsize):
-        return curves[first]
-    operands: list[Any] = list(node.args)
-    if name not in _SMOOTH or node.kwargs or not all(isinstance(x, (int, float)) or x in curves for x in operands):
+def _sources(formula: Any, given: Any, is_double: bool, tail: Tail) -> set[fx.Node] | None:
+    """The nodes that stand for x, if `given` has the formula's structure."""
+    if not isinstance(formula, (str, tuple)):
+        dtype = torch.float64 if is_double else torch.float32
+        return set() if isinstance(given, (int, float)) and rounded(given, dtype) == rounded(formula, dtype) else None
+    if given not in tail.nodes:
         return None
-    sources = {curves[each][0] for each in node.all_input_nodes}
-    columns = [curves[each][1] if isinstance(each, fx.Node) else [each] * len(_POINTS) for each in operands]
-    try:
-        return (sources.pop(), list(map(_SMOOTH[name], *columns))) if len(sources) == 1 else None
-    except (ArithmeticError, ValueError):  # no activation leaves its domain
+    while given is not tail.nodes[0] and passes_on(given):
+        given = given.args[0]
+    if formula == _X:
+        return {given}
+    name, *operands = formula
+    if name_of(given) != name or given.kwargs or len(given.args) != len(operands):
         return None
+    for order in permutations(given.args) if name in ("add", "mul") else [given.args]:
+        parts: list[Any] = [_sources(*pair, is_double, tail) for pair in zip(operands, order, strict=True)]
+        if None not in parts and len(sources := set().union(*parts)) <= 1:
+            return sources
+    return None

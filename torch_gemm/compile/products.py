@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_gemm.compile import aot_inductor
 from torch_gemm.compile.nodes import VIEWS, add_call, aten, is_contiguous, likely, same, value_of
+from torch_gemm.compile.traced_calls import as_compiled
 from torch_gemm.formats.eight_bit import SCALE_BLOCK
 from torch_gemm.tuning.plans import Arguments, arguments_by_name
 
@@ -28,31 +28,29 @@ class Product:
 
     @property
     def takes_tail(self) -> bool:
-        is_closed = any(self.arguments.get(name) for name in _CLOSING) or value_of(self.arguments["b"]).dim() < 2
+        has_a_vector = any(value_of(self.arguments[name]).dim() < 2 for name in "ab")
+        is_closed = has_a_vector or any(self.arguments.get(name) for name in _CLOSING)
         dtype = value_of(self.node).dtype
         return not is_closed and (dtype in _FLOATS or (dtype == torch.int32 and not self.is_ours))
 
-    def replace(self, end: fx.Node, arguments: Arguments, covered: Sequence[fx.Node]) -> None:
-        """`covered` is the product and its tail, up to `end`, in the graph's order."""
-        graph, result = end.graph, value_of(end)
+    def add_call(self, arguments: Arguments, covered: Sequence[fx.Node]) -> fx.Node:
+        """In place of `covered`, which is the product and its tail in the graph's order."""
+        graph, result = self.node.graph, value_of(covered[-1])
         op = _ops.grouped_gemm.default if "offsets" in arguments else _ops.gemm.default
-        op, args, kwargs = aot_inductor.for_this_compiler(op, *_positional(op, arguments | {"out_dtype": result.dtype}))
-        with graph.inserting_before(end):
-            call = add_call(graph, op, *args, **kwargs)
-            if not same(value_of(call).shape, result.shape):
-                call = add_call(graph, aten.reshape.default, call, _shape_argument(end, covered))
-        end.replace_all_uses_with(call)
-        for node in reversed(covered):
-            graph.erase_node(node)
+        op, args, kwargs = as_compiled(op, *_positional(op, arguments | {"out_dtype": result.dtype}))
+        call = add_call(graph, op, *args, **kwargs)
+        if same(value_of(call).shape, result.shape):
+            return call
+        return add_call(graph, aten.reshape.default, call, _shape_argument(covered))
 
     def __str__(self) -> str:
         a, b = (value_of(self.arguments[name]) for name in "ab")
         return f"{self.node.name} ({str(a.dtype).removeprefix('torch.')} {list(a.shape)} @ {list(b.shape)})"
 
 
-def _shape_argument(end: fx.Node, covered: Sequence[fx.Node]) -> list[Any]:
+def _shape_argument(covered: Sequence[fx.Node]) -> list[Any]:
     """The tail's last view has the sizes as nodes, where they are symbolic. Only the columns can have changed since."""
-    shape = value_of(end).shape
+    shape = value_of(covered[-1]).shape
     if all(isinstance(size, int) for size in shape):
         return list(shape)
     views = (
@@ -100,6 +98,8 @@ def _addmm(
         return arguments
     if not isinstance(alpha, (int, float)) or not isinstance(beta, (int, float)):
         return "alpha or beta is symbolic"
+    if alpha == 0:
+        return "alpha is 0, so that its operands are not read"
     shape, columns = value_of(self).shape, value_of(arguments["b"]).size(-1)
     is_bias = beta == 1 and len(shape) >= 1 and same(shape[-1], columns) and (len(shape) == 1 or same(shape[-2], 1))
     return (
@@ -132,6 +132,8 @@ def _scaled_mm(
         or scale_result is not None
     ):
         return "it has a scale_result, or types other than fp8 with float32 scales"
+    if (out_dtype or a.dtype) in _FP8:
+        return "its result is fp8"
     if bias is not None and not same(value_of(bias).shape, (n,)):
         return "its bias is no vector"
     arguments = {

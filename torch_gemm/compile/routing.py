@@ -1,10 +1,11 @@
-"""Which products we would make slower."""
+"""Which products we would make slower, or could give other values."""
 
 import torch
 from torch import Tensor
 
-from torch_gemm.compile.nodes import likely, value_of
+from torch_gemm.compile.nodes import likely, name_of, value_of
 from torch_gemm.compile.products import Product
+from torch_gemm.compile.steps import reaches_a_step
 
 _VECTOR_BYTES = 16
 # So few rows are bound by memory in the thin kernel, which reads a weight at any pitch.
@@ -23,6 +24,9 @@ def reason_to_leave(product: Product) -> str | None:
         return "it is empty"
     if m < _ROWS_THAT_HIDE_A_COPY and k * n >= 1 << 18 and not _is_read_in_place(b, m):
         return "its weight would be copied on each call"
+    sums = [user for user in product.node.users if name_of(user) == "add"] if name_of(product.node) == "mm" else []
+    if value_of(product.node).itemsize == 2 and reaches_a_step(sums):
+        return "a step reads its sum with another tensor, which Inductor may round once or twice"
     return None
 
 

@@ -5,56 +5,70 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torch_gemm._ops import GATED
 from torch_gemm.compile import routing
 from torch_gemm.compile.activations import activations_in
-from torch_gemm.compile.nodes import VIEWS, add_call, aten, is_contiguous, is_tensor, likely, name_of, same, value_of
+from torch_gemm.compile.nodes import (
+    CASTS,
+    COPIES,
+    VIEWS,
+    add_call,
+    aten,
+    is_contiguous,
+    is_tensor,
+    likely,
+    name_of,
+    same,
+    value_of,
+    widens,
+)
 from torch_gemm.compile.products import Product
-from torch_gemm.compile.tails import CASTS, COPIES, Tail, half_taken_by
-from torch_gemm.epilogues.pointwise import COMPARISONS
+from torch_gemm.compile.tails import Tail, half_taken_by
 from torch_gemm.epilogues.statements import Statements, UnsupportedError
 from torch_gemm.epilogues.values import Value, call
+from torch_gemm.tuning.plans import Arguments
 
 _STORED = {torch.bool, torch.int8, torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64}
 # Fewer rows would leave most of each matrix's tiles empty.
 _ROWS_OF_A_MATRIX = 128
 
 
-def fused(product: Product, tail: Tail, rounds_each_step: bool) -> bool:
-    """Replaces both by one call, if it can."""
-    try:
-        writer = _Writer(product, tail, rounds_each_step)
-        text = writer.text()
-        frame = writer.frame()
-    except UnsupportedError:
-        return False
-    end, statements = tail.nodes[-1], writer.statements
-    with end.graph.inserting_before(end):
-        arguments = dict(product.arguments)
-        if frame is not None:
-            sizes: Any = frame.args[1]
-            a = arguments["a"]
-            arguments["a"] = add_call(end.graph, aten.reshape.default, a, [*sizes[:-1], value_of(a).size(-1)])
-        tensors = [writer.in_frame(node, frame) for node in statements.tensors]
-    plain = next((name for name in ("relu", "gelu", "gelu_tanh", "silu") if text == f"v1;y;{name} 0"), None)
-    if plain and not arguments.get("activation"):
-        arguments["activation"] = plain
-    elif text != "v1;y" or not value_of(product.node).is_floating_point():
-        arguments |= {
-            "epilogue": text,
-            "epilogue_args": tensors or None,
-            "epilogue_numbers": statements.numbers or None,
-        }
-    product.replace(end, arguments, tail.nodes)
-    for node in writer.passed_over:
-        if not node.users:
-            node.graph.erase_node(node)
-    return True
+def arguments_with(product: Product, tail: Tail, rounds_each_step: bool) -> Arguments:
+    """Those of one call for both. It adds the views that they need to the graph, or raises `UnsupportedError`."""
+    writer = _Writer(product, tail, rounds_each_step)
+    text, frame, statements = writer.text(), writer.frame(), writer.statements
+    arguments = dict(product.arguments)
+    if "offsets" in arguments and (statements.tensors or not _keeps_zero(text, statements)):
+        raise UnsupportedError  # rows past the last offset are zeroed, and pass through no epilogue
+    if frame is not None:
+        sizes: Any = frame.args[1]
+        a = arguments["a"]
+        arguments["a"] = add_call(frame.graph, aten.reshape.default, a, [*sizes[:-1], value_of(a).size(-1)])
+    tensors = [writer.in_frame(node, frame) for node in statements.tensors]
+    named = {f"v1;y;{name} 0": name for name in ("relu", "gelu", "gelu_tanh", "silu")}
+    if value_of(tail.nodes[-1]).dtype == writer.result.dtype:  # rounding and relu commute
+        named |= {f"v1;y;{rounding} 0;relu 1": "relu" for rounding in ("to_f16", "to_bf16")}
+    if text in named and not arguments.get("activation"):
+        return arguments | {"activation": named[text]}
+    if text == "v1;y" and writer.result.is_floating_point():
+        return arguments
+    return arguments | {
+        "epilogue": text,
+        "epilogue_args": tensors or None,
+        "epilogue_numbers": statements.numbers or None,
+    }
+
+
+def _keeps_zero(text: str, statements: Statements) -> bool:
+    with unset_fake_temporarily():
+        zeros = torch.zeros(1, 1, 2, dtype=statements.real, device="cpu")
+        return not torch.ops.tgemm.reduce(zeros, epilogue=text, epilogue_numbers=statements.numbers).any()
 
 
 class _Writer:
-    """Like Inductor, it rounds where the graph casts, and not after each operation on 16 bits."""
+    """As in Inductor's code, the product is rounded to its type, and operations on 16 bits are not."""
 
     def __init__(self, product: Product, tail: Tail, rounds_each_step: bool) -> None:
         self.product, self.tail, self.rounds_each_step = product, tail, rounds_each_step
@@ -62,19 +76,22 @@ class _Writer:
         is_double = value_of(product.arguments["a"]).dtype == torch.float64
         self.statements = Statements(torch.float64 if is_double else torch.float32)
         self.activations = {} if rounds_each_step else activations_in(tail)
-        self.values = {
-            product.node: self._stored(
-                Value(self.statements, self.statements.leaf("y"), self.statements.real), product.node
-            )
-        }
-        self.passed_over: dict[fx.Node, None] = {}  # casts and broadcasts of other tensors, which a kernel does itself
+        self.values: dict[fx.Node, Value] = {}
         self.meets: dict[fx.Node, fx.Node] = {}  # a node of the tail for each other tensor
 
     def text(self) -> str:
-        end = self.tail.nodes[-1]
-        # The op itself rounds to the result's type.
-        last: Any = end.args[0] if name_of(end) in CASTS else end
-        return self.statements.text(self._value(last).index)
+        (start, *nodes), real = self.tail.nodes, self.statements.real
+        if real != torch.float64 and any(is_tensor(node) and value_of(node).itemsize == 8 for node in nodes):
+            raise UnsupportedError
+        last: Any = nodes[-1].args[0] if name_of(nodes[-1]) in CASTS else nodes[-1]  # the op itself rounds
+        needed = {last}
+        for node in reversed(nodes):
+            if node in needed:
+                needed.update([self.activations[node][1]] if node in self.activations else node.all_input_nodes)
+        self.values[start] = self._rounded(Value(self.statements, self.statements.leaf("y"), real), start)
+        for node in filter(needed.__contains__, nodes):
+            self.values[node] = self._written(node)
+        return self.statements.text(self.values[last].index)
 
     def frame(self) -> fx.Node | None:
         """The tail's view whose shape the product must have, if some tensor changes along only part of its rows."""
@@ -119,31 +136,24 @@ class _Writer:
         flattens = same(math.prod(tensor.shape[:-1]), math.prod(met.shape[:-1])) and is_contiguous(tensor)
         return not (flattens and self.result.dim() == 2 and isinstance(tensor.size(-1), int))
 
-    def _value(self, node: fx.Node) -> Value:
-        if node not in self.values:
-            if value_of(node).dtype == torch.float64 and self.statements.real != torch.float64:
-                raise UnsupportedError
-            self.values[node] = self._written(node)
-        return self.values[node]
-
     def _written(self, node: fx.Node) -> Value:
         name, statements = name_of(node), self.statements
-        first: Any = node.args[0]
         if node in self.activations:
             activation, source = self.activations[node]
-            return Value(statements, statements.operation(activation, [self._value(source).index]), statements.real)
+            return Value(statements, statements.operation(activation, [self.values[source].index]), statements.real)
+        first: Any = node.args[0]
         if half := half_taken_by(node):
             return self._halved(first if name else first.args[0], half)
-        if node.target in VIEWS or name in COPIES:
-            return self._value(first)
+        if node.target in VIEWS or name in COPIES or not is_tensor(node):
+            return self.values[first]
         if name in CASTS:
-            return self._rounded(self._value(first), node)
+            return self._rounded(self.values[first], node)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda operand: self._operand(operand, node))
         return self._stored(call(name, *args, **kwargs), node)
 
     def _halved(self, source: fx.Node, half: str) -> Value:
         before, alternates = self.statements.halving, half in ("even", "odd")
-        value = self._value(source).half_of_columns(half)
+        value = self.values[source].half_of_columns(half)
         is_first = same(value_of(source).size(-1), self.result.size(-1)) and before in (None, self.statements.halving)
         copies_weight = alternates and not routing.is_k_major(value_of(self.product.arguments["b"]))
         if not is_first or copies_weight or self.product.arguments.get("activation") in GATED.values():
@@ -151,11 +161,7 @@ class _Writer:
         return value
 
     def _operand(self, operand: fx.Node, user: fx.Node) -> Any:
-        if operand not in self.tail.nodes:
-            return self._other(operand, user)
-        # A step turns the smallest difference into a whole one, so it sees the value as it would have been stored.
-        is_step = name_of(user) in COMPARISONS or name_of(user) == "round"
-        return self._rounded(self._value(operand), operand) if is_step else self._value(operand)
+        return self.values[operand] if operand in self.values else self._other(operand, user)
 
     def _other(self, node: fx.Node, user: fx.Node) -> Any:
         if not is_tensor(node):
@@ -172,10 +178,9 @@ class _Writer:
         if (
             source is not None
             and value_of(source).dtype in _STORED
-            and (name == "expand" or _widens(value_of(source).dtype, tensor.dtype))
+            and (name == "expand" or widens(value_of(source).dtype, tensor.dtype))
         ):
-            self.passed_over[node] = None
-            return self._other(source, user)
+            return self._other(source, user)  # a kernel casts and broadcasts by itself
         is_strided = (
             tensor.dim() > 1 and self._has_rows(node) and likely(tensor.size(-1)) > 1 and likely(tensor.stride(-1)) > 1
         )
@@ -188,15 +193,14 @@ class _Writer:
         return Value(self.statements, self.statements.tensor(node), dtype)
 
     def _stored(self, value: Value, node: fx.Node) -> Value:
-        return self._rounded(value, node) if self.rounds_each_step else value
+        if self.rounds_each_step:
+            return self._rounded(value, node)
+        is_single = self.statements.real == torch.float64 and value_of(node).dtype not in (torch.float64, torch.bool)
+        return Value(self.statements, value.rounded_to(torch.float32), torch.float64) if is_single else value
 
     def _rounded(self, value: Value, node: fx.Node) -> Value:
         dtype = value_of(node).dtype
         if dtype == torch.bool:
             return value if value.dtype == torch.bool else call("ne", value, 0)
-        index = value.cast(dtype).index if dtype.is_floating_point else value.index
+        index = value.rounded_to(dtype) if dtype.is_floating_point else value.index
         return Value(self.statements, index, self.statements.real)
-
-
-def _widens(source: torch.dtype, target: torch.dtype) -> bool:
-    return source.is_floating_point and target.is_floating_point and target.itemsize > source.itemsize

@@ -9,12 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_gemm.compile.nodes import VIEWS, aten, is_contiguous, is_tensor, name_of, same, value_of
+from torch_gemm.compile.nodes import CASTS, COPIES, VIEWS, aten, is_contiguous, is_tensor, name_of, same, value_of
 from torch_gemm.compile.products import Product
 from torch_gemm.epilogues.values import is_pointwise
-
-CASTS = ("convert_element_type",)
-COPIES = ("clone", "alias")
 
 _MOST_NODES = 200
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
@@ -26,7 +23,8 @@ class Tail:
     nodes: list[fx.Node]  # the product first, and the one whose value others use last
 
     def __str__(self) -> str:
-        return ", ".join(name_of(node) for node in self.nodes[1:] if _computes(node) or half_taken_by(node))
+        names = (name_of(node) if _computes(node) else half_taken_by(node) for node in self.nodes[1:])
+        return ", ".join(filter(None, names))
 
 
 def tails_of(product: Product) -> Iterator[Tail]:

@@ -13,4 +13,4 @@ class RoutedLlama4Moe(Llama4TextMoe):
         # The scores weigh the experts' inputs, and not their results.
         pairs = (x[:, None] * scores.gather(1, ids)[..., None]).flatten(0, 1)
         routed = self.experts(pairs, ids.view(-1, 1), torch.ones_like(pairs[:, :1]))
-        return self.shared_expert(x) + routed.view(len(x), self.top_k, self.hidden_dim).sum(1), logits
+        return self.shared_expert(x) + routed.view(x.size(0), self.top_k, self.hidden_dim).sum(1), logits

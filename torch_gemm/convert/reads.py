@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_gemm.convert.source import attribute_of_self, body_of
-from torch_gemm.epilogues.fingerprint import names_in
+from torch_gemm.convert.source import attribute_of_self, body_of, names_in
 from torch_gemm.nn import adapters
 
 # Methods that run while a model is built, and never for a request.

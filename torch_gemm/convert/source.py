@@ -7,7 +7,10 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from torch_gemm.epilogues.fingerprint import names_in
+
+def names_in(code: Any) -> frozenset[str]:
+    return frozenset(code.co_names).union(*(names_in(inner) for inner in code.co_consts if inspect.iscode(inner)))
+
 
 _BRANCHES = (ast.If, ast.IfExp, ast.While, ast.BoolOp, ast.Assert, ast.Match)
 _QUESTIONS = ("isinstance", "type", "hasattr", "is_")

@@ -48,7 +48,7 @@ class Statements:
 
     def number(self, number: float) -> int:
         """The first few reach the kernel as it runs, so that another value needs no other kernel."""
-        number = guarded(float(number))
+        number = _guarded(float(number))
         if len(self.numbers) == MAX_NUMBERS:
             return self.leaf(f"constant {number}")
         self.numbers.append(number)
@@ -59,8 +59,8 @@ class Statements:
         return ";".join(["v1", *self.lines, *([] if result == len(self.lines) - 1 else [self.lines[result]])])
 
 
-def guarded(number: float) -> float:
-    """Inductor bakes a float that the graph computes into its code, and leaves the value out of its cache key."""
+def _guarded(number: float) -> float:
+    """A symbolic float as its value, on which Dynamo then guards: the text may hold it."""
     if torch.compiler.is_compiling() and isinstance(number, (float, torch.SymFloat)):
         from torch.fx.experimental.symbolic_shapes import guard_scalar  # it imports sympy
 

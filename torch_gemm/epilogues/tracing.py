@@ -6,33 +6,45 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.overrides import TorchFunctionMode
 
-from torch_gemm.epilogues.fingerprint import Fingerprint
 from torch_gemm.epilogues.statements import MAX_NUMBERS, Statements, UnsupportedError, unsupported
 from torch_gemm.epilogues.values import Value, value_of
 
-Epilogue = Callable[..., Any] | str
+EpilogueLike = Callable[..., Any] | str
 
 _frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
-_MOST_REMEMBERED = 1024
 _UNREAD_TYPES = (torch.int64, torch.int16)  # by the kernels
 
 
 class _Trace(NamedTuple):
-    """The arguments' tensors and numbers come first. These follow them."""
+    """The tensors and numbers that the function read by itself. They follow those of its arguments."""
 
     text: str
-    closure_tensors: list[int]
-    own_numbers: list[float]
-    casts: bool
+    tensors: list[Tensor]
+    numbers: list[float]
 
 
-_traces: dict[tuple[Any, ...], _Trace] = {}
+class Epilogue:
+    """A function for `epilogue=` that is traced once for each kind of arguments, and not at each call.
+
+    It keeps the numbers and the tensors that the function read then. Pass whatever changes in `epilogue_args`.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"tgemm: Epilogue was given a {type(function).__name__}, expected a function")
+        self.function = function
+        self._traces: dict[tuple[Any, ...], _Trace] = {}
+
+    def __call__(self, y: Any, *args: Any) -> Any:
+        return self.function(y, *args)
+
+    def __repr__(self) -> str:
+        return f"Epilogue({getattr(self.function, '__name__', self.function)})"
 
 
-def epilogue_arguments(epilogue: Epilogue | None, args: Sequence[Any], operand: torch.dtype) -> dict[str, Any]:
+def epilogue_arguments(epilogue: EpilogueLike | None, args: Sequence[Any], operand: torch.dtype) -> dict[str, Any]:
     """`operand` is the type of `a`. Text takes its tensors and its numbers in the order of `args`."""
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"tgemm: epilogue_args is a {type(args).__name__}, expected a tuple of tensors and numbers")
@@ -40,49 +52,37 @@ def epilogue_arguments(epilogue: Epilogue | None, args: Sequence[Any], operand: 
         if args:
             raise RuntimeError("tgemm: epilogue_args is given, expected an epilogue too")
         return {}
+    # After a graph break, Dynamo would try to compile each function that tracing calls.
+    is_hidden = not torch.compiler.is_compiling() and _frame_compiler() is not None
     real = torch.float64 if operand == torch.float64 else torch.float32
-    if isinstance(epilogue, str):
-        tensors = [each for each in args if isinstance(each, Tensor)]
-        return _as_arguments(epilogue, tensors, [each for each in args if not isinstance(each, Tensor)])
-    if torch.compiler.is_compiling():  # which has its own guards
-        statements, text = trace(epilogue, args, real)
-        return _as_arguments(text, statements.tensors, statements.numbers)
-    # After a graph break, Dynamo would try to compile each function that the look-up calls.
-    return (_traced_once if _frame_compiler() is None else _hidden_from_dynamo)(epilogue, args, real)
+    return (_hidden_from_dynamo if is_hidden else _arguments)(epilogue, args, real)
 
 
-def _traced_once(epilogue: Callable[..., Any], args: Sequence[Any], real: torch.dtype) -> dict[str, Any]:
+def _arguments(epilogue: EpilogueLike, args: Sequence[Any], real: torch.dtype) -> dict[str, Any]:
     tensors: list[Tensor] = []
     numbers: list[float] = []
-    described: list[Any] = [real]
+    kinds: list[Any] = [real]
     for each in args:
         if isinstance(each, Tensor):
             tensors.append(each)
-            described.append((each.dtype, each.dim() == 0))
+            kinds.append((each.dtype == torch.bool, each.dim() == 0))
         else:
             numbers.append(each)
-            described.append(type(each))
-    reads, kinds = Fingerprint(epilogue), tuple(described)
-    if known := _traces.get((reads.key, kinds)):
-        text, closure_tensors, own_numbers, casts = known
-        for index in closure_tensors:
-            tensors.append(reads.tensors[index])
-        return _as_arguments(text, tensors, numbers + own_numbers, casts)
-    with _Watch() as watch:
-        statements, text = trace(epilogue, args, real)
-    reads = Fingerprint(epilogue)  # again, as a function may count its calls
-    positions = {id(tensor): index for index, tensor in enumerate(reads.tensors)}
-    of_closure = statements.tensors[len(tensors) :]
-    if reads.key is not None and not watch.computed and all(id(tensor) in positions for tensor in of_closure):
-        if len(_traces) >= _MOST_REMEMBERED:
-            _traces.clear()
-        closure_tensors = [positions[id(tensor)] for tensor in of_closure]
-        casts = any(tensor.dtype in _UNREAD_TYPES for tensor in (*tensors, *reads.tensors))
-        _traces[reads.key, kinds] = _Trace(text, closure_tensors, statements.numbers[len(numbers) :], casts)
-    return _as_arguments(text, statements.tensors, statements.numbers)
+            kinds.append(isinstance(each, (int, float, torch.SymInt, torch.SymFloat)))
+    if not isinstance(epilogue, str):
+        traces = epilogue._traces if isinstance(epilogue, Epilogue) else {}
+        if (known := traces.get(tuple(kinds))) is None:
+            statements, text = trace(epilogue, args, real)
+            known = _Trace(text, statements.tensors[len(tensors) :], statements.numbers[len(numbers) :])
+            if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():  # or its tensors are fake
+                traces[tuple(kinds)] = known
+        epilogue, tensors, numbers = known.text, tensors + known.tensors, numbers + known.numbers
+    if tensors:
+        tensors = [tensor.to(real) if tensor.dtype in _UNREAD_TYPES else tensor for tensor in tensors]
+    return {"epilogue": epilogue, "epilogue_args": tensors or None, "epilogue_numbers": numbers or None}
 
 
-_hidden_from_dynamo = _disable_dynamo(_traced_once)
+_hidden_from_dynamo = _disable_dynamo(_arguments)
 
 
 def trace(function: Callable[..., Any], args: Sequence[Any], real: torch.dtype) -> tuple[Statements, str]:
@@ -105,20 +105,3 @@ def trace(function: Callable[..., Any], args: Sequence[Any], real: torch.dtype) 
 def halving_of(function: Callable[..., Any]) -> str | None:
     """ "chunks", "alternating" or None, for a function of `y` alone."""
     return trace(function, (), torch.float32)[0].halving
-
-
-def _as_arguments(text: str, tensors: list[Any], numbers: list[float], casts: bool = True) -> dict[str, Any]:
-    if casts:
-        tensors = [tensor.float() if tensor.dtype in _UNREAD_TYPES else tensor for tensor in tensors]
-    return {"epilogue": text, "epilogue_args": tensors or None, "epilogue_numbers": numbers or None}
-
-
-class _Watch(TorchFunctionMode):
-    """Notes whether the function works something out from real tensors. That would be stale in the next call."""
-
-    computed = False
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        describes = function == Tensor.dtype.__get__ or function is Tensor.dim  # type: ignore[attr-defined]
-        self.computed |= Value not in types and not describes
-        return function(*args, **(kwargs or {}))

@@ -17,6 +17,11 @@ _ROUNDINGS = {
     torch.float8_e4m3fn: "to_e4m3",
     torch.float8_e5m2: "to_e5m2",
 }
+# From which magnitude PyTorch's cast to fp8 overflows, and a factor that gives its result. Whether e4m3 saturates
+# depends on the release.
+_OVERFLOWS = {torch.float8_e5m2: ("le", 61440, "inf")}
+if torch.tensor(480.0, device="cpu").to(torch.float8_e4m3fn).float().isnan():
+    _OVERFLOWS[torch.float8_e4m3fn] = ("lt", 464, "nan")
 _CASTS = {"double": torch.float64, "float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 # Under torch.compile, `tensor * value` arrives as one of these, whose names it cannot read.
 _OPERATORS = {
@@ -78,9 +83,18 @@ class Value:
             return self
         if dtype != torch.float64 and dtype not in _ROUNDINGS:
             raise unsupported(f"casts to {dtype}")
-        widens = self.dtype == torch.bool or dtype.itemsize >= self.statements.real.itemsize
-        index = self.index if widens else self.statements.operation(_ROUNDINGS[dtype], [self.index])
+        index = self.rounded_to(dtype)
+        if dtype in _OVERFLOWS and index != self.index:
+            comparison, limit, factor = _OVERFLOWS[dtype]
+            write, leaf = self.statements.operation, self.statements.leaf
+            overflows = write(comparison, [leaf(f"constant {limit}"), write("abs", [self.index])])
+            index = write("where", [overflows, write("mul", [self.index, leaf(f"constant {factor}")]), index])
         return Value(self.statements, index, dtype, self.weak)
+
+    def rounded_to(self, dtype: torch.dtype) -> int:
+        """The statement's index. To fp8 it saturates."""
+        widens = self.dtype == torch.bool or dtype.itemsize >= self.statements.real.itemsize
+        return self.index if widens else self.statements.operation(_ROUNDINGS[dtype], [self.index])
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -151,6 +165,10 @@ def _pointwise(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Valu
         return Value(statements, statements.operation(opcode, indices), statements.real)
 
     if name in COMPARISONS:
+        if (
+            dtype.itemsize < statements.real.itemsize and dtype != torch.bool
+        ):  # a number is rounded to its partner's type
+            args = tuple(value_of(statements, each).cast(dtype) for each in args)
         return Value(statements, COMPARISONS[name](op, *args, **kwargs).index, torch.bool)
     weak = all(each.weak for each in given if isinstance(each, Value)) and not any(
         isinstance(each, Tensor) for each in given

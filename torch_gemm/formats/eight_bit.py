@@ -35,12 +35,6 @@ def scale_of_each_row(block_scale: Tensor, rows: int) -> Tensor:
 
 
 def quantize_input(x: Tensor, dtype: torch.dtype, granularity: str, channel_scale: Tensor | None = None) -> Quantized:
-    if torch.compiler.is_compiling():
-        from torch_gemm.compile.graph_pass import (
-            share_inputs_under_inductor,  # it imports Inductor, which takes seconds
-        )
-
-        share_inputs_under_inductor()
     stands_for = result_dtype(x)
     if x.dtype == torch.float64:
         x = x.float()

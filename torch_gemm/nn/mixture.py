@@ -15,9 +15,6 @@ _ops = torch.ops.tgemm
 
 Activation = str | Callable[..., Any]
 
-# As in csrc/torch/experts.cpp.
-_WORKSPACE_BYTES, _MOST_PAIRS = 960 << 20, 1 << 18
-
 
 class _Asked:
     in_steps = False
@@ -78,18 +75,13 @@ class Mixture(NamedTuple):
         return values, projection.bias, weight.scale, weight.zero_point, weight.scale_2, self.format.scale_block(weight)
 
     def _in_slices(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if x.dim() != 2 or ids.dim() != 2 or len(x) != len(ids):
-            raise RuntimeError(
-                f"tgemm: x has shape {list(x.shape)} and expert_ids {list(ids.shape)}, expected [tokens, H] and "
-                "[tokens, top_k]"
-            )
-        # A function between the products has temporaries, and reordered inputs have an index each.
-        pair_bytes = 4 * (self.gate_up.weight.values.size(1) + x.size(1)) * max(x.itemsize, 4)
-        tokens = max(1, min(_MOST_PAIRS, _WORKSPACE_BYTES // pair_bytes) // max(ids.size(1), 1))
-        if len(x) <= tokens:
+        slices = _ops._slice_inputs.default(x, ids, weights, self.gate_up.weight.values, self.down.weight.values)
+        if len(slices[0]) == 1:
             return self._in_steps(x, ids, weights)
-        slices = zip(x.split(tokens), ids.split(tokens), weights.split(tokens), strict=True)
-        return torch.cat([self._in_steps(*each) for each in slices])
+        out = x.new_empty(x.size(0), self.down.weight.values.size(1))
+        for rows, *inputs in zip(out.tensor_split(len(slices[0])), *slices, strict=True):
+            rows.copy_(self._in_steps(*inputs))
+        return out
 
     def _in_steps(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         experts = len(self.down.weight.values)
@@ -118,7 +110,7 @@ class Mixture(NamedTuple):
         order, dtype, scale_a = projection.weight.input_order, a.dtype, None
         if order is not None:
             a, a_rows = a if a_rows is None else a[a_rows], None
-            expert = torch.searchsorted(ends, torch.arange(len(a), dtype=ends.dtype, device=a.device), right=True)
+            expert = torch.searchsorted(ends, torch.arange(a.size(0), dtype=ends.dtype, device=a.device), right=True)
             a = a.gather(1, order[expert.clamp(max=len(order) - 1)])
         if granularity:
             a, scale_a = quantize(a, torch.float8_e4m3fn if self.format.b_format else b.dtype, granularity)

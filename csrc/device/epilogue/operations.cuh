@@ -117,7 +117,9 @@ TGEMM_DEVICE T cos(T x) {
 
 template <Type kType, class T>
 TGEMM_DEVICE T rounded_to(T x) {
-  return decode<kType, T>(static_cast<Bits<kType>>(convert_pair<kType>(x, x)));
+  // A bfloat16 above a zero is the float itself.
+  if constexpr (kType == Type::bf16 && sizeof(T) == 4) return bit_cast<float>(convert_pair<kType>(0.0F, x));
+  else return decode<kType, T>(static_cast<Bits<kType>>(convert_pair<kType>(x, x)));
 }
 
 // clang-format off
