@@ -15,7 +15,8 @@ from torch import Tensor
 import torch_gemm
 from torch_gemm.formats import PRECISIONS
 from torch_gemm.nn import Linear
-from torch_gemm.tuning.plans import Arguments
+from torch_gemm.nn.functional import operands
+from torch_gemm.ops.calls import Arguments
 from torch_gemm.tuning.timing import STEADY_ROUNDS, Contender, Inputs, input_sets, race
 from torch_gemm.tuning.tuning_file import tuning_path
 
@@ -86,8 +87,14 @@ def gemm_arguments(sets: list[Inputs], args: argparse.Namespace) -> Callable[[Te
     if args.precision is None:
         return lambda a, b: {"a": a, "b": b}
     first = converted(sets[0][1], args)
-    weights = {id(b): copy.deepcopy(first)._stored() for _, b in sets}
-    return lambda a, b: first.format.arguments(a, weights[id(b)])
+    weights = {id(b): copy.deepcopy(first).stored() for _, b in sets}
+
+    def arguments(a: Tensor, b: Tensor) -> Arguments:
+        format, stored = weights[id(b)]
+        rows = torch_gemm.quantize(a, format.input_type, format.granularity) if format.granularity else (a, None)
+        return operands(format, stored) | {"a": rows[0], "scale_a": rows[1], "out_dtype": a.dtype}
+
+    return arguments
 
 
 def pytorch_route(dtype: str) -> tuple[str, Callable[[Tensor, Tensor], Tensor]]:

@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.cases import HERE, Shape
 from benchmarks.workloads import KINDS
-from torch_gemm.tuning.plans import Arguments
+from torch_gemm.ops.calls import Arguments
 
 SAMPLES = HERE / "samples"
 COSTS = {

@@ -1,5 +1,5 @@
-// The private operators behind an eager nn.Linear. They do what the layer's Python does with several calls, which would
-// cost the host more than a small product costs the GPU.
+// The private operators behind an eager nn.Linear: quantize and a product, on a weight as it is stored. As several
+// calls from Python, they would cost the host more than a small product costs the GPU.
 #include <torch/library.h>
 
 #include "torch/operators.h"
@@ -13,7 +13,7 @@ void linear(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   args.op = kOp;
   args.a = args.a.contiguous();  // one layout of the input bounds the kernels that a layer can need
   if (granularity) {
-    args.out_dtype = args.a.scalar_type();
+    args.out_dtype = args.out_dtype.value_or(args.a.scalar_type());
     std::tie(args.a, args.scale_a) = quantize(args.a, quantized_like(args), *granularity);
   }
   if (quantizes(kOp)) args.out_dtype = quantized_like(args);

@@ -1,9 +1,12 @@
 """PEFT's adapters on a converted model, added before or after convert()."""
 
+import contextlib
 import copy
+import importlib.util
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from tests.support import F32, assert_same, each
@@ -114,10 +117,10 @@ def test_a_quantised_weight_is_never_written_to(precision, order):
     model, ids = converted(transformer(), precision, order, PROJECTIONS["llama"]), tokens()
     expected = logits(model, ids)
     for each_copy in (model, copy.deepcopy(model)):
-        with pytest.raises(RuntimeError, match=r"cannot be merged.*merge it before convert"):
+        with pytest.raises(RuntimeError, match=r"read-only.* before convert"):
             each_copy.merge_and_unload()
         assert_same(logits(each_copy, ids), expected)
-    with pytest.raises(RuntimeError, match="initialisation changes the weight"):
+    with pytest.raises(RuntimeError, match=r"tgemm: "):
         adapted(convert(transformer(), precision), ["up_proj"], init_lora_weights="pissa")
 
 
@@ -137,15 +140,78 @@ def test_a_saved_adapter_loads_in_each_way(tmp_path):
     assert_near(logits(by_peft, ids), expected, "fp8")
 
 
-def test_a_layer_that_peft_copies_is_a_plain_one():
-    model, ids = transformer("gpt_neox", F32, initializer_range=0.1), tokens()
-    options = {"targets": ["dense"], "modules_to_save": ["dense_h_to_4h"]}
-    expected = logits(adapted(copy.deepcopy(model), **options), ids)
-    torch.testing.assert_close(logits(adapted(convert(model), **options), ids), expected, rtol=1e-4, atol=1e-4)
+@each("precision", [None, "int8", "int4_weight"])
+@each(
+    "options",
+    [
+        {"low_cpu_mem_usage": True},
+        {"bias": "all"},
+        {"bias": "lora_only"},
+        *({"modules_to_save": [name]} for name in ("o_proj", "up_proj", "mlp", "lm_head")),
+    ],
+)
+def test_an_adapter_of_the_float_model_loads_as_people_load_it(options, precision, tmp_path):
+    peft, options = pytest.importorskip("peft"), dict(options)
+    loading = {"low_cpu_mem_usage": options.pop("low_cpu_mem_usage", False)}
+    model, ids = transformer(mlp_bias=True, num_hidden_layers=1), tokens()
+    targets = ["q_proj"] if "modules_to_save" in options else ["q_proj", "gate_proj"]
+    trained = adapted(rounded(model, precision), targets, **options)
+    trained.save_pretrained(tmp_path / "floats")
+    ours = peft.PeftModel.from_pretrained(convert(model, precision), tmp_path / "floats", **loading)
+    assert_near(logits(ours, ids), logits(trained, ids), precision)
+    if "modules_to_save" in options:
+        ours.load_adapter(tmp_path / "floats", "second")
+        ours.set_adapter("second")
+        assert_near(logits(ours, ids), logits(trained, ids), precision)
+        ours.save_pretrained(tmp_path / "ours", selected_adapters=["default"])
+        saved = [load_file(tmp_path / name / "adapter_model.safetensors") for name in ("ours", "floats")]
+        torch.testing.assert_close(*saved)
 
 
-def test_what_is_not_sure_to_be_right_warns():
-    with pytest.warns(UserWarning, match="peft.tuners.loha.layer is not tested"):
-        adapted(convert(transformer(), "int8"), ["q_proj"], "LoHaConfig")
-    with pytest.warns(UserWarning, match="adds to the result of its activation"):
-        adapted(convert(transformer()), ["gate_up_proj"])
+def peft_methods():
+    if importlib.util.find_spec("peft") is None:
+        return []
+    import peft
+
+    kinds = peft.mapping.PEFT_TYPE_TO_CONFIG_MAPPING.values()
+    return sorted(kind.__name__ for kind in kinds if "target_modules" in kind.__dataclass_fields__)
+
+
+REQUIRED = {
+    "AdaLoraConfig": {"total_step": 1},
+    "BOFTConfig": {"boft_block_size": 8},
+    "C3AConfig": {"block_size": 32},
+    "FourierFTConfig": {"n_frequency": 100},
+    "IA3Config": {"feedforward_modules": []},
+    "VBLoRAConfig": {"vector_length": 32, "num_vectors": 4},
+}
+
+
+@each("method", peft_methods())
+@each("precision", [None, "int8_weight"])
+@each("kind", ["llama", "gpt2"])
+@torch.no_grad()
+def test_every_method_is_right_or_raises(method, precision, kind):
+    """Also where it merges. A method that fails on the float model too says nothing about us."""
+    model, ids = transformer(kind, F32, num_hidden_layers=1, intermediate_size=256), tokens()
+    targets, options = PROJECTIONS[kind][-3:], REQUIRED.get(method, {})
+
+    def results(model):
+        torch.manual_seed(0)
+        model = adapted(model, targets, method, **options)
+        yield logits(model, ids)
+        yield logits(model.merge_and_unload(), ids)
+
+    expected = []
+    with contextlib.suppress(Exception):
+        expected.extend(results(rounded(model, precision)))
+    if not expected:
+        pytest.skip("the float model does not take the method")
+    ours = results(convert(model, precision))
+    for wanted in expected:
+        try:
+            result = next(ours)
+        except (RuntimeError, ValueError) as refusal:
+            assert "tgemm: " in str(refusal) or "subclasses are not supported" in str(refusal)  # noqa: PT017
+            return
+        assert_near(result, wanted)

@@ -30,8 +30,8 @@ def only_experts(path, _):
 def with_values_of(converted, original):
     twin = copy.deepcopy(original)
     for path, layer in experts_in(converted).items():
-        for name, values in zip(layer.projections, layer.dequantized(), strict=True):
-            twin.get_parameter(f"{path}.{name}").copy_(values.mT if layer.was_transposed else values)
+        for name, values in zip(layer.weight_names, layer.dequantized(), strict=True):
+            twin.get_parameter(f"{path}.{name}").copy_(values.mT if layer.transposed else values)
     return twin
 
 
@@ -61,7 +61,7 @@ def test_known_gates_are_built_in_and_gpt_oss_s_is_a_program():
     ]
     assert [layer.activation for layer in gates[:2]] == ["swiglu", "geglu"]
     assert callable(gates[2].activation)
-    assert not gates[2].runs_apart
+    assert gates[2].is_pointwise
 
 
 class Normalising(torch.nn.Module):
@@ -127,7 +127,7 @@ def test_a_state_dict_of_the_release_with_float_experts_and_a_quantised_gate_loa
     assert_near(logits(model, ids), logits(released, ids))
 
 
-def test_an_adapter_on_the_experts_takes_effect_or_is_refused():
+def test_an_adapter_on_the_experts_takes_effect():
     peft = pytest.importorskip("peft")
 
     def adapted(model):
@@ -139,8 +139,7 @@ def test_an_adapter_on_the_experts_takes_effect_or_is_refused():
     expected = logits(adapted(copy.deepcopy(original)), ids)
     assert_near(logits(adapted(convert(copy.deepcopy(original))), ids), expected)
     assert_near(logits(convert(adapted(copy.deepcopy(original)), "int8"), ids), expected, "fp8")
-    with pytest.raises((RuntimeError, ValueError)):
-        logits(adapted(convert(original, "int8")), ids)
+    assert_near(logits(adapted(convert(original, "int8")), ids), expected, "fp8")
 
 
 PUBLISHED_SIZES = {
@@ -157,7 +156,7 @@ def test_fp8_takes_nearly_all_of_a_published_model(kind, caplog):
     with torch.device("meta"), caplog.at_level(logging.INFO, "torch_gemm"):
         config = transformers.AutoConfig.for_model(kind, **PUBLISHED_SIZES[kind])
         model = convert(transformers.AutoModelForCausalLM.from_config(config, dtype=BF16), "fp8")
-    sizes = [(x.numel(), x.dtype) for x in model.parameters()]
+    sizes = [(x.numel(), x.dtype) for x in model.state_dict().values()]
     total, share = sum(size for size, _ in sizes), float(re.search(r"converted ([\d.]+)%", caplog.text)[1])
     assert total > 30e9
     assert share >= 95

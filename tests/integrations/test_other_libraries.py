@@ -27,7 +27,6 @@ pytestmark = pytest.mark.exhaustive
 @each("precision", PRECISIONS + LOW_BIT)
 def test_the_first_parameter_has_the_compute_type(device, precision):
     model = convert(GatedMlp(bias=False), precision)
-    assert "compute_type" not in str(model.state_dict().keys())
     for dtype in (BF16, F16):
         assert {next(module.parameters()).dtype for module in (model.to(dtype), model.down_proj)} == {dtype}
     empty = convert(GatedMlp(bias=False).to("meta"), precision)
@@ -39,7 +38,7 @@ def test_a_layer_keeps_the_parameters_that_were_added_to_it():
     layer, empty = (convert(GatedMlp().to(device), "int8").down_proj for device in ("cpu", "meta"))
     layer.gain, empty.gain = (torch.nn.Parameter(torch.ones(3)) for _ in range(2))
     empty.load_state_dict(layer.state_dict(), assign=True)
-    assert [name for name, _ in empty.named_parameters()] == ["compute_type", "weight", "bias", "gain"]
+    assert [name for name, _ in empty.named_parameters()] == ["weight", "bias", "gain"]
 
 
 def hooked(model):
@@ -122,11 +121,52 @@ def test_diffusers_models(make, precision, tmp_path):
     assert_near(run(type(model).from_pretrained(tmp_path).to(BF16)), expected)
 
 
+def flux(diffusers):
+    sizes = {"attention_head_dim": 32, "num_attention_heads": 4, "axes_dims_rope": (8, 12, 12)}
+    sizes |= {"joint_attention_dim": 128, "pooled_projection_dim": 128}
+    model = diffusers.FluxTransformer2DModel(in_channels=16, num_layers=1, num_single_layers=1, **sizes)
+    inputs = {"hidden_states": torch.randn(1, 6, 16), "encoder_hidden_states": torch.randn(1, 4, 128)}
+    inputs |= {"pooled_projections": torch.randn(1, 128), "img_ids": torch.zeros(6, 3), "txt_ids": torch.zeros(4, 3)}
+    return model.to(BF16).eval(), {name: x.to(BF16) for name, x in (inputs | {"timestep": torch.ones(1)}).items()}
+
+
+@each("precision", [None, "int4_weight"])
+@each("job", ["lora", "cache", "fuse_qkv_projections", "group offload"])
+@torch.no_grad()
+def test_what_diffusers_does_to_a_model(job, precision):
+    diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
+    original, inputs = flux(diffusers)
+    models = rounded(original, precision), convert(copy.deepcopy(original), precision)
+    plain = models[0](**inputs).sample
+    original.add_adapter(peft.LoraConfig(target_modules=["to_v", "net.0.proj"], init_lora_weights=False))
+    lora = {f"transformer.{name}": x for name, x in peft.get_peft_model_state_dict(original).items()}
+    for model in models:
+        if job == "lora":
+            diffusers.FluxPipeline(None, None, None, None, None, None, model).load_lora_weights(dict(lora))
+        elif job == "cache":
+            model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.1))
+        elif job == "group offload":
+            model.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+        else:
+            model.fuse_qkv_projections()
+    with models[0].cache_context("a"), models[1].cache_context("a"):
+        expected, result = (model(**inputs).sample for model in models)
+    assert_near(result, expected)
+    assert job != "lora" or (result - expected).norm() < (plain - expected).norm() / 2
+
+
+def test_a_pipeline_is_told_what_to_pass():
+    diffusers = pytest.importorskip("diffusers")
+    with pytest.raises(TypeError, match=r"Pass one of its models: \.transformer"):
+        convert(diffusers.FluxPipeline(None, None, None, None, None, None, flux(diffusers)[0]))
+
+
 def test_sentence_transformers(tmp_path):
     package = pytest.importorskip("sentence_transformers")
     transformer("bert").bert.save_pretrained(tmp_path / "bert")
     tokenizer().save_pretrained(tmp_path / "bert")
     model, texts = package.SentenceTransformer(str(tmp_path / "bert"), device="cpu"), ["5", "17"]
+    model.append(pytest.importorskip("sentence_transformers.sentence_transformer.modules").Dense(128, 64).to(BF16))
     expected = model.encode(texts, convert_to_tensor=True)
     assert_near(convert(model, "fp8").encode(texts, convert_to_tensor=True), expected, "fp8")
     model.save(str(tmp_path / "converted"))

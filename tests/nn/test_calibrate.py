@@ -1,6 +1,3 @@
-import sys
-import warnings
-
 import pytest
 import torch
 
@@ -17,7 +14,6 @@ from tests.support.small_models import (
     transformer,
 )
 from torch_gemm import calibrate, convert
-from torch_gemm.nn import graphs
 
 each_static = each("precision", ["fp8", "int8"])
 
@@ -25,10 +21,12 @@ each_static = each("precision", ["fp8", "int8"])
 @each_static
 @pytest.mark.parametrize("make", [GatedMlp, plain_mlp])
 def test_the_first_gemm_writes_8_bits_into_the_second(device, precision, make):
-    model, x = make(), rows(64)
+    model, x, seen = make(), rows(64), []
     expected = model(x)
-    first, second = converted_layers(convert(model, precision)).values()
-    largest = first(x, activate=True).abs().max().float()
+    _, second = converted_layers(convert(model, precision)).values()
+    with second.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        model(x)
+    largest = seen[0].abs().max().float()
     assert calibrate(model, [x / 2, x, x[:0]]) is model
     torch.testing.assert_close(second.channel_scale.max(), largest / {"fp8": 448, "int8": 127}[precision])
     assert ops_in(model, x) == ["quantize", "gemm", *["div"] * (precision == "int8"), "gemm"]
@@ -55,10 +53,10 @@ def test_an_outlying_channel_does_not_take_the_precision_of_the_rest():
 
 def test_an_fp8_weight_is_not_rounded_again():
     model = convert(GatedMlp(), "fp8")
-    weight, meant = model.down_proj.weight.clone(), model.down_proj.dequantized()
+    weight, meant = model.down_proj.weight.codes.clone(), model.down_proj.dequantized()
     for size in (1, 3):
         calibrate(model, [size * rows(8)])
-        assert_same(model.down_proj.weight, weight)
+        assert_same(model.down_proj.weight.codes, weight)
         torch.testing.assert_close(model.down_proj.dequantized(), meant)
 
 
@@ -68,7 +66,7 @@ def test_batches_of_zeros_give_finite_scales(precision):
     assert model(rows(8)).isfinite().all()
 
 
-@each("kind", ["llama", "phi3", "gpt2", "bert", "distilbert"])
+@each("kind", ["llama", "qwen3", "mistral", "gemma", "phi", "phi3", "gpt2", "gpt_neox", "bert", "distilbert"])
 def test_every_mlp_of_a_transformer_is_calibrated(kind):
     model, ids = transformer(kind), tokens()
     expected = logits(model, ids)
@@ -133,7 +131,8 @@ def int8_mlp(calibrated):
     return calibrate(model, [rows(8)]) if calibrated else model
 
 
-# Whether the model is calibrated, whether the checkpoint is (None: calibrate instead), assign, and whether it warns.
+# Whether the model is calibrated, whether the checkpoint is (None: calibrate instead), assign, and whether a graph
+# would go stale.
 CHANGES = [
     (False, None, False, True),
     (True, None, False, True),
@@ -145,40 +144,30 @@ CHANGES = [
 ]
 
 
-def change_warns(model, checkpoint, assign):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        calibrate(model, [rows(8)]) if checkpoint is None else model.load_state_dict(checkpoint, assign=assign)
-    return any("must be captured again" in str(warning.message) for warning in caught)
-
-
-@each("change", CHANGES)
-def test_a_change_of_calibration_warns_if_there_is_a_graph(change, monkeypatch):
-    """With a stand-in for the graph, and layers that claim to be on a GPU."""
-    before, after, assign, warns = change
-    model, other = int8_mlp(before), int8_mlp(before)
-    checkpoint = None if after is None else int8_mlp(after).state_dict()
-    for module in ("nn.linear", "convert.calibration"):
-        target = sys.modules[f"torch_gemm.{module}"]
-        monkeypatch.setattr(target, "warn_of_stale_graphs", lambda _: graphs.warn_of_stale_graphs(torch.device("cuda")))
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {}))
-    assert not change_warns(other, checkpoint, assign)
-    _graph = torch.cuda.CUDAGraph()
-    assert change_warns(model, checkpoint, assign) == warns
-
-
 @needs_gpu
 @each("change", CHANGES)
-def test_a_captured_graph_is_right_or_warned_of(change):
+def test_a_change_that_a_captured_graph_would_miss_is_refused_until_the_graph_is_gone(change):
     if torch.cuda.get_allocator_backend() == "pluggable":
         pytest.skip("graph capture needs an allocator with pools")
-    before, after, assign, warns = change
-    model, x, graph = int8_mlp(before), rows(8), torch.cuda.CUDAGraph()
+    before, after, assign, goes_stale = change
+    model, other, x, graph = int8_mlp(before), int8_mlp(before), rows(8), torch.cuda.CUDAGraph()
     checkpoint = None if after is None else int8_mlp(after).state_dict()
-    model(x)
+
+    def make_the_change(model):
+        calibrate(model, [rows(8)]) if checkpoint is None else model.load_state_dict(checkpoint, assign=assign)
+
+    expected = model(x)
     with torch.no_grad(), torch.cuda.graph(graph):
         result = model(x)
-    assert change_warns(model, checkpoint, assign) == warns
-    if not warns:
-        graph.replay()
-        assert_same(result, model(x))
+    make_the_change(other)
+    if goes_stale:
+        with pytest.raises(RuntimeError, match="tgemm: a CUDA graph holds this model"):
+            make_the_change(model)
+        assert_same(model(x), expected)
+    else:
+        make_the_change(model)
+    graph.replay()
+    assert_same(result, model(x))
+    torch.cuda.synchronize()
+    del graph
+    make_the_change(model)

@@ -186,7 +186,7 @@ def test_a_published_layer(device, layout, tmp_path):
     tensors, meant = publish(with_uneven_blocks(torch.randn(320, 400)), layout)
     layer, x = Linear.from_quantized(**through_safetensors(tensors, tmp_path)), rows(8, width=400)
     assert layer.precision == LAYOUTS[layout]
-    assert_same(layer.weight, tensors["weight"])
+    assert_same(layer.state_dict()["weight"], tensors["weight"])
     assert_near(layer(x), x @ meant.t(), layer.precision)
 
 

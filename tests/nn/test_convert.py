@@ -19,22 +19,21 @@ from tests.support.small_models import (
     converted_layers,
     each_8_bits,
     each_precision,
+    fused_activations,
     logits,
     ops_in,
     plain_mlp,
     rows,
     tokens,
     transformer,
+    with_rounded_weights,
 )
 from torch_gemm import convert
 from torch_gemm.nn import Linear
 
 FUSED = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3"), "swiglu")
-FUSED |= {
-    "gemma": "geglu_tanh",
-    "gpt2": "gelu_tanh",
-    **dict.fromkeys(("gpt_neox", "falcon", "bert", "distilbert"), "gelu"),
-}
+FUSED |= dict.fromkeys(("gemma", "gemma2", "gemma3_text"), "geglu_tanh") | dict.fromkeys(("gpt2", "phi"), "gelu_tanh")
+FUSED |= dict.fromkeys(("gpt_neox", "falcon", "bert", "distilbert"), "gelu")
 
 
 @each("kind", CONFIGS)
@@ -45,8 +44,7 @@ def test_an_architecture_keeps_its_results(kind):
     torch.testing.assert_close(logits(model, ids), expected, rtol=1e-4, atol=1e-4)
     assert not {"mm", "addmm"} & set(ops_in(model, ids))
     if kind in FUSED:
-        activations = [layer.activation for layer in converted_layers(model.base_model).values()]
-        assert activations.count(FUSED[kind]) == 2
+        assert fused_activations(model.base_model) == [FUSED[kind]] * 2
 
 
 def test_clip_s_mlp_is_fused_where_its_activation_is_one_of_ours():
@@ -55,7 +53,7 @@ def test_clip_s_mlp_is_fused_where_its_activation_is_one_of_ours():
         model, ids = transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes, hidden_act=name)).eval(), tokens()
         expected = model(ids).last_hidden_state
         torch.testing.assert_close(convert(model)(ids).last_hidden_state, expected, rtol=1e-4, atol=1e-4)
-        assert [layer.activation for path, layer in converted_layers(model).items() if "fc1" in path] == [activation]
+        assert fused_activations(model) == ([activation] if activation else [])
 
 
 @each("kind", ["llama", "gpt2", "bert"])
@@ -96,15 +94,27 @@ def test_layers_that_share_a_weight_still_do(precision):
 
 @each_precision
 @each("grad", [False, True])
-def test_parents_that_read_a_weight_stay_right(precision, grad, caplog):
-    # Without grad, the encoder layer takes a fast path that reads every weight.
-    encoder = nn.TransformerEncoderLayer(256, 4, 320, batch_first=True)
-    model, x = nn.Sequential(encoder, nn.Linear(256, 64)).eval(), rows(2, 5, dtype=F32)
+@each("dtype", [F32, BF16])
+def test_parents_that_read_a_weight_stay_right(device, precision, grad, dtype):
+    # Without grad, the encoder layer has a fast path that reads every weight.
+    model, x = nn.TransformerEncoderLayer(256, 4, 320, batch_first=True, dtype=dtype).eval(), rows(2, 5, dtype=dtype)
     with torch.set_grad_enabled(grad):
         expected = model(x)
         assert_near(convert(model, precision)(x), expected, precision)
-    assert converted_layers(model).keys() == {"1"}
-    assert "TransformerEncoderLayer reads its weight: 0.self_attn.out_proj, 0.linear1, 0.linear2" in caplog.text
+    precisions = [layer.precision for layer in converted_layers(model).values()]
+    assert precisions == [precision if dtype == BF16 else None, precision, precision]
+
+
+@each("kind", ["mamba", "t5"])
+def test_the_layers_of_transformers_that_read_a_weight_are_quantised(device, kind):
+    if kind == "t5":
+        config = transformers.T5Config(d_model=128, d_ff=256, num_layers=1, vocab_size=96)
+        model = transformers.T5EncoderModel(config).to(BF16).eval()
+    else:
+        model = transformer(kind, num_hidden_layers=1, state_size=8, time_step_rank=16).backbone
+    expected = with_rounded_weights(model, "int8_weight")(ids := tokens())[0]
+    assert_near(convert(model, "int8_weight")(ids)[0], expected)
+    assert {layer.precision for layer in model.modules() if isinstance(layer, nn.Linear)} == {"int8_weight"}
 
 
 class Doubling(nn.Linear):

@@ -25,6 +25,7 @@ from tests.support import (
 )
 from torch_gemm.formats import PRECISIONS
 from torch_gemm.nn import Experts, Linear
+from torch_gemm.nn.functional import products_in_steps
 
 EVERY_PRECISION = [None, *PRECISIONS]
 HIDDEN, INNER = 256, 128
@@ -135,7 +136,7 @@ def test_batch_invariant_tokens_have_the_same_bits_alone(device, precision):
 def test_the_steps_one_by_one_give_the_single_call_s_bits(device, precision):
     layer = Experts.from_float(*weights_of(), precision, batch_invariant=True)
     inputs = inputs_of(40)
-    assert_same(layer.mixture(*inputs, in_steps=True), layer(*inputs))
+    assert_same(products_in_steps()(layer)(*inputs), layer(*inputs))
 
 
 def test_a_long_input_goes_in_slices(device):
@@ -143,7 +144,7 @@ def test_a_long_input_goes_in_slices(device):
     inputs = whole(70_001, 8), torch.randint(4, (70_001, 4)), powers_of_two(70_001, 4)
     expected = reference.experts(*inputs, *layer.dequantized(), exact_gate).to(BF16)
     assert_same(layer(*inputs), expected)
-    assert_same(layer.mixture(*inputs, in_steps=True), expected)
+    assert_same(products_in_steps()(layer)(*inputs), expected)
 
 
 @needs_gpu

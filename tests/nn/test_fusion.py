@@ -1,5 +1,6 @@
 """A fused MLP stays the module that it was: to hooks, to callers of its layers, and to whoever changes it."""
 
+import abc
 import copy
 import gc
 import pickle
@@ -17,6 +18,7 @@ from tests.support.small_models import (
     assert_near,
     converted_layers,
     each_precision,
+    fused_activations,
     logits,
     ops_in,
     plain_mlp,
@@ -26,7 +28,7 @@ from tests.support.small_models import (
 )
 from torch_gemm import calibrate, convert
 from torch_gemm.nn import Linear
-from torch_gemm.tuning.warmup import _Recorder, calls_of, unfused_calls
+from torch_gemm.tuning.warmup import _Recorder, calls_of, layer_calls
 
 INNER = {
     "llama": "model.layers.0.mlp",
@@ -77,23 +79,20 @@ def test_each_layer_and_slice_computes_what_it_did(device, precision):
 
 
 class Block(nn.Module):
-    scale = 0.5
-
     def __init__(self):
         super().__init__()
         self.norm, self.fc1, self.act, self.fc2 = nn.LayerNorm(256), nn.Linear(256, 64), nn.GELU(), nn.Linear(64, 256)
+        self.drop = nn.Dropout(1)
 
     def forward(self, x):
-        y = self.fc2(self.act(self.fc1(self.norm(x))))
-        return {
-            "joined": torch.cat([x[:, : y.size(1) // 2], y.mul(self.scale)], dim=-1),
-            "y": F.dropout(y, 1, self.training),
-        }
+        return self.fc2(self.drop(self.act(self.fc1(self.norm(x)))))
+
+    def hidden(self, x):
+        return self.fc1(x)
 
 
 CHANGES = {
     "nothing": lambda block: None,
-    "an attribute": lambda block: setattr(block, "scale", 2.0),
     "the mode": lambda block: block.train(),
     "the activation": lambda block: setattr(block, "act", nn.Tanh()),
     "its setting": lambda block: setattr(block.act, "approximate", "tanh"),
@@ -110,9 +109,117 @@ def test_a_change_after_convert_takes_effect(change):
     assert "gelu" not in ops_in(model, x)
     for block in (original, model):
         CHANGES[change](block)
+    assert type(model) is Block
     torch.testing.assert_close(model(x), original(x))
+    torch.testing.assert_close(model.hidden(x), original.hidden(x))
     torch._dynamo.reset()
     torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), original(x))
+
+
+def test_a_change_to_the_class_takes_effect(monkeypatch):
+    model, x = convert(Block().eval()), rows(4, dtype=F32)
+    monkeypatch.setattr(Block, "forward", Block.hidden)
+    assert model(x).shape == (4, 64)
+
+
+strength, effects = 1.0, []
+
+
+def effect(x):
+    effects.append(x)
+    return x
+
+
+class Own(Block):
+    """Each method is nearly a listed expression."""
+
+    def reads_a_global(self, x):
+        return self.fc2(self.act(self.fc1(x))) * strength
+
+    def reads_an_attribute(self, x):
+        return self.fc2(self.act(self.fc1(x))) if self.is_on else x
+
+    def calls_a_function(self, x):
+        return self.fc2(effect(self.act(self.fc1(x))))
+
+    def appends(self, x):
+        effects.append(x)
+        return self.fc2(self.act(self.fc1(x)))
+
+    def sets_an_attribute(self, x):
+        self.seen = x
+        return self.fc2(self.act(self.fc1(x)))
+
+    def sets_a_global(self, x):
+        global strength
+        strength = 2.0
+        return self.fc2(self.act(self.fc1(x)))
+
+    def calls_a_child_for_nothing(self, x):
+        self.norm(x)
+        return self.fc2(self.act(self.fc1(x)))
+
+    def catches_the_refusal(self, x):
+        try:
+            x = x * self.factor
+        except Exception:
+            x = self.norm(x)
+        return self.fc2(self.act(self.fc1(x)))
+
+    def tests_its_input(self, x):
+        return self.fc2(self.act(self.fc1(x))) if x else x
+
+    def imports(self, x):
+        import math
+
+        return self.fc2(self.act(self.fc1(x))) * math.pi
+
+    def has_a_default(self, x, shift=None):
+        y = self.act(self.fc1(x))
+        return self.fc2(y if shift is None else y + shift)
+
+    def uses_its_first_result_twice(self, x):
+        y = self.fc1(x)
+        return self.fc2(self.act(y) + y)
+
+
+@each("method", [name for name in vars(Own) if not name.startswith("_")])
+def test_any_other_forward_keeps_its_own_code_and_convert_does_not_run_it(method):
+    model = type("Mlp", (Block,), {"forward": vars(Own)[method]})()
+    assert not fused_activations(convert(model))
+    assert "forward" not in vars(model)
+    assert (strength, effects, hasattr(model, "seen")) == (1.0, [], False)
+
+
+def test_a_subclass_keeps_its_own_code():
+    assert fused_activations(convert(Block())) == ["gelu"]
+    assert not fused_activations(convert(Own()))
+
+
+def test_a_module_with_two_bases():
+    class Head(abc.ABC, nn.Module):
+        def __init__(self):
+            nn.Module.__init__(self)
+            self.linear, self.activation = nn.Linear(256, 64), nn.Tanh()
+
+        def forward(self, x):
+            return self.activation(self.linear(x))
+
+    model, x = Head(), rows(4, dtype=F32)
+    expected = model(x)
+    assert fused_activations(convert(model)) == ["tanh"]
+    torch.testing.assert_close(model(x), expected)
+
+
+@each_precision
+@each("layout", [torch.jagged, torch.strided])
+@pytest.mark.parametrize("make", [GatedMlp, plain_mlp])
+def test_a_nested_batch(device, precision, layout, make):
+    model, x = convert(make(), precision, batch_invariant=True), rows(16)
+    batch = torch.nested.nested_tensor([x[:5], x[5:]], layout=layout)
+    assert_near(torch.cat(model(batch).unbind()), model(x), precision)
+    if layout == torch.jagged:
+        assert (model(batch) + batch).shape == batch.shape
 
 
 def test_a_parameter_is_never_taken_for_a_constant():
@@ -174,7 +281,7 @@ def test_warmup_sees_the_calls_of_an_mlp_that_is_watched():
             model.get_submodule(path).register_forward_hook(lambda *_: None)
         with torch.no_grad(), _Recorder(2) as real:
             model(x)
-        planned = kinds_of(calls_of(list(converted_layers(model).values()), 2, unfused_calls(model)))
+        planned = kinds_of(calls_of(layer_calls(model), 2))
         assert kinds_of(real.calls.values()) <= planned
         assert watched or kinds_of(real.calls.values()) >= {kind for kind in planned if kind[1]}
 
@@ -197,12 +304,26 @@ def test_without_fusion_every_layer_keeps_its_name():
     assert_near(logits(model, ids), expected, "fp8")
 
 
-def test_a_half_s_weight_can_be_written_to_but_not_replaced():
+WRITES = {
+    "in place": lambda layer: layer.weight.zero_(),
+    "through data": lambda layer: layer.weight.data.mul_(0),
+    "to data": lambda layer: setattr(layer.weight, "data", torch.zeros_like(layer.weight)),
+    "by the library": lambda layer: nn.init.zeros_(layer.weight),
+}
+
+
+@each("write", WRITES)
+@torch.no_grad()
+def test_a_write_to_a_half_s_weight_counts_or_raises(write):
     model, x = convert(GatedMlp(bias=False)), rows(4)
-    with pytest.raises(AttributeError, match="convert with fuse=False"):
+    gate = model.gate_proj.weight.clone()
+    with pytest.raises(RuntimeError, match=r"tgemm: .* Convert with fuse=False"):
         model.up_proj.weight = nn.Parameter(torch.zeros_like(model.up_proj.weight))
-    model.up_proj.weight.zero_()
-    assert_same(model(x), torch.zeros_like(x))
+    WRITES[write](model.up_proj)
+    assert_same(model(x).abs(), torch.zeros_like(x))
+    assert_same(model.gate_proj.weight, gate)
+    with pytest.raises(RuntimeError, match="tgemm: a quantised weight is read-only"):
+        WRITES[write](convert(GatedMlp(), "int8").up_proj)
 
 
 def seq2seq(kind):
@@ -235,52 +356,23 @@ def clip():
 @pytest.mark.exhaustive
 @each("kind", ["whisper", "bart", "t5", "t5_gated", "clip"])
 @torch.no_grad()
-def test_mlps_inside_larger_forwards_are_fused_and_their_layers_keep_their_meaning(device, kind):
+def test_mlps_inside_larger_forwards_keep_their_meaning(device, kind):
     original, run = clip() if kind == "clip" else seq2seq(kind)
     model = convert(copy.deepcopy(original))
-    firsts = [layer for layer in converted_layers(model).values() if layer.activation]
-    activations = {"gelu", "relu", "sigmoid", "tanh"}
-    assert len(firsts) == (1 if kind == "clip" else 2)
-    # Whisper's two convolutions have a GELU each.
-    assert len([name for name in ops_in(run, model) if name in activations]) == 2 * (kind == "whisper")
+    assert not {"mm", "addmm"} & set(ops_in(run, model))
     assert model.state_dict().keys() == original.state_dict().keys()
     torch.testing.assert_close(run(model), run(original), rtol=1e-4, atol=1e-4)
     torch.compiler.reset()
     torch.testing.assert_close(run(torch.compile(model, backend="eager", fullgraph=True)), run(model))
     torch.testing.assert_close(run(pickle.loads(pickle.dumps(model))), run(model))
 
-    for each_model in (model, original):
-        for name in converted_layers(model):
-            if model.get_submodule(name).activation:
-                each_model.get_submodule(name).register_forward_hook(lambda layer, inputs, y: y - 1)
-    torch.testing.assert_close(run(model), run(original), rtol=1e-4, atol=1e-4)
 
-
-class UsesItsFirstResultTwice(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc1, self.act, self.fc2 = torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8)
-
-    def forward(self, x, mask=None):
-        plain = self.fc1(x)
-        activated = self.act(plain)
-        return self.fc2(activated) + (plain if mask is None else 0)
-
-
-def test_a_first_layer_whose_plain_result_is_used_stays_plain():
-    original, x = UsesItsFirstResultTwice(), torch.randn(3, 8)
-    torch.testing.assert_close(convert(copy.deepcopy(original))(x), original(x))
-
-
-def test_a_class_without_source_is_fused_and_its_readers_are_still_found():
-    scope = {"torch": torch, "GatedMlp": GatedMlp}
+def test_a_class_without_source_is_fused():
+    scope = {"F": F, "GatedMlp": GatedMlp}
     exec(
         "class Typed(GatedMlp):\n"
         "    def forward(self, x):\n"
-        "        return self.down_proj(torch.nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))\n"
-        "class Reading(GatedMlp):\n"
-        "    def forward(self, x): return self.up_proj(x) @ self.down_proj.weight.to(x.dtype).t()",
+        "        return self.down_proj(self.up_proj(x) * F.silu(self.gate_proj(x)))",
         scope,
     )
-    assert convert(scope["Typed"](), "fp8").gate_up_proj.activation == "swiglu"
-    assert type(convert(scope["Reading"](), "fp8").down_proj) is torch.nn.Linear
+    assert fused_activations(convert(scope["Typed"](), "fp8")) == ["swiglu"]

@@ -48,8 +48,8 @@ def test_a_large_weight_is_quantised_in_pieces_as_it_is_whole(precision):
     original = float_layer(1500, 700)
     layer = Linear.from_float(original, precision)
     granularity = "tile" if precision == "fp8_block" else "row"
-    values, scale = reference.quantize(original.weight.detach(), layer.weight.dtype, granularity)
-    assert_same(layer.weight, values)
+    values, scale = reference.quantize(original.weight.detach(), layer.weight.codes.dtype, granularity)
+    assert_same(layer.weight.codes, values)
     assert_same(layer.weight_scale, scale)
 
 
@@ -64,11 +64,11 @@ def test_a_new_layer_starts_from_pytorchs_initial_weights(precision):
 @each("dtype", [F16, F32, F64])
 def test_a_cast_reaches_the_bias_alone(precision, dtype):
     layer = Linear.from_float(float_layer(), precision)
-    weight, scale, expected = layer.weight.clone(), layer.weight_scale.clone(), layer(x := rows(4))
+    weight, scale, expected = layer.weight.codes.clone(), layer.weight_scale.clone(), layer(x := rows(4))
     layer.to(dtype)
-    assert_same(layer.weight, weight)
+    assert_same(layer.weight.codes, weight)
     assert_same(layer.weight_scale, scale)
-    assert layer.bias.dtype == layer.input_dtype == dtype
+    assert layer.bias.dtype == layer.weight.dtype == dtype
     assert_near(layer(x.to(dtype)), expected.to(dtype))
 
 

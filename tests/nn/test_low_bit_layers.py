@@ -24,7 +24,7 @@ from tests.support.small_models import (
 )
 from torch_gemm import calibrate, convert
 from torch_gemm.nn import Linear
-from torch_gemm.tuning.warmup import calls_of
+from torch_gemm.tuning.warmup import calls_of, layer_calls
 
 E8M0 = torch.float8_e8m0fnu
 # On normal weights: relative error at most, and the stored weight's and scale's type and width for 400 inputs.
@@ -52,7 +52,8 @@ def exact(layer, x):
 def test_a_layer_is_one_call_on_its_stored_bytes(device, precision):
     original, x = float_layer(), rows(2, 7, width=400)
     layer, (error, *form) = Linear.from_float(original, precision), FORMS[precision]
-    assert [layer.weight.dtype, layer.weight.size(1), layer.weight_scale.dtype, layer.weight_scale.size(1)] == form
+    codes = layer.weight.codes
+    assert [codes.dtype, codes.size(1), layer.weight_scale.dtype, layer.weight_scale.size(1)] == form
     assert (layer.dequantized() - original.weight).norm() < error * original.weight.float().norm()
     assert_near(layer(x), exact(layer, x), precision)
     assert ops_in(layer, x) == ["quantize"] * (precision == "int4_fp8") + ["gemm"]
@@ -139,7 +140,7 @@ def test_a_transformer(kind, precision):
 @each("precision", ["int4_weight", "int4_fp8"])
 def test_4_bits_take_at_most_27_percent_of_the_bytes(precision):
     def size(model):
-        return sum(tensor.untyped_storage().nbytes() for tensor in [*model.parameters(), *model.buffers()])
+        return sum(tensor.untyped_storage().nbytes() for tensor in model.state_dict().values())
 
     with torch.device("meta"):
         model = GatedMlp(4096, 14336, bias=False)
@@ -163,7 +164,7 @@ def test_every_kind_of_copy_gives_the_same_bits_and_keeps_rows_aligned(precision
     copies[-2].to_empty(device="cpu").load_state_dict(model.state_dict())
     for other in copies:
         assert_same(other(x), model(x))
-        assert all(layer.weight.stride(0) % 16 == 0 for layer in converted_layers(other).values())
+        assert all(layer.weight.codes.stride(0) % 16 == 0 for layer in converted_layers(other).values())
 
 
 def test_zero_points_are_n_major_in_every_copy_of_a_layer_and_contiguous_in_its_state_dict(device, tmp_path):
@@ -217,7 +218,7 @@ def test_compiled_and_exported(precision, tmp_path):
 @each_low_bit
 def test_warmup_covers_every_plan(precision):
     model = convert(torch.nn.Sequential(GatedMlp(), GatedMlp()), precision)
-    calls = [call for call in calls_of(list(converted_layers(model).values()), 100) if "a" in call.arguments]
+    calls = [call for call in calls_of(layer_calls(model), 100) if "a" in call.arguments]
     assert [call.arguments["b"].dtype for call in calls] == [FORMS[precision][1]] * 2
     for call in calls:
         counts = list(call.token_counts("sm_90"))

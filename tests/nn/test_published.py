@@ -153,7 +153,7 @@ def test_the_stored_form_is_the_kernels_fastest():
         "weight_group_size": (I32,),
         "format_version": (I32,),
     }
-    assert layer.weight.stride() == (2160, 1)
+    assert layer.weight.codes.stride() == (2160, 1)
 
 
 def test_fp8_inputs_take_groups_of_256_as_two_of_128():

@@ -2,15 +2,15 @@ import pytest
 import torch
 
 from tests.support import assert_same, each, finish, start_python
-from tests.support.small_models import PRECISIONS, GatedMlp, converted_layers, each_precision, rows
+from tests.support.small_models import PRECISIONS, GatedMlp, each_precision, rows
 from torch_gemm import calibrate, convert, warmup
-from torch_gemm.tuning.warmup import calls_of
+from torch_gemm.tuning.warmup import calls_of, layer_calls
 
 OPS = {
     None: ["gemm", "gemm"],
     "fp8": ["quantize", "gemm", "quantize", "gemm"],
-    "int8": ["quantize", "gemm", "gemm", "quantize"],
-    "fp8_block": ["quantize", "gemm_quant", "gemm", "quantize"],
+    "int8": ["quantize", "gemm", "gemm"],
+    "fp8_block": ["quantize", "gemm_quant", "gemm"],
 }
 
 
@@ -20,7 +20,7 @@ def test_equal_layers_make_one_call_that_covers_every_plan(precision):
     if precision == "int8":
         calibrate(model, [x])
     expected = model(x)
-    calls = calls_of(list(converted_layers(model).values()), max_tokens=300)
+    calls = calls_of(layer_calls(model), max_tokens=300)
     assert [call.op.overloadpacket.__name__ for call in calls] == OPS[precision]
     for call in calls:
         counts = list(call.token_counts("sm_90"))

@@ -33,7 +33,7 @@ from tests.support.small_models import (
     transformer,
 )
 from torch_gemm import calibrate, convert, distributed
-from torch_gemm.tuning.warmup import calls_of
+from torch_gemm.tuning.warmup import calls_of, layer_calls
 
 RANKS = 2
 PLACEMENTS = [Replicate(), Shard(0), Shard(1)]
@@ -51,6 +51,8 @@ def placed(mesh, value, placement=PLACEMENTS[0]):
 
 
 def gathered(tensor):
+    if not isinstance(tensor, DTensor):
+        return tensor
     return tensor.view(U8).full_tensor().view(tensor.dtype) if tensor.element_size() == 1 else tensor.full_tensor()
 
 
@@ -140,6 +142,10 @@ def sharded(model, mesh, first="gate_up_proj", second="down_proj", styles=distri
     return parallel.parallelize_module(copy.deepcopy(model), mesh, plan)
 
 
+def stored_values(model, name):
+    return model.get_submodule(name).stored()[1].values
+
+
 @check
 def an_mlp_keeps_half_its_weights_and_gathers_nothing(mesh):
     for precision, names in itertools.product(PRECISIONS, [("gate_up_proj", "down_proj"), ("0", "3")]):
@@ -149,7 +155,7 @@ def an_mlp_keeps_half_its_weights_and_gathers_nothing(mesh):
             result = parts(x)
         assert_near(result, model(x))
         for name in names:
-            assert 2 * parts.get_submodule(name).weight.to_local().numel() == model.get_submodule(name).weight.numel()
+            assert 2 * stored_values(parts, name).to_local().numel() == stored_values(model, name).numel()
         # A scale for a whole row needs its largest value from every rank.
         counts = {str(op): count for op, count in collectives.get_comm_counts().items()}
         assert counts == {"c10d_functional.all_reduce": 2 if precision in ("fp8", "int8") else 1}
@@ -167,12 +173,12 @@ def a_low_bit_mlp_keeps_half_its_bytes_and_gathers_nothing(mesh):
         counts = {str(op): count for op, count in collectives.get_comm_counts().items()}
         assert counts == {"c10d_functional.all_reduce": 2 if precision == "int4_fp8" else 1}
         for name in names:
-            assert 2 * parts.get_submodule(name).weight.to_local().numel() == model.get_submodule(name).weight.numel()
+            assert 2 * stored_values(parts, name).to_local().numel() == stored_values(model, name).numel()
         other.load_state_dict({name: gathered(tensor) for name, tensor in parts.state_dict().items()})
         assert_same(other(x), model(x))
         other_parts.load_state_dict(parts.state_dict())
         assert_same(other_parts(x), parts(x))
-        assert calls_of([parts.get_submodule(name) for name in names], max_tokens=8)
+        assert calls_of(layer_calls(parts), max_tokens=8)
 
 
 @check
@@ -223,7 +229,7 @@ def a_whole_llama(mesh):
         plan |= {f"model.layers.*.*.{name}_proj": distributed.RowwiseParallel() for name in ("o", "down")}
         expected = logits(model, ids := tokens())
         parallel.parallelize_module(model, mesh, plan)
-        assert isinstance(model.model.layers[0].self_attn.k_proj.weight, DTensor)
+        assert isinstance(stored_values(model, "model.layers.0.self_attn.k_proj"), DTensor)
         assert_near(logits(model, ids), expected)
 
 
@@ -260,7 +266,7 @@ def an_epilogue_s_tensors_are_sharded_with_the_product(mesh):
 @check
 def warmup_sees_the_local_calls(mesh):
     parts = sharded(convert(GatedMlp(hidden=512)), mesh)
-    calls = calls_of([parts.gate_up_proj, parts.down_proj], max_tokens=8)
+    calls = calls_of(layer_calls(parts), max_tokens=8)
     assert [str(call.op) for call in calls] == ["tgemm.gemm.default"] * 2 + ["tgemm.reduce.default"]
     assert [call.arguments["b"].shape for call in calls[:2]] == [(256, 512), (256, 256)]
 

@@ -9,6 +9,7 @@ from torch import nn
 import torch_gemm
 from tests.support import BF16, each
 from torch_gemm.nn.linear import is_conv1d, is_linear
+from torch_gemm.tuning.warmup import layer_calls
 
 PRECISIONS = [None, "fp8", "int8", "fp8_block"]
 # Of a toy model's result. e4m3 keeps 4 bits of each operand, and int8 about 7.
@@ -25,7 +26,7 @@ each_low_bit = each("precision", LOW_BIT)
 _SIZES = {"hidden_size": 128, "intermediate_size": 320, "num_hidden_layers": 2, "num_attention_heads": 4}
 _DECODER = _SIZES | {"num_key_value_heads": 2, "head_dim": 32}
 CONFIGS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "phi3"), _DECODER),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3"), _DECODER),
     "gpt2": {"n_embd": 128, "n_layer": 2, "n_head": 4},
     "gpt_neox": _SIZES,
     "opt": {"hidden_size": 128, "ffn_dim": 320, "num_hidden_layers": 2, "num_attention_heads": 4},
@@ -93,6 +94,10 @@ def plain_mlp(width=256, hidden=320):
 
 def rows(*shape, width=256, dtype=BF16):
     return torch.randn(*shape, width).to(dtype)
+
+
+def fused_activations(model):
+    return list({call.module: call.activation for call in layer_calls(model) if call.activation}.values())
 
 
 def converted_layers(model):

@@ -55,7 +55,7 @@ def _sources(formula: Any, given: Any, is_double: bool, tail: Tail) -> set[fx.No
         given = given.args[0]
     if formula == _X:
         return {given}
-    name, *operands = formula
+    name, operands = formula[0], formula[1:]
     if name_of(given) != name or given.kwargs or len(given.args) != len(operands):
         return None
     for order in permutations(given.args) if name in ("add", "mul") else [given.args]:

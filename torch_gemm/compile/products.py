@@ -9,8 +9,7 @@ from torch import fx
 
 from torch_gemm.compile.nodes import VIEWS, add_call, aten, is_contiguous, likely, same, value_of
 from torch_gemm.compile.traced_calls import as_compiled
-from torch_gemm.formats.eight_bit import SCALE_BLOCK
-from torch_gemm.tuning.plans import Arguments, arguments_by_name
+from torch_gemm.ops.calls import SCALE_BLOCK, Arguments, arguments_by_name
 
 _ops = torch.ops.tgemm
 

@@ -7,7 +7,6 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from torch_gemm._ops import GATED
 from torch_gemm.compile import routing
 from torch_gemm.compile.activations import activations_in
 from torch_gemm.compile.nodes import (
@@ -28,7 +27,7 @@ from torch_gemm.compile.products import Product
 from torch_gemm.compile.tails import Tail, half_taken_by
 from torch_gemm.epilogues.statements import Statements, UnsupportedError
 from torch_gemm.epilogues.values import Value, call
-from torch_gemm.tuning.plans import Arguments
+from torch_gemm.ops.calls import GATED, Arguments
 
 _STORED = {torch.bool, torch.int8, torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64}
 # Fewer rows would leave most of each matrix's tiles empty.

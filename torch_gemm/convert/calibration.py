@@ -1,9 +1,8 @@
 """Finding the static scales with which an MLP's first layer writes 8 bits straight into its second."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from torch_gemm.convert.conversion import Model
+from torch_gemm.convert.fusion import fused_methods
 from torch_gemm.convert.report import logger
-from torch_gemm.nn import Linear
-from torch_gemm.nn.graphs import warn_of_stale_graphs
+from torch_gemm.nn.linear import LinearLayer
+from torch_gemm.nn.module import refuse_under_a_graph
 
 # A few batches underestimate most channels, so none gets less range than this share of them needed.
 _ORDINARY_CHANNELS = 0.99
@@ -28,18 +28,17 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
     """
     if isinstance(batches, Tensor | Mapping):
         raise TypeError(
-            f"tgemm: batches is a {type(batches).__name__}, expected an iterable of batches. For one, pass [batch]"
+            f"tgemm: got a {type(batches).__name__}, expected an iterable of batches. For one, pass [batch]"
         )
-    names = {
-        layer: name
-        for name, layer in model.named_modules()
-        if isinstance(layer, Linear) and layer.fed is not None and layer.format.calibrates
-    }
+    paths = {layer: path for path, layer in model.named_modules()}
+    names = {second: paths[first] for first, second in _pairs_in(model) if first.format.calibrates}
     if not names:
         raise ValueError(
             "tgemm: the model has no MLP to calibrate, expected one that convert() has fused in 'fp8' or 'int8', and "
-            "that is not sharded. No other precision needs calibration"
+            "that is not sharded and has no hook or adapter. No other precision needs calibration"
         )
+    for second in names:
+        refuse_under_a_graph(second)
     seen = _observe(model, names, batches)
     if not seen:
         raise ValueError("tgemm: no batch reached an MLP, expected at least one that does")
@@ -47,17 +46,44 @@ def calibrate(model: Model, batches: Iterable[Any]) -> Model:
         raise ValueError(f"tgemm: the batches give NaN or infinity in {broken[0]}, expected finite values")
     if unseen := [name for layer, name in names.items() if layer not in seen]:
         logger.warning("tgemm: not calibrated, because no batch reached them: %s", ", ".join(unseen))
-    for device in {layer.weight.device for layer in seen}:
-        warn_of_stale_graphs(device)
-    for layer, channels in seen.items():
-        if layer.fed is not None:
-            layer.fed._set_channel_scale(_channel_scale(channels, layer.fed))
+    for second, channels in seen.items():
+        _set_channel_scale(second, _channel_scale(channels, second))
     return model
+
+
+def _pairs_in(model: torch.nn.Module) -> list[tuple[LinearLayer, LinearLayer]]:
+    """Each layer that could hand its result on in 8 bits, and the layer that would take it."""
+    with _in_eval_mode(model):
+        calls = [call for method in fused_methods(model) for call in method.calls() or ()]
+    pairs = [(layer, layer.fed) for layer in model.modules() if isinstance(layer, LinearLayer)]
+    return [(first, second) for first, second in (*pairs, *((call.module, call.second) for call in calls)) if second]
+
+
+@contextmanager
+def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _set_channel_scale(layer: LinearLayer, channel_scale: Tensor) -> None:
+    """From now on the layer's input counts in these units, and the weight's columns make up for them."""
+    format, stored = layer.stored()
+    factors = channel_scale if stored.channel_scale is None else channel_scale / stored.channel_scale
+    if stored.scale is not None and (factors == factors[0]).all():
+        stored = stored._replace(scale=stored.scale * factors[0])  # spares the weight a second rounding
+    else:
+        stored = format.quantize(layer.dequantized().mul_(channel_scale), None)
+    layer.set_weight(format, stored._replace(channel_scale=channel_scale), layer.input_dtype)
 
 
 @dataclass
 class _Channels:
-    """What each of a layer's output channels has held."""
+    """What each of a layer's inputs has held."""
 
     largest: Tensor
     sum_of_squares: Tensor
@@ -70,7 +96,7 @@ class _Channels:
         self.rows += len(values)
 
 
-def _channel_scale(channels: _Channels, second: Linear) -> Tensor:
+def _channel_scale(channels: _Channels, second: LinearLayer) -> Tensor:
     """One range for all channels but the outliers, which get their own.
 
     A few channels of a trained MLP are tens of times larger than the rest. One int8 range for all would leave the
@@ -78,8 +104,8 @@ def _channel_scale(channels: _Channels, second: Linear) -> Tensor:
     takes the common range with the least error from both. fp8 has an exponent, and needs no such trade.
     """
     largest = channels.largest if channels.largest.any() else torch.ones_like(channels.largest)
-    if second.weight.is_floating_point():
-        return torch.full_like(largest, float(largest.max()) / torch.finfo(second.weight.dtype).max)
+    if (dtype := second.format.input_type).is_floating_point:
+        return torch.full_like(largest, float(largest.max()) / torch.finfo(dtype).max)
     weight, mean_squares = second.dequantized().abs_(), channels.sum_of_squares / channels.rows
     column_squares = weight.square().sum(0)
 
@@ -93,24 +119,22 @@ def _channel_scale(channels: _Channels, second: Linear) -> Tensor:
     return min((largest.clamp(min=common) for common in commons), key=rounding_error) / torch.iinfo(torch.int8).max
 
 
-def _observe(model: torch.nn.Module, layers: Iterable[Linear], batches: Iterable[Any]) -> dict[Linear, _Channels]:
-    seen: dict[Linear, _Channels] = {}
+def _observe(
+    model: torch.nn.Module, layers: Iterable[LinearLayer], batches: Iterable[Any]
+) -> dict[LinearLayer, _Channels]:
+    """A layer with a hook gets floats, also if it is calibrated already."""
+    seen: dict[LinearLayer, _Channels] = {}
 
-    def note(layer: Linear, _: Linear, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:
+    def note(layer: LinearLayer, arguments: tuple[Tensor, ...], options: dict[str, Tensor]) -> None:
         values = arguments[0] if arguments else options["input"]
+        values = torch.cat(values.unbind()) if values.is_nested else values
         if values.numel():
             nothing = values.new_zeros(2, values.size(-1), dtype=torch.float32)
             seen.setdefault(layer, _Channels(nothing[0], nothing[1])).add(values)
 
-    with ExitStack() as undo, torch.no_grad():
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-        model.eval()
+    with ExitStack() as undo, _in_eval_mode(model), torch.no_grad():
         for layer in layers:
-            undo.enter_context(layer._fed[0].register_forward_pre_hook(partial(note, layer), with_kwargs=True))
-            # So that its result comes as floats, also if it is calibrated already.
-            undo.callback(setattr, layer, "_fed", layer._fed)
-            layer._fed = ()
+            undo.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
         for batch in tqdm(batches, desc="Calibrating"):
             if isinstance(batch, Mapping):
                 model(**batch)

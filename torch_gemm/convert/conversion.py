@@ -1,24 +1,24 @@
 """Swapping a model's linear layers for ours, in place."""
 
-import logging
+import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from typing import TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from torch_gemm.convert import experts, hooks
+from torch_gemm.convert import hooks, report
 from torch_gemm.convert.fusion import fuse_mlps
-from torch_gemm.convert.reads import ancestors, weight_reader
+from torch_gemm.convert.loading import rehearse_loading
 from torch_gemm.convert.report import Reason, Report
 from torch_gemm.formats import format_named
 from torch_gemm.formats.base import is_wide_float
-from torch_gemm.nn import Experts, adapters
-from torch_gemm.nn.halves import Half
+from torch_gemm.nn import Experts
+from torch_gemm.nn.halves import BASE, Half
 from torch_gemm.nn.linear import Linear, is_conv1d, is_linear, shape_of
-from torch_gemm.nn.loading import rehearse_loading
 
 Model = TypeVar("Model", bound=Module)
 Filter = Callable[[str, Module], bool]
@@ -27,20 +27,6 @@ Filter = Callable[[str, Module], bool]
 _HEADS = {"lm_head", "head", "classifier", "score", "qa_outputs"}
 # What other libraries' quantised layers call their weight.
 _PACKED = ("qweight", "weight_packed", "W_q")
-
-_FILTERED = Reason("left alone, as the filter asks", level=logging.INFO)
-_HEAD = Reason("not quantised, as the output head", "pass quantize_head=True", logging.INFO)
-TIED = Reason("not quantised, so that the weight stays tied")
-_CONVERTED = Reason("left alone, because it is converted already")
-_HOOKED = Reason("left alone, because it has hooks, or a forward of its own", "add them after convert")
-_OFFLOADED = Reason("left alone, because accelerate offloads it", "load with torch_gemm.from_pretrained")
-_FOREIGN = Reason("left alone, because another library quantised it", "load with torch_gemm.from_pretrained")
-_NO_PARAMETER = Reason("left alone, because its weight is no plain parameter of a 16-, 32- or 64-bit float type")
-_ROUTER = Reason("not quantised, as a router", level=logging.INFO)
-_OTHER_EXPERTS = Reason(
-    "left alone, because these experts lack transformers' usual interface", "build torch_gemm.nn.Experts from them"
-)
-_ADAPTED = Reason("not quantised, because an adapter changes the experts' weights", "merge it first")
 
 
 def convert(
@@ -66,6 +52,10 @@ def convert(
         fuse: Move each MLP's activation into its first layer, and join a gate to its up layer.
     """
     format_named(precision).checked_group_size(group_size)
+    if not isinstance(model, Module):
+        parts = [name for name, part in getattr(model, "components", {}).items() if isinstance(part, Module)]
+        advice = f". Pass one of its models: {', '.join(f'.{name}' for name in parts)}" if parts else ""
+        raise TypeError(f"tgemm: model is a {type(model).__name__}, expected a torch.nn.Module{advice}")
     if is_linear(model):
         raise TypeError("tgemm: a single layer cannot be swapped in place. Use torch_gemm.nn.Linear.from_float")
     conversion = Conversion(model, batch_invariant, group_size)
@@ -75,25 +65,49 @@ def convert(
     return model
 
 
-def weights_of_experts(module: Module) -> int:
-    return sum(getattr(module, name).numel() for name in experts.projections_of(module))
+def is_router(model: Module, path: str) -> bool:
+    """Or a part of one. A small error in it changes which experts a token gets."""
+    names = path.split(".")
+    gates = (i for i, name in enumerate(names) if name == "gate" or "router" in name or name.endswith("_gate"))
+    return any("experts" in model.get_submodule(".".join(names[:i]))._modules for i in gates)
 
 
-def _is_falcon_s(layer: Module) -> bool:
-    """It adds the bias after the product is rounded, and is otherwise a `torch.nn.Linear`."""
-    return type(layer).__name__ == "FalconLinear" and type(layer).__module__.startswith("transformers.")
+def _is_plain(layer: Module) -> bool:
+    """Falcon's adds the bias after the product is rounded, and is otherwise a `torch.nn.Linear`."""
+    kind = type(layer)
+    is_known = kind.__name__ in ("FalconLinear", "Conv1D") and kind.__module__.startswith("transformers.")
+    return is_known or kind in (torch.nn.Linear, NonDynamicallyQuantizableLinear)
+
+
+def _ancestors(model: Module, path: str) -> Iterator[tuple[Module, list[str]]]:
+    """Each module above `path`, with the names that lead from it to there."""
+    names = path.split(".") if path else []
+    for depth in range(len(names)):
+        yield model.get_submodule(".".join(names[:depth])), names[depth:]
+
+
+class Extension(Protocol):
+    """The part of a conversion that knows another library's own modules."""
+
+    def choose(self, module: Module, precision: str | None, filter: Filter | None) -> bool:
+        """Whether it sees to this module, which is no linear layer."""
+
+    def converted(self, layer: Module, precision: str | None, options: dict[str, Any]) -> Module | None:
+        """A linear layer's replacement, if that is no `Linear`."""
+
+    def finish(self) -> None: ...
 
 
 class Conversion:
     """It forgets each layer as it swaps it, so that the old weight is freed."""
 
+    extension_kinds: ClassVar[list[Callable[["Conversion"], Extension]]] = []
+
     def __init__(self, model: Module, batch_invariant: bool, group_size: int | None) -> None:
         self.model, self.batch_invariant, self.group_size = model, batch_invariant, group_size
         self.report = Report(model)
-        self.new_layers: set[Module] = set()
         self.precisions: dict[Module, str | None] = {}
-        self.routers: dict[Module, str] = {}  # with the precision that they did not get
-        self.experts: dict[Module, str | None] = {}
+        self.extensions = [kind(weakref.proxy(self)) for kind in self.extension_kinds]
         self.paths: dict[Module, list[str]] = defaultdict(list)
         for path, module in model.named_modules(remove_duplicate=False):
             self.paths[module].append(path)
@@ -106,22 +120,16 @@ class Conversion:
         left = self.report.left
         heads = set() if quantize_head else self.heads()
         for layer, paths in self.paths.items():
-            if paths != [""] and experts.holds_experts(layer):
-                self.choose_experts(layer, precision, filter)
-            elif not is_linear(layer) or isinstance(layer, Half) or self.is_part_of_an_adapter(paths[0]):
+            if any(extension.choose(layer, precision, filter) for extension in self.extensions):
+                continue
+            if not is_linear(layer) or isinstance(layer, Half) or self.is_part_of_an_adapter(paths[0]):
                 self.note_other_weights(layer)
             elif filter and not all(filter(path, layer) for path in paths):
-                left[_FILTERED] += paths
+                left[report.FILTERED] += paths
             elif reason := self.obstacle(layer):
-                left[_ROUTER if experts.is_router(self.model, paths[0]) else reason] += paths
-            elif precision and experts.is_router(self.model, paths[0]):
-                left[_ROUTER] += paths
-                self.precisions[layer], self.routers[layer] = None, precision
-            elif precision and layer in heads:
-                left[_HEAD] += paths
-                self.precisions[layer] = None
-            elif obstacle := format_named(precision).obstacle(shape_of(layer)[1]):
-                left[Reason(f"not quantised, because {obstacle}")] += paths
+                left[report.ROUTER if is_router(self.model, paths[0]) else reason] += paths
+            elif reason := self.reason_for_floats(layer, precision, heads) if precision else None:
+                left[reason] += paths
                 self.precisions[layer] = None
             else:
                 self.precisions[layer] = precision
@@ -129,90 +137,42 @@ class Conversion:
         # A weight is quantised only if all its holders need the same new one.
         forms = {layer: (chosen, is_conv1d(layer)) for layer, chosen in self.precisions.items() if chosen}
         for layer, form in forms.items():
-            if any(forms.get(other) != form for other in self.sharers(layer)):
-                left[TIED] += self.paths[layer]
+            if any(forms.get(other) != form for other in self.holders[id(layer.weight)]):
+                left[report.TIED] += self.paths[layer]
                 self.precisions[layer] = None
         taken = {layer.weight for layer, chosen in self.precisions.items() if chosen == precision}
-        self.report.taken = sum(cast(Tensor, weight).numel() for weight in taken)
-        self.report.taken += sum(
-            weights_of_experts(each) for each, chosen in self.experts.items() if chosen == precision
-        )
+        self.report.taken += sum(cast(Tensor, weight).numel() for weight in taken)
 
-    def choose_experts(self, module: Module, precision: str | None, filter: Filter | None) -> None:
-        paths, left = self.paths[module], self.report.left
-        if filter and not all(filter(path, module) for path in paths):
-            left[_FILTERED] += paths
-            return
-        if reason := self.obstacle_of_experts(module):
-            left[reason] += paths
-            return
-        inputs = [weight.values.size(2) for weight, _ in experts.float_projections(module)]
-        obstacles = [obstacle for size in inputs if (obstacle := format_named(precision).obstacle(size))]
-        holders = (
-            other for name in experts.projections_of(module) for other in self.holders[id(getattr(module, name))]
-        )
-        if obstacles:
-            reason = Reason(f"not quantised, because {obstacles[0]}")
-        elif precision and any(other is not module for other in holders):
-            reason = TIED
-        elif precision and paths[0].endswith(adapters.BASE):
-            reason = _ADAPTED
-        if reason:
-            left[reason] += paths
-        self.experts[module] = None if reason else precision
-
-    def obstacle_of_experts(self, module: Module) -> Reason | None:
-        weights = [module._parameters.get(name) for name in experts.projections_of(module)]
-        if not all(weight is not None and weight.dim() == 3 and is_wide_float(weight) for weight in weights):
-            return _FOREIGN
-        parents = [type(self.parent_of(path)).__name__ for path in self.paths[module]]
-        if getattr(module, "has_post_expert_norm", False) or (
-            experts.is_llama4(module) and set(parents) != {"Llama4TextMoe"}
-        ):
-            return _OTHER_EXPERTS
-        # transformers' own wrappers spread the experts over several GPUs.
-        is_spread = getattr(module.forward, "__module__", "").startswith("transformers.") and not experts.is_llama4(
-            module
-        )
-        if hooks.has_foreign_forward(module) and not is_spread:
-            return _HOOKED
-        return _OFFLOADED if any(hooks.is_offloaded(above) for above in self.around(module)) else None
-
-    def parent_of(self, path: str) -> Module:
-        return self.model.get_submodule(path.rpartition(".")[0])
+    def reason_for_floats(self, layer: Any, precision: str, heads: set[Module]) -> Reason | None:
+        if is_router(self.model, self.paths[layer][0]):
+            return report.ROUTER
+        if layer in heads:
+            return report.HEAD
+        if isinstance(layer, NonDynamicallyQuantizableLinear) and layer.weight.itemsize > 2:
+            return report.READ_WIDE
+        obstacle = format_named(precision).obstacle(shape_of(layer)[1])
+        return Reason(f"not quantised, because {obstacle}") if obstacle else None
 
     def finish(self, fuse: bool) -> None:
         # Each step leaves a working model, so that running out of memory breaks nothing.
         while self.precisions:
             self.swap(next(iter(self.precisions)))
-        for module, precision in self.experts.items():
-            experts.take_experts(module, precision, self.group_size, self.batch_invariant)
-        self.route_llama4()
+        for extension in self.extensions:
+            extension.finish()
         if fuse:
-            fuse_mlps(self.model, self.new_layers)
-        self.model.register_load_state_dict_pre_hook(rehearse_loading)
-
-    def route_llama4(self) -> None:
-        for module in self.model.modules():
-            if type(module).__name__ == "Llama4TextMoe" and isinstance(module.experts, Experts):
-                from torch_gemm.convert.llama4 import RoutedLlama4Moe  # it imports transformers
-
-                hooks.change_class(module, RoutedLlama4Moe)
+            fuse_mlps(self.model)
+        if rehearse_loading not in (getattr(x, "hook", x) for x in self.model._load_state_dict_pre_hooks.values()):
+            self.model.register_load_state_dict_pre_hook(rehearse_loading)
 
     def note_other_weights(self, module: Module) -> None:
-        tensors = {**module._parameters, **module._buffers}
-        is_stacked = any(tensor is not None and tensor.dim() == 3 for tensor in tensors.values())
-        if any(name in tensors for name in _PACKED):
-            self.report.left[_FOREIGN] += self.paths[module]
+        if any(name in module._parameters or name in module._buffers for name in _PACKED):
+            self.report.left[report.FOREIGN] += self.paths[module]
         elif isinstance(module, Experts):
-            self.report.left[_CONVERTED] += self.paths[module]
-        elif is_stacked and "expert" in type(module).__name__.lower():
-            self.report.left[_OTHER_EXPERTS] += self.paths[module]
+            self.report.left[report.CONVERTED] += self.paths[module]
 
     def is_part_of_an_adapter(self, path: str) -> bool:
         """As LoRA's two small layers are."""
-        above = ancestors(self.model, path)
-        return any(adapters.calls_its_base(module) and down != [adapters.BASE] for module, down in above)
+        return any(BASE in module._modules and down[0] != BASE for module, down in _ancestors(self.model, path))
 
     def heads(self) -> set[Module]:
         getters = [getattr(module, "get_output_embeddings", None) for module in self.paths]
@@ -224,58 +184,39 @@ class Conversion:
 
     def obstacle(self, layer: Module) -> Reason | None:
         if isinstance(layer, Linear):
-            return _CONVERTED
+            return report.CONVERTED
         weight = layer._parameters.get("weight")
         is_narrow = weight is not None and not is_wide_float(weight)
         if is_narrow or any(hasattr(layer, name) for name in (*_PACKED, "quantization_scheme")):
-            return _FOREIGN
-        for path in self.paths[layer]:
-            if reader := weight_reader(self.model, path):
-                return Reason(f"left alone, because {reader} reads its weight")
-        if type(layer) is not torch.nn.Linear and not is_conv1d(layer) and not _is_falcon_s(layer):
+            return report.FOREIGN
+        if not _is_plain(layer):
             why = f"left alone, because it is a {type(layer).__name__}, which may compute something else"
             return Reason(why, "if not, swap it with torch_gemm.nn.Linear.from_float")
         if layer._forward_hooks or layer._forward_pre_hooks or hooks.has_foreign_forward(layer):
-            return _HOOKED
-        if any(hooks.is_offloaded(above) for above in self.around(layer)):
-            return _OFFLOADED
-        return None if type(weight) is Parameter else _NO_PARAMETER
+            return report.HOOKED
+        if self.is_offloaded(layer):
+            return report.OFFLOADED
+        return None if type(weight) is Parameter else report.NO_PARAMETER
 
-    def around(self, layer: Module) -> list[Module]:
-        return [layer, *(above for path in self.paths[layer] for above, _ in ancestors(self.model, path))]
-
-    def sharers(self, layer: Module) -> list[Module]:
-        return self.holders[id(layer.weight)]
+    def is_offloaded(self, module: Module) -> bool:
+        above = (each for path in self.paths[module] for each, _ in _ancestors(self.model, path))
+        return any(map(hooks.is_offloaded, (module, *above)))
 
     def swap(self, layer: Module) -> None:
         """Layers that share its weight go with it."""
-        old = [other for other in self.sharers(layer) if other in self.precisions]
+        old = [other for other in self.holders[id(layer.weight)] if other in self.precisions]
         new = [self.converted(other) for other in old]
         for before, after in zip(old, new, strict=True):
-            after.weight = new[0].weight
-            self.put(after, before)
+            after.store("weight", new[0].weight)
+            hooks.place_like(after, before)
+            for path in self.paths.pop(before):
+                self.model.set_submodule(path, after)
+            del self.precisions[before]
+            for parameter in before.parameters():
+                self.holders[id(parameter)].remove(before)
 
-    def converted(self, layer: Module) -> Linear:
+    def converted(self, layer: Module) -> Any:
         precision = self.precisions[layer]
-        group_size = self.group_size if precision else None
-        return Linear.from_float(layer, precision, batch_invariant=self.batch_invariant, group_size=group_size)
-
-    def put(self, new: Linear, old: Module) -> None:
-        hooks.place_like(new, old)
-        if new.precision and not is_conv1d(old) and self.was_left(old):
-            new.was_left = True
-        if old in self.routers:
-            new.released_precision = self.routers[old]
-        for path in self.paths[old]:
-            self.model.set_submodule(path, new)
-        self.new_layers.add(new)
-        self.forget(old)
-
-    def was_left(self, layer: Module) -> bool:
-        readers = [weight_reader(self.model, path, in_any_method=True) for path in self.paths[layer]]
-        return any(readers) or _is_falcon_s(layer) or "forward" in vars(layer)
-
-    def forget(self, layer: Module) -> None:
-        del self.precisions[layer], self.paths[layer]
-        for parameter in layer.parameters():
-            self.holders[id(parameter)].remove(layer)
+        options: Any = {"batch_invariant": self.batch_invariant, "group_size": self.group_size if precision else None}
+        own = (extension.converted(layer, precision, options) for extension in self.extensions)
+        return next(filter(None, own), None) or Linear.from_float(layer, precision, **options)

@@ -1,163 +1,196 @@
-"""Fusing the MLPs of a model whose layers have been swapped."""
+"""Fusing the MLPs of a model whose layers have been swapped.
 
+A fused module keeps its class and its children, so its own code is always right. It gets an attribute in place of one
+method, which runs that code whenever anything could tell the difference.
+"""
+
+import inspect
+import weakref
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import replace
 from typing import Any
 
-from torch import fx
-from torch.nn import Module
+from torch.nn import Module, Sequential
+from torch.nn.modules import module as every_module
 
-from torch_gemm._ops import GATED
 from torch_gemm.convert import hooks
-from torch_gemm.convert.fused import JOINED, give_program, is_final
-from torch_gemm.convert.in_own_code import fuse_in_own_code
-from torch_gemm.convert.mlps import Mlp, find_mlps
-from torch_gemm.convert.program import Activate, Program, Result, Skipped, Step
-from torch_gemm.convert.tracing import ACROSS_CHILDREN, IMMUTABLE, Trace, trace, traced_method
-from torch_gemm.nn.halves import Half
-from torch_gemm.nn.linear import Linear
+from torch_gemm.convert.patterns import Children, Mlp, bert_parts_of, mlp_of
+from torch_gemm.nn import mlp
+from torch_gemm.nn.halves import JOINED, Half, join_halves
+from torch_gemm.nn.linear import Linear, LinearLayer
+from torch_gemm.ops.calls import GATED
+
+FUSED = "_tgemm_fused"
+# DistilBERT and BERT keep their MLPs in these, which they apply to chunks of a sequence.
+_METHODS = ("forward", "ff_chunk", "feed_forward_chunk")
 
 
-def fuse_mlps(model: Module, new_layers: set[Module]) -> None:
-    """It empties `new_layers` as it goes, so that a gate and its up layer are freed once they are joined."""
-    new_layers &= _unshared_layers(model)
-    for owner in [module for module in model.modules() if module._modules]:
-        reach = owner.modules() if traced_method(type(owner)) == ACROSS_CHILDREN else owner.children()
-        layers = {each for layer in reach for each in ([layer] if layer in new_layers else _fused_before(layer))}
-        if layers & new_layers and not is_final(owner):
-            traced = trace(owner)
-            new_layers -= _fuse(owner, traced, layers) if traced else fuse_in_own_code(owner, layers & new_layers)
+class FusedMethod:
+    """Stands in for a method of its owner. A strong reference to that would keep a deleted model's memory."""
+
+    __slots__ = ("function", "name", "owner", "pattern")
+
+    def __init__(self, owner: Module, name: str, children: Children) -> None:
+        self.owner, self.name, self.function = weakref.ref(owner), name, getattr(type(owner), name, None)
+        self.pattern: Any = self.match(type(owner), children)
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        calls = self.calls() if len(inputs) == 1 and not named else None
+        return self.run_own_code(*inputs, **named) if calls is None else mlp.run(calls, inputs[0])
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(getattr(type(self.owner()), self.name).__get__(self.owner()))
+
+    @property
+    def __code__(self) -> Any:
+        return self.function.__code__  # type: ignore[union-attr]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The class's code may have changed by the time that a pickle is opened, so it is matched again."""
+        owner: Any = self.owner()
+        return type(self), (owner, self.name, owner._modules)
+
+    def match(self, kind: type, children: Children) -> Any:
+        return Mlp(()) if kind is Sequential else mlp_of(kind, self.name, children)
+
+    def run_own_code(self, *inputs: Any, **named: Any) -> Any:
+        owner = self.owner()
+        return getattr(type(owner), self.name)(owner, *inputs, **named)
+
+    def calls(self) -> list[mlp.Call] | None:
+        """None if the owner's own code has to run."""
+        chain = self.chain()
+        return None if chain is None else mlp.calls_of(chain)
+
+    def chain(self) -> list[Any] | None:
+        owner: Any = self.owner()
+        if self.pattern is None or getattr(type(owner), self.name) is not self.function:
+            return None
+        children, (steps, activation, gate, up) = owner._modules, self.pattern
+        is_watched = every_module._global_forward_hooks or every_module._global_forward_pre_hooks
+        # A sharded gate and its up layer cannot run apart.
+        if is_watched and not (up and getattr(children.get(JOINED), "sharded", False)):
+            return None
+        if type(owner) is Sequential:
+            return list(children.values())
+        chain = [children.get(step.name) if step.kind == "child" else step.name for step in steps]
+        if gate is None:
+            return chain
+        if (gated := _gated_name(activation, children)) is None:
+            return None
+        if up is None:
+            return [children.get(gate), gated, *chain]
+        first, second = children.get(gate), children.get(up)
+        if type(first) is not Half or type(second) is not Half or mlp.has_hooks(first) or mlp.has_hooks(second):
+            return None
+        is_joined = first.joined is second.joined and not first.is_up and second.is_up
+        return [children.get(JOINED), *chain] if is_joined and first.joined.activation == gated else None
 
 
-def _unshared_layers(model: Module) -> set[Module]:
-    """One attribute of one module leads to each, and to its weight."""
-    places = Counter(child for module in model.modules() for child in module._modules.values())
-    holders = Counter(id(tensor) for module in model.modules() for tensor in module._parameters.values())
-    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
-    return {layer for layer in layers if places[layer] == 1 and holders[id(layer.weight)] == 1}
+class FusedBertMethod(FusedMethod):
+    """`output(intermediate(x), x)`, where the first's result goes to a layer of the second alone."""
+
+    __slots__ = ()
+
+    def __call__(self, attention_output: Any) -> Any:
+        owner: Any = self.owner()
+        if (calls := self.calls()) is None:
+            return self.run_own_code(attention_output)
+        return owner._modules[self.pattern[1]](mlp.run(calls, attention_output), attention_output)
+
+    def match(self, kind: type, children: Children) -> Any:
+        parts = bert_parts_of(kind, self.name, children)
+        return parts and (*parts, type(children[parts[1]]).forward)
+
+    def calls(self) -> list[mlp.Call] | None:
+        owner: Any = self.owner()
+        if self.pattern is None or getattr(type(owner), self.name) is not self.function:
+            return None
+        first, second = (owner._modules.get(name) for name in self.pattern[:2])
+        fused = None if first is None else first.__dict__.get("forward")
+        if type(fused) is not FusedMethod or first._forward_hooks or first._forward_pre_hooks:
+            return None
+        if getattr(type(second), "forward", None) is not self.pattern[3] or mlp.has_hooks(second):
+            return None
+        chain, layer = fused.chain(), second._modules.get(self.pattern[2])
+        calls = None if chain is None else mlp.calls_of([*chain, layer])
+        return calls[:-1] if calls and calls[-1].module is layer and calls[-1].activation is None else None
 
 
-def _fused_before(layer: Module) -> tuple[Module, ...]:
-    """The MLP that it starts since an earlier conversion, whose program the new one replaces."""
-    return (layer, *layer._fed) if isinstance(layer, Linear) and not layer.activates else ()
+def fuse_mlps(model: Module) -> None:
+    places = Counter(id(x) for each in model.modules() for x in (*each._modules.values(), *each._parameters.values()))
+    # Children come first, as BERT's method needs its child's. The list has no layers, so each joined pair is freed.
+    for owner in reversed([module for module in model.modules() if module._modules]):
+        fuse(owner, places)
 
 
-def _fuse(owner: Module, traced: Trace, layers: Collection[Module]) -> set[Module]:
-    """Returns the layers that now start an MLP, or have left the model."""
-    mlps = find_mlps(owner, traced.graph, layers) if _can_be_watched(traced) else []
-    taken = {_module(owner, node) for mlp in mlps for node in (mlp.first, mlp.up) if node}
-    if not mlps or not all(_move_activation(owner, mlp) for mlp in mlps):
-        return set()
-    joined = [(str(mlp.first.target), str(mlp.up.target)) for mlp in mlps if mlp.up]
-    give_program(owner, _program(owner, traced, mlps), joined[0] if joined else None)
-    for mlp in mlps:
-        first, second = _first_layer(owner, mlp), mlp.second and _module(owner, mlp.second)
-        first.feeds = False
-        if second and first.format.feeds and second.precision == first.precision:
-            first.feed(second)
-    return taken
+def fuse(owner: Module, places: Counter[int]) -> None:
+    """`places` counts how many attributes lead to each module and parameter."""
+    for name in _METHODS if FUSED not in vars(owner) and not hooks.has_foreign_forward(owner) else ():
+        if not hasattr(type(owner), name) or (name != "forward" and name in vars(owner)):
+            continue
+        fused = (FusedBertMethod if name == _METHODS[-1] else FusedMethod)(owner, name, owner._modules)
+        if isinstance(fused.pattern, Mlp) and fused.pattern.gate is not None:
+            _prepare_gate(owner, fused.pattern, places)
+        if _is_worth_it(owner, fused):
+            is_wrapped = name == "forward" and hooks.accelerate_hooks(owner)
+            vars(owner).update({FUSED: fused, "_old_forward" if is_wrapped else name: fused})
+            return
 
 
-def _can_be_watched(traced: Trace) -> bool:
-    """A program keeps the constants that the code worked out, and cannot see a change inside a list or a config."""
-    values = [value for settings in traced.settings.values() for value in settings.values()]
-    return all(isinstance(value, IMMUTABLE) or callable(value) for value in values) or not any(
-        isinstance(argument, float) for node in traced.graph.nodes for argument in (*node.args, *node.kwargs.values())
-    )
+def fused_methods(model: Module) -> list[FusedMethod]:
+    return [vars(module)[FUSED] for module in model.modules() if FUSED in vars(module)]
 
 
-def _module(owner: Module, node: fx.Node) -> Any:
-    return owner.get_submodule(str(node.target))
-
-
-def _first_layer(owner: Module, mlp: Mlp) -> Any:
-    return owner.get_submodule(JOINED) if mlp.up else _module(owner, mlp.first)
-
-
-def _move_activation(owner: Module, mlp: Mlp) -> bool:
-    first = _module(owner, mlp.first)
-    if hooks.is_offloaded(first) and mlp.activation in GATED.values():  # its stored tensors would change
+def _is_worth_it(owner: Module, fused: FusedMethod) -> bool:
+    """Whether one of our layers is in it. Hooks and adapters that are in the way now may go later."""
+    if fused.pattern is None:
         return False
-    if mlp.up is None:
-        first.activate_on_request(mlp.activation)
-        return True
-    up = _module(owner, mlp.up)
-    if hasattr(owner, JOINED) or "." in f"{mlp.first.target}{mlp.up.target}" or not _are_alike(first, up):
-        return False
+    if isinstance(fused, FusedBertMethod):
+        return FUSED in vars(owner._modules[fused.pattern[0]])
+    has_layers = any(isinstance(getattr(each, "base_layer", each), LinearLayer) for each in owner._modules.values())
+    steps = [*fused.pattern.chain, fused.pattern.activation]
+    has_function = any(step is not None and step.kind == "function" for step in steps)
+    return has_layers and (has_function or any(map(mlp.activation_of, owner._modules.values())))
+
+
+def _prepare_gate(owner: Module, pattern: Mlp, places: Counter[int]) -> None:
+    children: Any = owner._modules
+    gate, up, activation = children[pattern.gate], children.get(pattern.up), _gated_name(pattern.activation, children)
+    layers = [gate] if up is None else [gate, up]
+    is_plain = all(type(x) is Linear and not (x.activation or x.sharded or hooks.is_offloaded(x)) for x in layers)
+    if activation is None or not is_plain:
+        return
+    if up is None:
+        gate.gated = gate.out_features % 2 == 0
+        gate.set_weight(*gate.stored(), gate.input_dtype)
+        return
+    is_shared = any(places[id(each)] > 1 for layer in layers for each in (layer, *layer.parameters()))
+    is_watched = any(x._forward_hooks or x._forward_pre_hooks or hooks.has_foreign_forward(x) for x in layers)
+    forms = [[(x.shape, x.dtype, x.device) for x in layer.parameters()] for layer in layers]
+    if hasattr(owner, JOINED) or is_shared or is_watched or forms[0] != forms[1]:
+        return
     try:
-        joined = Linear.join(first, up, mlp.activation)
-    except ValueError:  # a checkpoint may give them different groups
-        return False
-    joined.was_left = first.was_left
-    hooks.place_like(joined, first)
+        joined = Linear.join(gate, up, activation)
+    except ValueError:  # they may differ in their precision, their groups or their order of inputs
+        return
+    hooks.place_like(joined, gate)
+    put_halves(owner, joined, str(pattern.gate), str(pattern.up))
+
+
+def put_halves(owner: Module, joined: Linear, gate: str, up: str) -> None:
+    """The joined layer comes before both, so that a copy of the owner copies it first."""
     children: dict[str, Module | None] = {}
     for name, child in owner._modules.items():
-        if child is first:
+        if name in (gate, up, JOINED):
             children[JOINED] = joined
-        children[name] = Half(joined, is_up=child is up) if child in (first, up) else child
+            children |= {each: Half(joined, is_up=each == up) for each in ((gate, up) if name == JOINED else (name,))}
+        else:
+            children[name] = child
     owner._modules = children
-    return True
+    owner.register_load_state_dict_pre_hook(join_halves)
 
 
-def _are_alike(gate: Linear, up: Linear) -> bool:
-    forms = [[(x.shape, x.dtype, x.device) for x in half.parameters()] for half in (gate, up)]
-    return (
-        forms[0] == forms[1]
-        and not (gate.was_conv1d or up.was_conv1d)
-        and gate.was_left == up.was_left
-        and not hooks.is_offloaded(up)
-    )
-
-
-def _program(owner: Module, traced: Trace, mlps: list[Mlp]) -> Program:
-    placeholder, *nodes, output = traced.graph.nodes
-    results = {placeholder: Result(0)}
-    starts, inside = {mlp.first: mlp for mlp in mlps}, {node for mlp in mlps for node in mlp.nodes}
-    steps: list[Step | Activate] = []
-    last_steps: dict[int, int] = {}
-
-    def result_of(node: fx.Node) -> Any:
-        last_steps[results[node].number] = len(steps)
-        return results[node]
-
-    for node in nodes:
-        if mlp := starts.get(node):
-            first, second = JOINED if mlp.up else node.target, str(mlp.second.target) if mlp.second else None
-            dropouts = tuple(str(dropout.target) for dropout in mlp.dropouts)
-            steps.append(Activate(first, mlp.activation, result_of(node.args[0]), dropouts, second, bool(mlp.up)))
-            results[mlp.nodes[-1]] = Result(len(steps))
-        elif node not in inside:
-            steps.append(Step(node.op, node.target, _plain(node.args, result_of), _plain(node.kwargs, result_of)))
-            results[node] = Result(len(steps))
-    result = _plain(output.args[0], result_of)
-    steps = [
-        replace(step, frees=tuple(number for number, last in last_steps.items() if last == i))
-        for i, step in enumerate(steps)
-    ]
-    activations = [step for step in steps if isinstance(step, Activate) and not step.joined]
-    return Program(
-        tuple(steps), result, (*_skipped(owner, traced, mlps), *activations), traced.settings[""], tuple(owner._modules)
-    )
-
-
-def _plain(value: Any, result_of: Callable[[fx.Node], Any]) -> Any:
-    """Without fx's nodes and its immutable containers."""
-    if isinstance(value, dict):
-        return {name: _plain(each, result_of) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(_plain(each, result_of) for each in value)
-    return fx.node.map_arg(value, result_of)
-
-
-def _skipped(owner: Module, traced: Trace, mlps: list[Mlp]) -> tuple[Skipped, ...]:
-    skipped = [
-        Skipped(path, type(owner.get_submodule(path)), settings, inlined=True)
-        for path, settings in traced.settings.items()
-        if path
-    ]
-    for mlp in mlps:
-        for node in [*([mlp.first, mlp.up] if mlp.up else []), *mlp.absorbed]:
-            if node.op == "call_module":
-                skipped.append(Skipped.of(str(node.target), _module(owner, node)))
-    return tuple(skipped)
+def _gated_name(step: Any, children: Children) -> str | None:
+    name = step.name if step.kind == "function" else mlp.activation_of(children.get(step.name))
+    return GATED.get(name) if name else None

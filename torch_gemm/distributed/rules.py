@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from torch_gemm._ops import GATED
-from torch_gemm.distributed.shards import from_shard, local_shard
-from torch_gemm.formats.eight_bit import SCALE_BLOCK, scale_of_each_row
+from torch_gemm.formats.eight_bit import scale_of_each_row
+from torch_gemm.ops.calls import GATED, SCALE_BLOCK
+from torch_gemm.ops.shards import from_shard, local_shard
 
 ops = torch.ops.tgemm
 
@@ -24,6 +24,7 @@ Axes = Sequence[int | None]
 
 _OF_A_LOW_BIT_WEIGHT = ("scale_b", "zero_b", "scale_b2")
 _PRODUCT_OPTIONS = ("b_format", "scale_block", "split_k", "split_k_mode", "fast_accum", "batch_invariant", "plan")
+_LONGEST_INT32_SUM = 2**31 // 255**2
 # Stands for a row's largest magnitude. A whole 16 bytes keep the quantised rows aligned.
 _MAGNITUDE_COLUMNS = 16
 
@@ -31,6 +32,7 @@ _MAGNITUDE_COLUMNS = 16
 def run_on_shards(op: Any, args: Any, kwargs: Any) -> Any:
     named = zip(op._schema.arguments, args, strict=False)
     arguments = {parameter.name: value for parameter, value in named} | kwargs
+    arguments.pop("autocast", None)  # it has had its effect
     # On the whole shapes, so that a bad call gets the usual message on every rank.
     whole = op(**{name: _meta(value) for name, value in arguments.items()})
     rule: Any = {ops.gemm: _gemm, ops.gemm_quant: _gemm_quant, ops.quantize: _quantize}[op.overloadpacket]
@@ -73,6 +75,10 @@ def _gemm(whole: Tensor, **arguments: Any) -> DTensor:
         rest = {name: value for name, value in arguments.items() if name not in early}
         a, b = arguments["a"], arguments["b"]
         whole_numbers = not a.is_floating_point() and not product.block_scales
+        scales = rest.keys() & {"scale_a", "scale_b"}
+        # The ranks' scaled sums of bytes could pass int32 together, so each is scaled first.
+        if whole_numbers and scales and "zero_a" not in first and a.size(-1) > _LONGEST_INT32_SUM:
+            first, whole_numbers = first | {name: rest.pop(name) for name in scales}, False
         accumulator = torch.int32 if whole_numbers else torch.float64 if a.dtype == torch.float64 else torch.float32
         partial_sums = ops.gemm(**product.local(first, axes), out_dtype=accumulator)
         sums = from_shard(partial_sums, a, _result_placements(axes, whole), (*whole.shape[:-1], b.size(-1)))

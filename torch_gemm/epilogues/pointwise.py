@@ -1,15 +1,12 @@
 """PyTorch's pointwise operations, by name, as the operations of an epilogue. Each takes PyTorch's own arguments."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_gemm.epilogues.statements import unsupported
 
-if TYPE_CHECKING:
-    from torch_gemm.epilogues.values import Value
-
 # `op(name, *operands)` writes one statement. An operand is a Value, a tensor or a number.
-Op = Callable[..., "Value"]
+Op = Callable[..., Any]
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _MOST_FACTORS = 8
@@ -23,14 +20,14 @@ def _times(op: Op, x: Any, factor: Any) -> Any:
     return x if _is_number(factor) and factor == 1 else op("mul", x, factor)
 
 
-def _div(op: Op, x: Any, other: Any, rounding_mode: str | None = None) -> "Value":
+def _div(op: Op, x: Any, other: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is not None:
         raise unsupported(f"divides with rounding_mode={rounding_mode!r}")
     # As PyTorch does on CUDA.
     return op("mul", x, 1 / other) if _is_number(other) and 2**-100 < abs(other) < 2**100 else op("div", x, other)
 
 
-def _pow(op: Op, x: Any, exponent: Any) -> "Value":
+def _pow(op: Op, x: Any, exponent: Any) -> Any:
     if not _is_number(exponent):
         return op("pow", x, exponent)
     if exponent in (0.5, -0.5):
@@ -48,11 +45,11 @@ def _clamp(op: Op, x: Any, min: Any = None, max: Any = None) -> Any:
     return x if max is None else op("minimum", x, max)
 
 
-def _round(op: Op, x: Any, decimals: int = 0) -> "Value":
+def _round(op: Op, x: Any, decimals: int = 0) -> Any:
     return op("div", op("round", op("mul", x, 10.0**decimals)), 10.0**decimals) if decimals else op("round", x)
 
 
-def _gelu(op: Op, x: Any, approximate: str = "none") -> "Value":
+def _gelu(op: Op, x: Any, approximate: str = "none") -> Any:
     if approximate not in ("none", "tanh"):
         raise unsupported(f"calls gelu with approximate={approximate!r}")
     return op("gelu" if approximate == "none" else "gelu_tanh", x)
@@ -62,37 +59,37 @@ def _elu(op: Op, x: Any, alpha: Any = 1.0, scale: Any = 1, input_scale: Any = 1)
     return _times(op, op("where", op("lt", 0, x), x, _times(op, op("expm1", _times(op, x, input_scale)), alpha)), scale)
 
 
-def _leaky_relu(op: Op, x: Any, negative_slope: Any = 0.01) -> "Value":
+def _leaky_relu(op: Op, x: Any, negative_slope: Any = 0.01) -> Any:
     return op("where", op("lt", 0, x), x, op("mul", x, negative_slope))
 
 
-def _rrelu(op: Op, x: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> "Value":
+def _rrelu(op: Op, x: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Any:
     if training:
         raise unsupported("draws random numbers in rrelu")
     return _leaky_relu(op, x, (lower + upper) / 2)
 
 
-def _prelu(op: Op, x: Any, weight: Any) -> "Value":
+def _prelu(op: Op, x: Any, weight: Any) -> Any:
     if not hasattr(weight, "numel") or weight.numel() != 1:
         raise unsupported("calls prelu with a weight for each channel")
     return _leaky_relu(op, x, weight)
 
 
-def _softplus(op: Op, x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> "Value":
+def _softplus(op: Op, x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
     scaled = _times(op, x, beta)
     return op("where", op("lt", threshold, scaled), x, _div(op, op("log1p", op("exp", scaled)), beta))
 
 
-def _logsigmoid(op: Op, x: Any) -> "Value":
+def _logsigmoid(op: Op, x: Any) -> Any:
     return op("sub", op("minimum", x, 0), op("log1p", op("exp", op("neg", op("abs", x)))))
 
 
-def _hardsigmoid(op: Op, x: Any) -> "Value":
+def _hardsigmoid(op: Op, x: Any) -> Any:
     return _div(op, _clamp(op, op("add", x, 3), 0, 6), 6)
 
 
 def _pairwise(name: str, reduction: str) -> Op:
-    def pairwise(op: Op, x: Any, other: Any = None, *rest: Any, **options: Any) -> "Value":
+    def pairwise(op: Op, x: Any, other: Any = None, *rest: Any, **options: Any) -> Any:
         if other is None or _is_number(other) or rest or options:
             raise unsupported(f"calls {reduction}, a reduction")
         return op(name, x, other)

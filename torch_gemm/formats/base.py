@@ -1,8 +1,7 @@
 """What every weight format can do, as the format of a weight that is not quantised does it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,9 +35,9 @@ class Weight(NamedTuple):
         tensors: list[Any] = [None if tensor is None else function(tensor) for tensor in self[:-1]]
         return Weight(*tensors)._replace(group_size=self.group_size)
 
-    def half(self, second: int) -> "Weight":
+    def half(self, second: bool) -> "Weight":
         """The gate's rows of a gated layer's weight, or else the up layer's."""
-        return self.map(lambda tensor: tensor.chunk(2)[second] if tensor.dim() == 2 else tensor)
+        return self.map(lambda tensor: tensor.chunk(2)[int(second)] if tensor.dim() == 2 else tensor)
 
 
 class Quantized(NamedTuple):
@@ -52,30 +51,23 @@ class Quantized(NamedTuple):
     dtype: torch.dtype
 
 
-@dataclass(frozen=True)
 class Format:
-    """How to quantise, load, shard and call a weight. It holds no tensors: those are the layer's."""
-
-    precision: str | None
+    """How to quantise, join, lay out and shard a weight. It holds no tensors."""
 
     # Whether a layer can hand its result to the next as `Quantized`, and whether that waits for `calibrate`.
-    feeds: ClassVar[bool] = False
-    calibrates: ClassVar[bool] = False
+    feeds = calibrates = False
+    # The op's name for the packing of the values.
+    b_format: str | None = None
+    # If inputs are quantised: what shares a scale in them, and their type.
+    granularity: str | None = None
+    input_type = torch.float8_e4m3fn
 
-    @property
-    def b_format(self) -> str | None:
-        return None
-
-    @property
-    def granularity(self) -> str | None:
-        """What shares a scale in the input, if that is quantised."""
-        return None
+    def __init__(self, precision: str | None) -> None:
+        self.precision = precision
 
     def rows_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What inputs of `dtype` are cast to, before any quantising."""
         return torch.float32 if self.granularity and dtype == torch.float64 else dtype
-
-    # Quantising
 
     def checked_group_size(self, group_size: int | None) -> int | None:
         """The caller's, or else the default."""
@@ -97,60 +89,40 @@ class Format:
     def inputs_of(self, weight: Weight) -> int:
         return weight.values.size(-1)
 
-    # Loading. Each raises ValueError for what it cannot keep the values of.
-
-    def read(self, tensors: Tensors, group_size: int | None, checkpoint_format: str | None) -> Weight:
-        """From all of a layer's tensors but its bias."""
-        raise ValueError(f"tgemm: the tensors are {sorted(tensors)}, expected a quantised weight")
+    def scale_block(self, weight: Weight) -> int:
+        """How many inputs share a scale, so that a shard of K must end on a multiple. 0 if all do."""
+        return 0
 
     def fit(self, weight: Weight, dtype: torch.dtype, gated: bool) -> Weight:
-        """The same values as a layer of `dtype` stores them."""
+        """The same values, with scales of the type and shape that a layer of `dtype` stores."""
         return weight
 
-    def load(self, tensors: Tensors, stored: Weight, dtype: torch.dtype) -> dict[str, Tensor]:
-        """What `load_state_dict` should write into a layer that holds `stored`."""
-        return dict(tensors)
+    def join(self, gate: Weight, up: Weight) -> Weight:
+        """The gate's rows and then the up layer's. It raises `ValueError` unless one weight can hold both."""
+        if described(gate.values) != described(up.values):
+            raise ValueError(
+                f"tgemm: the gate's weight is {described(gate.values)} and up's is {described(up.values)}, "
+                "expected the same"
+            )
+        by_row: list[Any] = [
+            first if first is None else _concatenated(first, second)
+            for first, second in zip(gate[:4], up[:4], strict=True)
+        ]
+        return Weight(*by_row)._replace(input_order=gate.input_order, group_size=gate.group_size)
 
-    def join(self, gate: Tensors, up: Tensors, group_size: int | None) -> dict[str, Tensor]:
-        """The stored tensors of a gated layer, from those of its gate and its up layer."""
-        check_halves(gate, up, {"weight"}, self.precision)
-        return {name: _concatenated(gate[name], up[name]) for name in gate}
-
-    def with_aligned_rows(self, values: Tensor) -> Tensor:
-        """`values` itself, or a copy that the kernels read faster."""
-        return values
-
-    def with_adjoining_outputs(self, zero_point: Tensor, outputs: int) -> Tensor:
-        """The same for a weight's zero points."""
-        return zero_point
-
-    def laid_out_as_experts(self, stack: Weight) -> Weight:
-        """The same for all tensors of a stack."""
-        return stack
-
-    # Sharding
+    def laid_out(self, weight: Weight, gated: bool) -> Weight:
+        """With the strides that the kernels read fastest. The weight may be a stack of experts'."""
+        return weight.map(Tensor.contiguous)
 
     def for_column_shards(self, weight: Weight, outputs: int, shards: int) -> Weight:
         """With matrices whose rows can all be cut into `shards` alike."""
         return weight
 
-    def scale_block(self, weight: Weight) -> int:
-        """How many inputs share a scale, so that a shard of K must end on a multiple. 0 if all do."""
-        return 0
-
-    # Calling
-
-    def arguments(self, x: Any, weight: Weight) -> dict[str, Any]:
-        """`gemm`'s, for `x @ weight.t()`. `x` is contiguous, or `Quantized` if the format `feeds`."""
-        return {"a": x, "b": weight.values.t()}
-
-    def feed(self, arguments: dict[str, Any], channel_scale: Tensor | None) -> Quantized:
-        """That call's result, for a layer with this `channel_scale`."""
-        raise NotImplementedError
-
 
 def result_dtype(x: Tensor) -> torch.dtype:
     """That of `torch.nn.Linear`."""
+    if not torch._C._is_any_autocast_enabled():  # far quicker than a device's name
+        return x.dtype
     device = x.device.type
     autocast = x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocast else x.dtype
@@ -161,43 +133,11 @@ def is_wide_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize > 1
 
 
-def refuse_casts(given: Tensors, stored: Tensors) -> None:
-    """Loading would cast the values and leave their scale behind, or take the scale and leave the values."""
-    for name, tensor in stored.items():
-        other = given.get(name)
-        if isinstance(other, Tensor) and other.dtype != tensor.dtype and 1 in (other.itemsize, tensor.itemsize):
-            raise ValueError(
-                f"tgemm: {name} is {other.dtype} in the checkpoint and {tensor.dtype} in the model. {ORDER}"
-            )
-    low_bit = [name for name in ("qweight", "weight_packed") if name in given and name not in stored]
-    if low_bit and "weight" in stored:
-        raise ValueError(f"tgemm: the checkpoint has {low_bit[0]}, and the model has no low-bit weight there. {ORDER}")
-
-
-ORDER = (
-    "Load a float checkpoint before convert(), and a quantised one after convert() has given the same layers its "
-    "precision"
-)
-
-
-def _concatenated(gate: Tensor, up: Tensor) -> Tensor:
+def _concatenated(gate: Any, up: Any) -> Tensor:
     """As bytes where it can, since `cat` lacks some 8-bit floats on some devices."""
     if gate.itemsize == 1 and gate.dtype == up.dtype:
         return torch.cat([gate.view(torch.uint8), up.view(torch.uint8)]).view(gate.dtype)
     return torch.cat([gate, up])
-
-
-def check_halves(gate: Tensors, up: Tensors, needed: set[str], precision: str | None) -> None:
-    if gate.keys() != up.keys() or not needed <= gate.keys():
-        raise ValueError(
-            f"tgemm: gate has {sorted(gate)} and up has {sorted(up)}, expected all the tensors of both at once, for "
-            f"precision {precision!r}"
-        )
-    if described(gate["weight"]) != described(up["weight"]):
-        raise ValueError(
-            f"tgemm: the gate's weight is {described(gate['weight'])} and up's is {described(up['weight'])}, "
-            "expected the same"
-        )
 
 
 def described(tensor: Tensor) -> str:

@@ -1,26 +1,10 @@
 """8-bit weights that meet 8-bit inputs."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
-
 import torch
 from torch import Tensor
 
-from torch_gemm._dtensors import is_dtensor
-from torch_gemm._ops import gemm, gemm_quant, quantize
-from torch_gemm.formats.base import (
-    Format,
-    Quantized,
-    Tensors,
-    Weight,
-    ceil_div,
-    check_halves,
-    described,
-    refuse_casts,
-    result_dtype,
-)
-
-SCALE_BLOCK = 128
+from torch_gemm.formats.base import Format, Weight, ceil_div
+from torch_gemm.ops.calls import SCALE_BLOCK, quantize
 
 _ELEMENTS_AT_ONCE = 1 << 18
 
@@ -34,30 +18,16 @@ def scale_of_each_row(block_scale: Tensor, rows: int) -> Tensor:
     return block_scale if len(block_scale) == rows else block_scale.repeat_interleave(SCALE_BLOCK, 0)[:rows]
 
 
-def quantize_input(x: Tensor, dtype: torch.dtype, granularity: str, channel_scale: Tensor | None = None) -> Quantized:
-    stands_for = result_dtype(x)
-    if x.dtype == torch.float64:
-        x = x.float()
-    if channel_scale is not None:
-        x = x / channel_scale
-    return Quantized(*quantize(x, dtype, granularity), stands_for)
-
-
-@dataclass(frozen=True)
 class ChannelScaled(Format):
     """A scale for each output channel, and one for each row of the input."""
 
-    dtype: torch.dtype
+    feeds = calibrates = True
+    granularity = "row"
+    _of_weight, _rows_per_scale = "row", 1
 
-    feeds: ClassVar[bool] = True
-    calibrates: ClassVar[bool] = True
-    _of_weight: ClassVar[str] = "row"
-    _of_input: ClassVar[str] = "row"
-    _rows_per_scale: ClassVar[int] = 1
-
-    @property
-    def granularity(self) -> str | None:
-        return self._of_input
+    def __init__(self, precision: str, dtype: torch.dtype) -> None:
+        super().__init__(precision)
+        self.dtype = self.input_type = dtype
 
     def quantize(self, weight: Tensor, group_size: int | None) -> Weight:
         """Works on a few rows at a time, so that the temporaries stay far smaller than the layer."""
@@ -77,21 +47,6 @@ class ChannelScaled(Format):
         values *= scale.repeat_interleave(self.scale_block(weight) or 1, 1)[:, : values.size(1)]
         return values if weight.channel_scale is None else values.div_(weight.channel_scale)
 
-    def read(self, tensors: Tensors, group_size: int | None, checkpoint_format: str | None) -> Weight:
-        self.checked_group_size(group_size)
-        tensors = _without_zero_point(tensors)
-        if tensors.keys() != {"weight", "weight_scale"}:
-            raise ValueError(
-                f"tgemm: beside the bias there are {sorted(tensors)}, expected weight_scale or weight_scale_inv, and "
-                f"weight, for precision {self.precision!r}"
-            )
-        values = tensors["weight"]
-        if values.dim() != 2 or values.dtype != self.dtype:
-            raise ValueError(
-                f"tgemm: weight is {described(values)}, expected a {self.dtype} matrix for {self.precision!r}"
-            )
-        return Weight(values, tensors["weight_scale"])
-
     def fit(self, weight: Weight, dtype: torch.dtype, gated: bool) -> Weight:
         assert weight.scale is not None
         rows, columns = weight.values.shape
@@ -99,40 +54,18 @@ class ChannelScaled(Format):
             scale=self._fit_scale(weight.scale, rows, columns, self._scale_shape(rows, columns, gated))
         )
 
-    def load(self, tensors: Tensors, stored: Weight, dtype: torch.dtype) -> dict[str, Tensor]:
-        assert stored.scale is not None
-        refuse_casts(tensors, {"weight": stored.values})
-        if "input_order" in tensors:
-            raise ValueError(f"tgemm: the checkpoint has input_order, expected none for precision {self.precision!r}")
-        own = _without_zero_point(tensors)
-        if "weight_scale" in own and not is_dtensor(stored.scale):
-            rows, columns = stored.values.shape
-            own["weight_scale"] = self._fit_scale(own["weight_scale"], rows, columns, stored.scale.shape)
-        return own
-
-    def join(self, gate: Tensors, up: Tensors, group_size: int | None) -> dict[str, Tensor]:
-        halves = _without_zero_point(gate), _without_zero_point(up)
-        check_halves(*halves, {"weight", "weight_scale"}, self.precision)
-        rows, columns = gate["weight"].shape
-        scale_rows, scale_columns = self._scale_shape(2 * rows, columns, gated=True)
-        for half in halves:
-            half["weight_scale"] = self._fit_scale(
-                half["weight_scale"], rows, columns, (scale_rows // 2, scale_columns)
+    def join(self, gate: Weight, up: Weight) -> Weight:
+        if gate.channel_scale is not None or up.channel_scale is not None:
+            raise ValueError("tgemm: the gate or its up layer is calibrated, expected neither")
+        halves = []
+        for half in (gate, up):
+            assert half.scale is not None
+            rows, columns = half.values.shape
+            scale_rows, scale_columns = self._scale_shape(2 * rows, columns, gated=True)
+            halves.append(
+                half._replace(scale=self._fit_scale(half.scale, rows, columns, (scale_rows // 2, scale_columns)))
             )
-        return super().join(*halves, group_size)
-
-    def arguments(self, x: Any, weight: Weight) -> dict[str, Any]:
-        assert weight.scale is not None
-        if not isinstance(x, Quantized):
-            x = quantize_input(x, self.dtype, self._of_input, weight.channel_scale)
-        scales = {"scale_a": x.scale, "scale_b": weight.scale.t(), "scale_block": self.scale_block(weight)}
-        return {"a": x.values, "b": weight.values.t(), "out_dtype": x.dtype, **scales}
-
-    def feed(self, arguments: dict[str, Any], channel_scale: Tensor | None) -> Quantized:
-        values = gemm(**{**arguments, "out_scale": channel_scale, "out_dtype": self.dtype})
-        # int8 has no NaN, so a row's scale carries it: 1, or NaN where the input's is not finite.
-        scale = None if self.dtype.is_floating_point else arguments["scale_a"]
-        return Quantized(values, None if scale is None else scale / scale, arguments["out_dtype"])
+        return super().join(*halves)
 
     def _scale_shape(self, rows: int, columns: int, gated: bool) -> tuple[int, int]:
         return rows, 1
@@ -147,7 +80,11 @@ class ChannelScaled(Format):
         elif given == (blocks(rows), blocks(columns)) and stored_shape[0] == rows:
             scale = scale_of_each_row(scale, rows)
         elif given == (rows, blocks(columns)) and stored_shape[0] != rows:
-            scale = scale[::SCALE_BLOCK] if scale_of_each_row(scale[::SCALE_BLOCK], rows).equal(scale) else scale
+            scale = (
+                scale[::SCALE_BLOCK]
+                if scale.is_meta or scale_of_each_row(scale[::SCALE_BLOCK], rows).equal(scale)
+                else scale
+            )
         if scale.shape not in (stored_shape, (stored_shape[0], 1), (1, 1)):
             raise ValueError(
                 f"tgemm: the scale of a {rows}x{columns} weight has shape {list(given)} and the layer is "
@@ -157,14 +94,12 @@ class ChannelScaled(Format):
         return scale.expand(stored_shape).contiguous()
 
 
-@dataclass(frozen=True)
 class BlockScaled(ChannelScaled):
     """A scale for each 128x128 block of the weight, and one for each 1x128 of the input."""
 
-    calibrates: ClassVar[bool] = False
-    _of_weight: ClassVar[str] = "tile"
-    _of_input: ClassVar[str] = "block"
-    _rows_per_scale: ClassVar[int] = SCALE_BLOCK
+    calibrates = False
+    granularity = "block"
+    _of_weight, _rows_per_scale = "tile", SCALE_BLOCK
 
     def for_column_shards(self, weight: Weight, outputs: int, shards: int) -> Weight:
         assert weight.scale is not None
@@ -178,20 +113,6 @@ class BlockScaled(ChannelScaled):
     def scale_block(self, weight: Weight) -> int:
         return SCALE_BLOCK
 
-    def feed(self, arguments: dict[str, Any], channel_scale: Tensor | None) -> Quantized:
-        rest = {name: value for name, value in arguments.items() if name != "out_dtype"}
-        return Quantized(*gemm_quant(**rest), arguments["out_dtype"])
-
     def _scale_shape(self, rows: int, columns: int, gated: bool) -> tuple[int, int]:
         # Where the gate ends inside a block, that block's rows have two different scales.
         return rows if gated and rows // 2 % SCALE_BLOCK else blocks(rows), blocks(columns)
-
-
-def _without_zero_point(tensors: Tensors) -> dict[str, Tensor]:
-    rest = dict(tensors)
-    if "weight_zero_point" in rest and rest.pop("weight_zero_point").float().any():
-        raise ValueError(
-            "tgemm: weight_zero_point is not all zeros, expected a symmetrically quantised weight. 'int8_weight' takes "
-            "zero points"
-        )
-    return rest

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_gemm._packing import unpack_int4
 from torch_gemm.formats.base import Weight, ceil_div
+from torch_gemm.ops.packing import unpack_int4
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_gemm.formats.base import Weight, described
+from torch_gemm.formats.base import Format, Weight, described, is_wide_float
 
 
 def stacked(weight_of: Callable[[int], Weight], experts: int) -> Weight:
@@ -32,6 +32,19 @@ def stacked(weight_of: Callable[[int], Weight], experts: int) -> Weight:
         _stack([each.input_order for each in rests], lambda order: order.sort().values),
         first.group_size,
     )
+
+
+def quantized_stack(format: Format, floats: Tensor, group_size: int | None, name: str = "the weight") -> Weight:
+    if floats.dim() != 3 or not is_wide_float(floats) or not len(floats):
+        raise ValueError(f"tgemm: {name} is {described(floats)}, expected [E, N, K] floats of 16 bits or more")
+    if format.precision is None:
+        return Weight(floats)
+    return stacked(lambda i: fitted(format, format.quantize(floats[i], group_size), floats.dtype), len(floats))
+
+
+def fitted(format: Format, weight: Weight, dtype: torch.dtype) -> Weight:
+    """One expert's weight for a stack. Any may be a gate and its up layer, each with blocks of its own."""
+    return format.fit(weight, dtype, gated=len(weight.values) % 2 == 0)
 
 
 def expert_of(stack: Weight, index: int) -> Weight:

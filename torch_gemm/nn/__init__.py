@@ -1,4 +1,8 @@
-"""Layers on the op. docs/models.md is the full reference."""
+"""Layers on the op. docs/layers.md is the reference.
+
+`functional` leads from a format and its tensors to the op. `linear` and `experts` are the layers, `module` is what they
+share, and `weight` is the parameter that holds a quantised weight. `mlp` runs several layers as one.
+"""
 
 from torch_gemm.formats.base import Quantized
 from torch_gemm.nn.experts import Experts

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_gemm.epilogues.tracing import epilogue_arguments
-
-Arguments = dict[str, Any]
+from torch_gemm.ops.calls import Arguments
 
 
 @dataclass(frozen=True)
@@ -74,10 +73,6 @@ def candidates(arguments: Arguments) -> tuple[str, dict[str, float]]:
     """The problem's text, and the modelled microseconds of each plan that the planner weighs, its choice first."""
     problem, plans, times = torch.ops.tgemm._candidates(**arguments)
     return problem, dict(sorted(zip(plans, times, strict=True), key=lambda entry: entry[1]))
-
-
-def arguments_by_name(op: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
-    return {parameter.name: value for parameter, value in zip(op._schema.arguments, args, strict=False)} | kwargs
 
 
 def cache_info() -> CacheInfo:

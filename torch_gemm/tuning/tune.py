@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm.auto import tqdm
 
-from torch_gemm._dtensors import is_dtensor
-from torch_gemm._ops import gemm, grouped_gemm
-from torch_gemm.nn.mixture import products_in_steps
-from torch_gemm.tuning.plans import Arguments, arguments_by_name, candidates
+from torch_gemm.nn.functional import products_in_steps
+from torch_gemm.ops.calls import Arguments, arguments_by_name, gemm, grouped_gemm
+from torch_gemm.ops.dtensors import is_dtensor
+from torch_gemm.tuning.plans import candidates
 from torch_gemm.tuning.timing import STEADY_ROUNDS, Backlog, Contender, Inputs, input_sets, race
 from torch_gemm.tuning.tuning_file import check_plans_can_be_saved, save_plans
 

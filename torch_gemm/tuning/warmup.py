@@ -10,11 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
-from torch_gemm._dtensors import is_dtensor
-from torch_gemm._ops import gemm
-from torch_gemm.convert.fused import FusedMlp
-from torch_gemm.nn import Experts, Linear
-from torch_gemm.tuning.plans import Plan, arguments_by_name, explain
+from torch_gemm.convert.fusion import fused_methods
+from torch_gemm.nn import Experts, mlp
+from torch_gemm.nn.halves import Half
+from torch_gemm.nn.linear import LinearLayer, apply_layer
+from torch_gemm.ops.calls import arguments_by_name, gemm
+from torch_gemm.ops.dtensors import is_dtensor
+from torch_gemm.tuning.plans import Plan, explain
 
 _ops = torch.ops.tgemm
 
@@ -31,13 +33,13 @@ def warmup(model: torch.nn.Module, max_tokens: int) -> None:
     """
     if not isinstance(max_tokens, int) or max_tokens < 1:
         raise ValueError(f"tgemm: max_tokens is {max_tokens!r}, expected a whole number from 1")
-    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+    layers = [layer for layer in model.modules() if isinstance(layer, LinearLayer)]
     mixtures = [layer for layer in model.modules() if isinstance(layer, Experts)]
     if not layers and not mixtures:
         raise ValueError(
             "tgemm: the model has no torch_gemm.nn.Linear or Experts, expected one that went through convert()"
         )
-    calls = calls_of([layer for layer in layers if layer.weight.is_cuda], max_tokens, unfused_calls(model))
+    calls = calls_of([call for call in layer_calls(model) if call.module.weight.is_cuda], max_tokens)
     distinct = {_form_of(layer): layer for layer in mixtures if layer.down_proj.is_cuda}.values()
     if not calls and not distinct:
         return
@@ -53,13 +55,13 @@ def warmup(model: torch.nn.Module, max_tokens: int) -> None:
 
 
 def _form_of(layer: Experts) -> tuple[Any, ...]:
-    tensors = (*layer.parameters(), *layer.buffers())
+    tensors = layer.state_dict().values()
     return repr(layer), *((x.shape, x.stride(), x.dtype, x.device) for x in tensors)
 
 
 def _warm_up_experts(layer: Experts, max_tokens: int) -> None:
     """A plan depends on the number of pairs alone, and serves at least a third more. One token is not ordered."""
-    device, hidden = layer.down_proj.device, layer.projection("down_proj").weight.values.size(1)
+    device, hidden = layer.down_proj.device, layer.stored("down_proj")[1].values.size(1)
     top_k = layer.top_k or _MOST_TOP_K
     pairs = [1]
     while pairs[-1] < max_tokens * top_k:
@@ -69,7 +71,7 @@ def _warm_up_experts(layer: Experts, max_tokens: int) -> None:
     def run(shape: tuple[int, int]) -> None:
         with torch.inference_mode(), torch.autocast("cuda", dtype, enabled=dtype is not None):
             ids = torch.full(shape, -1, device=device)  # no expert has any work
-            layer.mixture(torch.zeros(shape[0], hidden, dtype=layer.input_dtype, device=device), ids, ids.float())
+            layer.forward(torch.zeros(shape[0], hidden, dtype=layer.input_dtype, device=device), ids, ids.float())
 
     # The long inputs go one by one, so that only one has its workspace at a time.
     short = [(1, count) for count in range(1, top_k + 1)] + [(count, 1) for count in pairs if count <= _FEW_PAIRS]
@@ -130,44 +132,47 @@ class Call:
         return self.arguments | {name: buffer.narrow(-2, 0, tokens) for name, buffer in self.buffers.items()}
 
 
-def unfused_calls(model: torch.nn.Module) -> list[tuple[Linear, dict[str, Any]]]:
-    """The other ways in which an MLP may call its first layer, where a hook or an adapter is inside it."""
-    calls: list[tuple[Linear, dict[str, Any]]] = []
-    for mlp in model.modules():
-        if isinstance(mlp, FusedMlp) and not mlp.is_wholly_fused():
-            for layer in mlp.modules():
-                if isinstance(layer, Linear) and layer.activation and not layer.sharded:
-                    is_joined = layer.activates and layer.gated
-                    plain: list[dict[str, Any]] = [{"half": 0}, {"half": 1}] if is_joined else [{}]
-                    calls += [(layer, options) for options in (*plain, {"activate": True})]
-    return calls
+def layer_calls(model: torch.nn.Module) -> list[mlp.Call]:
+    """How the model calls its layers now. Those of an MLP that has a hook or an adapter run one by one."""
+    methods = {method: method.calls() for method in fused_methods(model)}
+    calls = [call for each in methods.values() for call in each or () if isinstance(call.module, LinearLayer)]
+    # A fed layer is called with the one that feeds it, and halves run only in their MLP's own code.
+    covered = {layer for call in calls if call.activation for layer in (call.module, call.second)}
+    owners: list[Any] = [method.owner() for method, each in methods.items() if each]
+    covered |= {half for owner in owners for half in owner.children() if type(half) is Half}
+    rest = [layer for layer in model.modules() if isinstance(layer, (LinearLayer, Half)) and layer not in covered]
+    alone = [
+        layer.as_layer() if isinstance(layer, Half) else layer
+        for layer in rest
+        if not (isinstance(layer, Half) and layer.joined.sharded)
+    ]
+    return [call for call in calls if call.activation] + [
+        mlp.Call(layer, layer.activation, layer.fed) for layer in alone
+    ]
 
 
-def calls_of(
-    layers: list[Linear], max_tokens: int, unfused: Sequence[tuple[Linear, dict[str, Any]]] = ()
-) -> list[Call]:
-    """The distinct calls that these layers make."""
-    recorder, chosen = _Recorder(max_tokens), set(layers)
-    fused = [(layer, {"activate": True, "feed": True}) for layer in layers]
-    for layer, options in (*fused, *(call for call in unfused if call[0] in chosen)):
+def calls_of(layers: Sequence[mlp.Call], max_tokens: int) -> list[Call]:
+    """The distinct calls of our ops that these make."""
+    recorder = _Recorder(max_tokens)
+    for layer, activation, second in layers:
         dtypes = {layer.input_dtype}
         if torch.is_autocast_enabled("cuda"):
             dtypes |= {torch.get_autocast_dtype("cuda"), torch.float32}
         for dtype in dtypes:
             x = torch.zeros(2, layer.in_features, dtype=dtype, device=layer.weight.device)
             with torch.no_grad(), recorder:
-                result = layer.forward(_placed_for(layer, x) if layer.sharded else x, **options)
-                if layer.fed is not None and "feed" in options:
-                    layer.fed.forward(result)
+                result = apply_layer(layer, _placed_for(layer, x) if layer.sharded else x, activation, second)
+                if second is not None:
+                    second.forward(result)
     return list(recorder.calls.values())
 
 
-def _placed_for(layer: Linear, x: Tensor) -> Tensor:
+def _placed_for(layer: LinearLayer, x: Tensor) -> Tensor:
     """As the layer's style places it: split if the weight's inputs are."""
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-    weight: Any = layer.weight
-    inputs = 0 if layer.transposed else weight.dim() - 1
+    weight: Any = layer.stored()[1].values
+    inputs = weight.dim() - 1
     placements = [Shard(1) if of_weight.is_shard(inputs) else Replicate() for of_weight in weight.placements]
     return distribute_tensor(x, weight.device_mesh, placements, src_data_rank=None)
 

@@ -1,0 +1,114 @@
+"""Writing a layer's weight as compressed-tensors does. `published` reads it back, to the same bits."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_gemm.checkpoints import published
+from torch_gemm.checkpoints.schemes import Settings
+from torch_gemm.formats.base import Format, Weight
+from torch_gemm.formats.eight_bit import BlockScaled, ChannelScaled
+from torch_gemm.formats.elements import E4M3, FP8, INT4, MXFP4, NVFP4, Element, pack_nibbles
+from torch_gemm.formats.low_bit import LowBit, LowBitWithFp8Inputs
+from torch_gemm.ops.calls import SCALE_BLOCK
+
+
+class Written(NamedTuple):
+    tensors: dict[str, Tensor]
+    # One of the config's groups, less its targets.
+    scheme: Settings
+
+
+def written(format: Format, weight: Weight) -> Written | None:
+    """None where that format cannot say what the weight is."""
+    if weight.channel_scale is not None or weight.input_order is not None:
+        return None
+    if isinstance(format, LowBit):
+        return _low_bit(format, weight)
+    assert isinstance(format, ChannelScaled)
+    kind = "float" if format.dtype == E4M3 else "int"
+    weights, inputs = _settings(8, kind, strategy="channel"), _settings(8, kind, strategy="token", dynamic=True)
+    if isinstance(format, BlockScaled):
+        rows, columns = weight.values.shape
+        if rows % SCALE_BLOCK or columns % SCALE_BLOCK:
+            return None
+        try:
+            weight = format.fit(weight, torch.float32, gated=False)
+        except ValueError:  # the halves of a joined layer may each have blocks of their own
+            return None
+        weights |= {"strategy": "block", "block_structure": [SCALE_BLOCK] * 2}
+        inputs |= {"strategy": "group", "group_size": SCALE_BLOCK}
+    return Written(weight.by_name(), {"format": f"{kind}-quantized", "weights": weights, "input_activations": inputs})
+
+
+def config_of(schemes: dict[str, Settings], in_floats: list[str]) -> Settings:
+    """From each quantised layer's scheme, by its path."""
+    groups: list[Settings] = []
+    for scheme in schemes.values():
+        groups += [] if scheme in groups else [scheme]
+    formats = {group["format"] for group in groups}
+    targets = [[path for path, scheme in schemes.items() if scheme == group] for group in groups]
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {
+            f"group_{i}": {**group, "targets": targets[i] if len(groups) > 1 else ["Linear"]}
+            for i, group in enumerate(groups)
+        },
+        "ignore": in_floats,
+    }
+
+
+def _settings(bits: int, kind: str, **others: Any) -> Settings:
+    return {"num_bits": bits, "type": kind, "symmetric": True, "dynamic": False, **others}
+
+
+def _low_bit(format: LowBit, weight: Weight) -> Written | None:
+    assert weight.scale is not None
+    element, size, inputs = format.element, weight.group_size, format.inputs_of(weight)
+    if inputs % (size or 8):
+        return None
+    kind = "float" if element in (FP8, MXFP4, NVFP4) else "int"
+    grouping = {"strategy": "group", "group_size": size} if size else {"strategy": "channel"}
+    weights = _settings(8 // element.per_byte, kind, **grouping)
+    if element is FP8:
+        return Written(weight.by_name(), {"format": "naive-quantized", "weights": weights})
+    if element is MXFP4:
+        tensors = {"weight_packed": weight.values, "weight_scale": weight.scale.view(torch.uint8)}
+        return Written(tensors, {"format": "mxfp4-pack-quantized", "weights": weights | {"scale_dtype": "torch.uint8"}})
+    if element is NVFP4:
+        return _nvfp4(weight, weights)
+
+    tensors = {
+        "weight_packed": _words(weight.values, element),
+        "weight_scale": weight.scale,
+        "weight_shape": torch.tensor([len(weight.values), inputs], device="cpu"),
+    }
+    if weight.zero_point is not None:
+        zeros = weight.zero_point.t().contiguous()
+        if len(weight.values) % 8 or (element is INT4 and not published.fits_4_bits(zeros)):
+            return None
+        packed = pack_nibbles(zeros.view(torch.uint8) & 15) if element is INT4 else zeros
+        tensors["weight_zero_point"], weights["symmetric"] = _words(packed, element).t(), False
+    scheme = {"format": "pack-quantized", "weights": weights}
+    if isinstance(format, LowBitWithFp8Inputs):
+        scheme["input_activations"] = _settings(8, "float", strategy="token", dynamic=True)
+    return Written(tensors, scheme)
+
+
+def _nvfp4(weight: Weight, weights: Settings) -> Written | None:
+    """It has one divisor for the weight, where we have a factor for each row."""
+    assert weight.scale is not None
+    assert weight.scale_2 is not None
+    divisor = weight.scale_2[0].reciprocal()
+    if not (divisor.reciprocal() == weight.scale_2).all():
+        return None
+    tensors = {"weight_packed": weight.values, "weight_scale": weight.scale, "weight_global_scale": divisor}
+    weights = weights | {"strategy": "tensor_group", "scale_dtype": str(E4M3)}
+    return Written(tensors, {"format": "nvfp4-pack-quantized", "weights": weights})
+
+
+def _words(values: Tensor, element: Element) -> Tensor:
+    return published.offset_flipped(values.view(torch.uint8), element).contiguous().view(torch.int32)
