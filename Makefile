@@ -15,7 +15,7 @@ PYTEST := $(RUN) -m pytest -q -n auto --maxprocesses 12
 CUDA_TOOLS := nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-nvdisasm==13.5.76
 RIVALS := build/rivals.tar.xz
 
-.PHONY: build demo test exhaustive-test test-tools model-test sanitize bench rivals cuda-tools tools lint wheel-test clean always
+.PHONY: build demo test python-3.12-test exhaustive-test test-tools model-test sanitize bench rivals cuda-tools tools lint wheel-test clean always
 
 build: $(LIBRARY)
 	@$(RUN) -c "import tqdm" 2>/dev/null || $(RUN) -m pip install tqdm
@@ -25,6 +25,12 @@ demo: build
 
 test: build test-tools
 	$(PYTEST) -m "not pretrained and not exhaustive"
+
+# The library serves every Python. PYENV_VERSION matters only under pyenv.
+python-3.12-test: build
+	test -d build/python3.12 || PYENV_VERSION=3.12 python3.12 -m venv build/python3.12
+	build/python3.12/bin/python -m pip install -q -r requirements-dev.txt
+	PATH="$(CURDIR)/build/python3.12/bin:$$PATH" python -m pytest -q -n auto --maxprocesses 12 -m "not pretrained and not exhaustive"
 
 # What `test` leaves out, to be quick.
 exhaustive-test: build test-tools
@@ -73,8 +79,8 @@ $(LIBRARY): build/torch_version setup.py $(shell find csrc -type f)
 	$(RUN) setup.py -q build_ext --inplace
 	touch $@
 
-$(RIVALS): benchmarks/get_rivals.py | $(ENVIRONMENT)
-	$(RUN) -m benchmarks.get_rivals $@
+$(RIVALS): benchmarks/rivals/fetch.py | $(ENVIRONMENT)
+	$(RUN) -m benchmarks.rivals.fetch $@
 
 build/rivals: $(RIVALS)
 	rm -rf $@ && mkdir $@ && tar -C $@ -xf $< && touch $@

@@ -3,7 +3,7 @@
 import torch
 
 import torch_gemm
-from benchmarks.work import rand
+from benchmarks.harness.work import rand
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import torch_gemm
-from benchmarks.model_cases import LLAMA_3_8B
+from benchmarks.workloads.models import LLAMA_3_8B
 from torch_gemm.formats import FORMATS
 
 ORIGINAL = "original"

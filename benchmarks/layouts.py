@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 import torch_gemm
+from benchmarks.harness.work import product
 from benchmarks.measure import check
 from benchmarks.planner.draw import Draw
-from benchmarks.results import OURS, mean_and_worst
-from benchmarks.work import product
+from benchmarks.report.results import OURS, mean_and_worst
 from torch_gemm.tuning.timing import input_sets, race
 
 Make = Callable[[list[int]], Tensor]

@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks import rivals
-from benchmarks.cases import WITHOUT_RIVALS, Case
-from benchmarks.floor import floor_microseconds
-from benchmarks.isolation import first_line, suspect
-from benchmarks.results import INVARIANT, OURS, Result
-from benchmarks.work import Function, Prepared, Route, Work, on_sets
-from benchmarks.workloads import KINDS
+from benchmarks.harness.cases import WITHOUT_RIVALS, Case
+from benchmarks.harness.isolation import first_line, suspect
+from benchmarks.harness.work import Function, Prepared, Route, Work, on_sets
+from benchmarks.report.results import INVARIANT, OURS, Result
+from benchmarks.rivals import dense as rivals
+from benchmarks.workloads.floor import floor_microseconds
+from benchmarks.workloads.kinds import KINDS
 from torch_gemm.tuning.timing import Replay, input_sets, race, size_of
 from torch_gemm.tuning.tuning_file import use_plans
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 import torch_gemm
-from benchmarks.experts import with_grouped_mm
-from benchmarks.model_cases import CASES, Case, new_input, new_model, step_of
+from benchmarks.workloads.experts import with_grouped_mm
+from benchmarks.workloads.models import CASES, Case, new_input, new_model, step_of
 from torch_gemm.formats import PRECISIONS
 from torch_gemm.tuning.timing import Replay, size_of
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 import torch_gemm
-from benchmarks import work
-from benchmarks.floor import bytes_per_microsecond
-from benchmarks.work import FP8
+from benchmarks.harness import work
+from benchmarks.harness.work import FP8
+from benchmarks.workloads.floor import bytes_per_microsecond
 from torch_gemm.tuning.timing import input_sets, race, size_of
 
 ops = torch.ops.tgemm
@@ -51,12 +51,16 @@ def report_host_time() -> None:
 def report_host_time_of_an_epilogue() -> None:
     a, b, gate, cap = rand(256, 256), rand(256, 256).T, rand(256), 30.0
 
-    def gated(a: Tensor, b: Tensor) -> Tensor:
-        return torch_gemm.gemm(a, b, epilogue=lambda y, gate: cap * torch.tanh(gate * y / cap), epilogue_args=(gate,))
+    def gated(y: Tensor, gate: Tensor) -> Tensor:
+        return cap * torch.tanh(gate * y / cap)
 
-    rounds = [[host_microseconds(call, a, b) for call in (gated, torch_gemm.gemm)] for _ in range(25)]
-    fused, plain = (statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"host time of a warm call with an epilogue: {fused:.1f} us, without {plain:.1f} us")
+    calls: list[Callable[..., Tensor]]
+    calls = [partial(torch_gemm.gemm, epilogue=f, epilogue_args=(gate,)) for f in (torch_gemm.Epilogue(gated), gated)]
+    rounds = [[host_microseconds(call, a, b) for call in [*calls, torch_gemm.gemm]] for _ in range(25)]
+    kept, bare, plain = (statistics.median(times) for times in zip(*rounds, strict=True))
+    print(
+        f"host time of a warm call with an Epilogue: {kept:.1f} us, a bare function {bare:.1f} us, none {plain:.1f} us"
+    )
 
 
 def report_first_call() -> None:

@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.cases import HERE
+from benchmarks.harness.cases import HERE
 from benchmarks.measure import Field
-from benchmarks.plots import draw_plots
-from benchmarks.results import Run, merged
+from benchmarks.report.plots import draw_plots
+from benchmarks.report.results import Run, merged
+from benchmarks.report.tables import INVARIANT_GROUPS, with_tables
 from benchmarks.speed import add_arguments, chosen_cases, measure_all
-from benchmarks.tables import INVARIANT_GROUPS, with_tables
 
 DOCS = HERE.parent / "docs"
 RESULTS = DOCS / "results.json"

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.cases import EXTRAS, SUITE, Case, read_cases
-from benchmarks.floor import PEAK_SHAPE, peak_kind
-from benchmarks.isolation import Crash, Worker, in_parallel
+from benchmarks.harness.cases import EXTRAS, SUITE, Case, read_cases
+from benchmarks.harness.isolation import Crash, Worker, in_parallel
 from benchmarks.measure import Field, Stage, compile_contenders, measure, race_contenders
-from benchmarks.results import OURS, Result, Run, verdicts
-from benchmarks.workloads import KINDS
+from benchmarks.report.results import OURS, Result, Run, verdicts
+from benchmarks.workloads.floor import PEAK_SHAPE, peak_kind
+from benchmarks.workloads.kinds import KINDS
 
 __all__ = ["Field", "measure", "measure_all"]
 

@@ -8,15 +8,16 @@ from functools import partial
 import pytest
 
 import torch_gemm
-from benchmarks import layouts, measure, tails
-from benchmarks.cases import BARS, EXTRAS, SUITE, Case, Shape, read_cases
-from benchmarks.isolation import Crash, Worker, suspect
+from benchmarks import layouts, measure
+from benchmarks.harness.cases import BARS, EXTRAS, SUITE, Case, Shape, read_cases
+from benchmarks.harness.isolation import Crash, Worker, suspect
+from benchmarks.harness.work import on_sets, product
 from benchmarks.planner.draw import draw
-from benchmarks.results import OURS, Result, Run, merged, verdicts
+from benchmarks.report.results import OURS, Result, Run, merged, verdicts
+from benchmarks.report.tables import TABLES, with_tables
 from benchmarks.speed import surviving
-from benchmarks.tables import TABLES, with_tables
-from benchmarks.work import on_sets, product
-from benchmarks.workloads import KINDS
+from benchmarks.workloads import tails
+from benchmarks.workloads.kinds import KINDS
 from tests.support import each, tf32
 
 CASES = read_cases(SUITE, EXTRAS)

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks import scoreboard
-from benchmarks.results import Run
-from benchmarks.tables import with_tables
+from benchmarks.report.results import Run
+from benchmarks.report.tables import with_tables
 from tests.support import each, finish, start_python
 
 ROOT = Path(__file__).parents[1]

@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import sanitize
 import torch
 
 import torch_gemm
+from tests import sanitize
 from tests.support import finish, start_python
 
 

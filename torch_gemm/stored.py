@@ -23,7 +23,7 @@ from torch_gemm.formats import FORMATS
 from torch_gemm.formats.base import STORED_NAMES, Weight
 from torch_gemm.integrations.transformers.experts import ConvertedExperts
 from torch_gemm.nn import Experts, Linear
-from torch_gemm.nn.halves import JOINED, join_halves, layers_in, separate_halves
+from torch_gemm.nn.halves import JOINED, Half, JoinedLinear, join_halves, layers_in, separate_halves
 from torch_gemm.nn.linear import LinearFromConv1D, LinearLayer
 from torch_gemm.nn.module import Quantizable
 from torch_gemm.ops.calls import GATED
@@ -160,10 +160,11 @@ class _Fused(Module):
         if steps:
             _restore_first_release(self, steps, names)
         elif names:
+            next(half for half in layers_in(self).values() if isinstance(half, Half)).joined.__class__ = JoinedLinear
             self.register_load_state_dict_pre_hook(join_halves)  # type: ignore[no-untyped-call]
         for owner in reversed([self, *(child for child in self.children() if child._modules)]):
             fusion.fuse(owner, Counter())
-        if names and fusion.FUSED not in vars(self) and type(self._modules[JOINED]) is Linear:
+        if names and fusion.FUSED not in vars(self) and type(self._modules[JOINED]) is JoinedLinear:
             separate_halves(self)
 
 

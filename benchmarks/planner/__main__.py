@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.cases import Case
+from benchmarks.harness.cases import Case
 from benchmarks.planner.draw import Draw, draw, listed
 from benchmarks.planner.sampler import JOBS, take_samples
 from benchmarks.planner.samples import COSTS, FIT_ROUNDS, SAMPLES, Sample, SampleFile, report

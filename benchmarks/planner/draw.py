@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from benchmarks import experts, tails
-from benchmarks.cases import SUITE, Case, Shape, read_cases
+from benchmarks.harness.cases import SUITE, Case, Shape, read_cases
 from benchmarks.planner.samples import Sample
+from benchmarks.workloads import experts, tails
 
 DENSE = {"bf16": 9, "fp8_row": 2, "fp8_block": 2, "int8": 2, "fp8_tensor_fast": 1, "bias_gelu": 1, "swiglu": 1}
 DENSE |= {"tf32": 1, "tf32_nn": 1, "residual": 2}

@@ -13,7 +13,7 @@ from itertools import chain, islice
 import torch
 
 import torch_gemm
-from benchmarks.isolation import Crash, Worker, first_line, in_parallel
+from benchmarks.harness.isolation import Crash, Worker, first_line, in_parallel
 from benchmarks.planner.samples import Sample, SampleFile, kernel_kind_of
 from benchmarks.planner.stopwatch import Heat, Layout, time_heats
 from torch_gemm.tuning.timing import ROTATE_BYTES

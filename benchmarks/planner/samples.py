@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.cases import HERE, Shape
-from benchmarks.workloads import KINDS
+from benchmarks.harness.cases import HERE, Shape
+from benchmarks.workloads.kinds import KINDS
 from torch_gemm.ops.calls import Arguments
 
-SAMPLES = HERE / "samples"
+SAMPLES = HERE / "planner" / "timings"
 COSTS = {
-    "sm90": HERE.parent / "csrc/kernels/sm90/costs.h",
-    "sm90_swapped": HERE.parent / "csrc/kernels/sm90/swapped_costs.h",
+    "sm90": HERE.parent / "csrc/kernels/sm90/plain/costs.h",
+    "sm90_swapped": HERE.parent / "csrc/kernels/sm90/swapped/costs.h",
     "multistage": HERE.parent / "csrc/kernels/multistage/costs.h",
     "thin": HERE.parent / "csrc/kernels/thin/costs.h",
 }

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.work import rand
+from benchmarks.harness.work import rand
 from torch_gemm.tuning.timing import ROTATE_BYTES, input_sets, race
 
 ROUNDS = 5  # after one that uploads the graphs

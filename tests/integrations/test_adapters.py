@@ -168,6 +168,15 @@ def test_an_adapter_of_the_float_model_loads_as_people_load_it(options, precisio
         torch.testing.assert_close(*saved)
 
 
+@each("use_dora", [False, True])
+def test_all_linear_means_the_original_s_layers(use_dora):
+    model, ids = transformer("llama", F32, num_hidden_layers=1), tokens()
+    expected = logits(adapted(copy.deepcopy(model), "all-linear", use_dora=use_dora), ids)
+    model = adapted(convert(model), "all-linear", use_dora=use_dora)
+    assert_near(logits(model, ids), expected)
+    assert_near(logits(model.merge_and_unload(), ids), expected)
+
+
 def peft_methods():
     if importlib.util.find_spec("peft") is None:
         return []

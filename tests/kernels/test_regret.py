@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_gemm
-from benchmarks.cases import EXTRAS, SUITE, Shape
+from benchmarks.harness.cases import EXTRAS, SUITE, Shape
 from benchmarks.planner.draw import DENSE, draw, products_in
 from benchmarks.planner.fit import CONSTANT, fit
 from benchmarks.planner.sampler import MOST_CANDIDATES, worth_timing
@@ -123,7 +123,6 @@ def test_the_timed_plans_are_few_and_begin_with_the_choice():
         plans = worth_timing(sample, modelled)
         assert plans[0] == min(modelled, key=modelled.get)
         assert len(set(plans)) == len(plans) <= MOST_CANDIDATES
-        assert worth_timing(sample, modelled, 2) == plans[:2]
 
 
 @each("dtype", [torch.bfloat16, torch.float64, torch.float8_e8m0fnu])

@@ -148,9 +148,10 @@ def test_a_long_input_goes_in_slices(device):
 
 
 @needs_gpu
-def test_the_workspace_stays_under_a_gibibyte():
-    layer = Experts.from_float(*weights_of(8, 4096, 256))
-    inputs = inputs_of(40_000, 8, 8, 4096)
+@each("sizes", [(4096, 256), (512, 2047), (1001, 1000)])
+def test_the_workspace_stays_under_a_gibibyte(sizes):
+    layer = Experts.from_float(*weights_of(8, *sizes))
+    inputs = inputs_of(40_000, 8, 8, sizes[0])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = layer(*inputs)

@@ -89,6 +89,12 @@ def test_under_autocast_the_result_has_its_type(device, precision):
         assert_near(layer(x), original(x), precision)
 
 
+def test_an_int8_layer_does_not_wrap(device):
+    mean = torch.nn.Linear(3 * 224 * 224, 1, bias=False)
+    torch.nn.init.constant_(mean.weight, 1 / mean.in_features)
+    torch.testing.assert_close(Linear.from_float(mean, "int8")(torch.ones(2, mean.in_features)), torch.ones(2, 1))
+
+
 def exact_input(width):
     """Each block's largest value is e4m3's, so quantising it loses nothing."""
     x = whole(5, width, dtype=F32)

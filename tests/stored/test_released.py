@@ -71,6 +71,20 @@ def test_a_pickled_model_opens_whole(release, name, pickled):
     assert_gives_the_stored_result(pickled.float().bfloat16(), release, name)
 
 
+@each_release
+@each("name", ["float", "int8 calibrated"])
+def test_an_adapter_on_a_pickled_model_is_right(release, name, pickled):
+    peft, twin = pytest.importorskip("peft"), new_model(name)
+    twin.load_state_dict(pickled.state_dict())
+    config = peft.LoraConfig(target_modules=["gate_proj", "down_proj", "1.0"], init_lora_weights=False)
+    results = []
+    for model in (pickled, twin):
+        torch.manual_seed(0)
+        results.append(peft.get_peft_model(model, config).eval()(RESULTS[release]["input"]))
+    assert_same(*results)
+    assert not results[0].equal(RESULTS[release][name])
+
+
 @each("name", FOLDERS)
 def test_a_saved_folder_opens(name):
     model = torch_gemm.from_pretrained(HERE / "0.2.0" / name)

@@ -205,8 +205,8 @@ def shards_may_end_inside_a_block_of_scales(mesh):
 @check
 def pytorchs_own_styles_serve_too(mesh):
     for precision in (None, "int8"):
-        model, x = convert(GatedMlp(), precision), rows(5)
-        assert_near(sharded(model, mesh, styles=parallel)(x), model(x))
+        model, x = convert(plain_mlp(), precision), rows(5)
+        assert_near(sharded(model, mesh, "0", "3", styles=parallel)(x), model(x), precision)
 
 
 @check

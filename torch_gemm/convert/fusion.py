@@ -15,7 +15,7 @@ from torch.nn.modules import module as every_module
 from torch_gemm.convert import hooks
 from torch_gemm.convert.patterns import Children, Mlp, bert_parts_of, mlp_of
 from torch_gemm.nn import mlp
-from torch_gemm.nn.halves import JOINED, Half, join_halves
+from torch_gemm.nn.halves import JOINED, Half, JoinedLinear, join_halves
 from torch_gemm.nn.linear import Linear, LinearLayer
 from torch_gemm.ops.calls import GATED
 
@@ -178,7 +178,7 @@ def _prepare_gate(owner: Module, pattern: Mlp, places: Counter[int]) -> None:
     put_halves(owner, joined, str(pattern.gate), str(pattern.up))
 
 
-def put_halves(owner: Module, joined: Linear, gate: str, up: str) -> None:
+def put_halves(owner: Module, joined: Any, gate: str, up: str) -> None:
     """The joined layer comes before both, so that a copy of the owner copies it first."""
     children: dict[str, Module | None] = {}
     for name, child in owner._modules.items():
@@ -187,7 +187,7 @@ def put_halves(owner: Module, joined: Linear, gate: str, up: str) -> None:
             children |= {each: Half(joined, is_up=each == up) for each in ((gate, up) if name == JOINED else (name,))}
         else:
             children[name] = child
-    owner._modules = children
+    owner._modules, joined.__class__ = children, JoinedLinear
     owner.register_load_state_dict_pre_hook(join_halves)
 
 

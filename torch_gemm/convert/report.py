@@ -53,10 +53,8 @@ class Report:
 
 def _bytes_of(model: Module) -> int:
     tensors = [*model.parameters(), *model.buffers()]
-    stored = (
-        x for each in tensors for x in (each.stored.by_name().values() if isinstance(each, QuantizedWeight) else [each])
-    )
-    return sum(tensor.numel() * tensor.element_size() for tensor in stored)
+    parts = (each.stored.by_name().values() if isinstance(each, QuantizedWeight) else [each] for each in tensors)
+    return sum(tensor.numel() * tensor.element_size() for part in parts for tensor in part)
 
 
 def listed(paths: list[str]) -> str:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard, distribute_ten
 from torch.nn import Module
 
 from torch_gemm.distributed.rules import splits_at_blocks
-from torch_gemm.nn.linear import LinearFromConv1D, LinearLayer
+from torch_gemm.nn.linear import Linear, LinearFromConv1D, LinearLayer
 
 
 class _Style(parallel.ParallelStyle):
@@ -18,9 +18,9 @@ class _Style(parallel.ParallelStyle):
         add_hooks: Any = super()._apply  # type: ignore[safe-super]
         if not isinstance(module, LinearLayer):
             return cast(Module, add_hooks(module, device_mesh))
-        if module.transposed:  # PyTorch's styles take no Conv1D
+        if not isinstance(module, torch.nn.Linear):  # PyTorch's styles take no other class
             (format, stored), dtype = module.stored(), module.input_dtype
-            module.__class__ = LinearFromConv1D
+            module.__class__ = LinearFromConv1D if module.transposed else Linear
             module.set_weight(format, stored, dtype)
         self._shard(module, device_mesh)
         # PyTorch would replicate a quantised weight, which holds DTensors but is none.

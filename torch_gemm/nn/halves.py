@@ -11,7 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_gemm.checkpoints.state_dicts import below
 from torch_gemm.nn.functional import linear
-from torch_gemm.nn.linear import Linear
+from torch_gemm.nn.linear import Linear, LinearLayer
 from torch_gemm.nn.module import loading_error
 from torch_gemm.nn.weight import QuantizedWeight, unpacked
 
@@ -22,20 +22,25 @@ _AT_ONCE = "expected all the tensors of both at once"
 _APART = "Convert with fuse=False"
 
 
+@Linear.register
+class JoinedLinear(LinearLayer):
+    """It is no `torch.nn.Linear`, as an adapter for "all-linear" would then add to its activated result."""
+
+
 class Half(torch.nn.Linear):
     """A gate or its up layer, once `convert` has joined them: a linear layer on its rows of the joined one.
 
     It holds no tensors, and runs only while its MLP cannot run fused.
     """
 
-    def __init__(self, joined: Linear, is_up: bool) -> None:
+    def __init__(self, joined: LinearLayer, is_up: bool) -> None:
         Module.__init__(self)
         self.in_features, self.out_features, self.is_up = joined.in_features, joined.out_features, is_up
         self._joined = (joined,)  # a tuple keeps it from becoming a child
         self.train(joined.training)
 
     @property
-    def joined(self) -> Linear:
+    def joined(self) -> LinearLayer:
         return self._joined[0]
 
     @property
@@ -55,8 +60,7 @@ class Half(torch.nn.Linear):
 
     def as_layer(self) -> Linear:
         """On the same memory."""
-        joined = self.joined
-        options = joined.input_dtype, None, joined.batch_invariant
+        options = self.joined.input_dtype, None, self.joined.batch_invariant
         return Linear.of(*self._tensors(), *options).train(self.training)
 
     def copy(self) -> Linear:
@@ -75,9 +79,6 @@ class Half(torch.nn.Linear):
             return linear(input, *self._tensors(), None, joined.batch_invariant)
         (input,), _ = hook.pre_forward(joined, input)
         return hook.post_forward(joined, linear(input, *self._tensors(), None, joined.batch_invariant))
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, the {'second' if self.is_up else 'first'} rows of the joined layer"
 
     def __setattr__(self, name: str, value: Any) -> None:
         """PEFT gives a layer its own tensors back as it unwraps it."""
@@ -151,7 +152,7 @@ def join_halves(
         raise loading_error(error, path) from None
 
 
-def _joined(layer: Linear, gate: Any, up: Any) -> Tensor:
+def _joined(layer: LinearLayer, gate: Any, up: Any) -> Tensor:
     if gate is None or up is None or len({(x.is_meta, isinstance(x, QuantizedWeight)) for x in (gate, up)}) > 1:
         raise ValueError(f"tgemm: the gate and its up layer differ in form, {_AT_ONCE}")
     with torch.no_grad():

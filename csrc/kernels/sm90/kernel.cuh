@@ -6,10 +6,10 @@
 
 #include "device/epilogue/broadcasts.cuh"
 #include "device/reduction/reductions.cuh"
-#include "kernels/sm90/epilogue.cuh"
-#include "kernels/sm90/grouped_producer.cuh"
-#include "kernels/sm90/mainloop.cuh"
-#include "kernels/sm90/swapped_mainloop.cuh"
+#include "kernels/sm90/grouped/producer.cuh"
+#include "kernels/sm90/plain/epilogue.cuh"
+#include "kernels/sm90/plain/mainloop.cuh"
+#include "kernels/sm90/swapped/mainloop.cuh"
 
 namespace tgemm {
 

@@ -5,7 +5,7 @@
 #include "device/ptx/memory.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/warpgroup.cuh"
-#include "kernels/sm90/work_queue.cuh"
+#include "kernels/sm90/grouped/work_queue.cuh"
 
 namespace tgemm {
 

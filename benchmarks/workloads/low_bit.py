@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import torch_gemm
-from benchmarks import rivals
-from benchmarks.cases import Shape
-from benchmarks.weights import WeightFormat, nibbles
-from benchmarks.work import BF16, FP8, Call, Kind, Prepared, Route, Work, matmul_from, product, rand
+from benchmarks.harness.cases import Shape
+from benchmarks.harness.weights import WeightFormat, nibbles
+from benchmarks.harness.work import BF16, FP8, Call, Kind, Prepared, Route, Work, matmul_from, product, rand
+from benchmarks.rivals import dense as rivals
 
 INT4 = WeightFormat("int4", 128)
 B_FORMATS = {"int4": "int4", "mxfp4": "fp4"}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import torch_gemm
-from benchmarks.cases import Shape
+from benchmarks.harness.cases import Shape
 from torch_gemm.tuning.timing import Inputs
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn

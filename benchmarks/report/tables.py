@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from benchmarks.cases import BARS
-from benchmarks.results import Result, by_group, cost_of_invariance, mean_and_worst
+from benchmarks.harness.cases import BARS
+from benchmarks.report.results import Result, by_group, cost_of_invariance, mean_and_worst
 
 Groups = dict[str, list[Result]]
 Rows = Iterator[list[str]]

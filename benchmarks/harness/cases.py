@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch_gemm.tuning.timing import STEADY_ROUNDS
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1]
 SUITE, EXTRAS = HERE / "suite.csv", HERE / "extras.csv"
 
 # These show the planner or a family beside PyTorch, so a rival's time would not be used.

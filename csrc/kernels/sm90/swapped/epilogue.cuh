@@ -4,7 +4,7 @@
 #include "device/epilogue/arithmetic.cuh"
 #include "device/epilogue/staged.cuh"
 #include "kernels/sm90/staging.cuh"
-#include "kernels/sm90/weight_reader.cuh"
+#include "kernels/sm90/swapped/weight_reader.cuh"
 
 namespace tgemm {
 

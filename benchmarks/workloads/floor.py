@@ -6,10 +6,10 @@ from functools import cache, partial
 
 import torch
 
-from benchmarks import experts, low_bit, tails
-from benchmarks.cases import Shape
-from benchmarks.work import on_sets, rand
-from benchmarks.workloads import KINDS
+from benchmarks.harness.cases import Shape
+from benchmarks.harness.work import on_sets, rand
+from benchmarks.workloads import experts, low_bit, tails
+from benchmarks.workloads.kinds import KINDS
 from torch_gemm.tuning.timing import Contender, Replay, race
 
 # Deep, and a whole number of waves on 132 SMs.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from benchmarks.work import BF16, FP8, rand, scales
+from benchmarks.harness.work import BF16, FP8, rand, scales
 from torch_gemm.tuning.timing import Inputs
 
 FP4_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]

@@ -1,8 +1,8 @@
 // The consumers' side of the pipeline: warpgroups multiply its stages into accumulators.
 #pragma once
 
-#include "kernels/sm90/epilogue.cuh"
 #include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/plain/epilogue.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace tgemm {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.work import BF16, Call
+from benchmarks.harness.work import BF16, Call
 
 HUMMING_FP8 = {"dtype": "float8e4m3"}
 HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {

@@ -3,8 +3,8 @@
 
 #include <numeric>
 
-#include "kernels/sm90/costs.h"
 #include "kernels/sm90/host.h"
+#include "kernels/sm90/plain/costs.h"
 
 namespace tgemm::sm90 {
 namespace {

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_gemm
-from benchmarks import experts, low_bit, rivals, tails
-from benchmarks.cases import Shape
-from benchmarks.work import (
+from benchmarks.harness.cases import Shape
+from benchmarks.harness.work import (
     BF16,
     FP8,
     Call,
@@ -25,6 +24,8 @@ from benchmarks.work import (
     rand,
     scales,
 )
+from benchmarks.rivals import dense as rivals
+from benchmarks.workloads import experts, low_bit, tails
 from torch_gemm.tuning.timing import Inputs
 
 

@@ -1,7 +1,8 @@
 // How long the Hopper kernel takes with swapped operands, on low-bit weights and on groups.
 #include "core/cost_model.h"
+
 #include "kernels/sm90/host.h"
-#include "kernels/sm90/swapped_costs.h"
+#include "kernels/sm90/swapped/costs.h"
 
 namespace tgemm::sm90 {
 namespace {

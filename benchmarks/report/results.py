@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from benchmarks.cases import BARS, EXTRAS, SUITE, Case, Shape, read_cases
+from benchmarks.harness.cases import BARS, EXTRAS, SUITE, Case, Shape, read_cases
 
 OURS, INVARIANT = "tgemm", "batch_invariant"
 

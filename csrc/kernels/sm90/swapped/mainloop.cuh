@@ -2,8 +2,8 @@
 // it can be dequantised on its way from the stage, and the tokens are wgmma's N, so they come in steps of 8.
 #pragma once
 
-#include "kernels/sm90/swapped_epilogue.cuh"
-#include "kernels/sm90/weight_reader.cuh"
+#include "kernels/sm90/swapped/epilogue.cuh"
+#include "kernels/sm90/swapped/weight_reader.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace tgemm {

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.cases import Shape
-from benchmarks.work import Function, Kind, Route, Work, compiled, rand
+from benchmarks.harness.cases import Shape
+from benchmarks.harness.work import Function, Kind, Route, Work, compiled, rand
 
 
 def soft_cap(y: Tensor) -> Tensor:

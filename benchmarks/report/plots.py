@@ -6,9 +6,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from benchmarks.cases import BARS
-from benchmarks.results import Result, Run, by_group
-from benchmarks.tables import NAMES
+from benchmarks.harness.cases import BARS
+from benchmarks.report.results import Result, Run, by_group
+from benchmarks.report.tables import NAMES
 
 OURS, PEER, RIVAL = "#0b6fc2", "#e07b1a", "#3a9a4a"
 SWEEPS = {

@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from benchmarks.weights import WeightFormat
-from benchmarks.work import BF16, FP8, rand, scales
+from benchmarks.harness.weights import WeightFormat
+from benchmarks.harness.work import BF16, FP8, rand, scales
 
 BLOCK = 128
 LOW_BIT = {"int4": WeightFormat("int4", 128), "mxfp4": WeightFormat("mxfp4", 32)}

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_gemm
-from benchmarks import expert_rivals
-from benchmarks.cases import Shape
-from benchmarks.stacks import BLOCK, Stack, ends_of, route, top_k_of
-from benchmarks.work import BF16, FP8, Call, Kind, Prepared, Route, Work, compiled, product, rand, scales
+from benchmarks.harness.cases import Shape
+from benchmarks.harness.stacks import BLOCK, Stack, ends_of, route, top_k_of
+from benchmarks.harness.work import BF16, FP8, Call, Kind, Prepared, Route, Work, compiled, product, rand, scales
+from benchmarks.rivals import experts as expert_rivals
 from torch_gemm.tuning.timing import Inputs
 
 PRECISIONS = {"bf16": None, "fp8_block": "fp8_block", "int4": "int4_weight", "mxfp4": "mxfp4_weight"}

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import rivals
-from benchmarks.stacks import BLOCK, Stack
-from benchmarks.work import BF16, FP8, Call
+from benchmarks.harness.stacks import BLOCK, Stack
+from benchmarks.harness.work import BF16, FP8, Call
+from benchmarks.rivals import dense as rivals
 
 
 def padding_for(ends: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,1 @@
+"""Results, and the tables and plots that the docs make of them."""

@@ -1,0 +1,1 @@
+"""The fastest libraries outside PyTorch. `make rivals` fetches them."""
