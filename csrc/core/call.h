@@ -95,7 +95,7 @@ struct GemmCall : Call {
   int64_t group = 0;  // the values of K that share a low-bit weight's scale and zero point, if not all do
 
   // The length of an operand's rows of K, as its strides count it.
-  int64_t k_units(Slot operand) const { return ceil_div(k, values_per_unit(tensors[operand].type)); }
+  int64_t k_units(Slot operand) const { return units_of(tensors[operand].type, k); }
   int64_t k_bytes(Slot operand) const { return k_units(operand) * bytes_of(tensors[operand].type); }
 };
 

@@ -13,8 +13,8 @@ namespace tgemm {
 
 // Each in the order of its enumeration.
 #define TGEMM_NAME(name, ...) #name,
-#define TGEMM_PUBLIC_NAME(name, bits, encoding, public_name, ptx_name) public_name,
-#define TGEMM_PTX_NAME(name, bits, encoding, public_name, ptx_name) ptx_name,
+#define TGEMM_PUBLIC_NAME(name, bits, pack, encoding, public_name, ptx_name) public_name,
+#define TGEMM_PTX_NAME(name, bits, pack, encoding, public_name, ptx_name) ptx_name,
 #define TGEMM_GATED_NAME(name, gated_name, text) gated_name,
 inline constexpr std::array kTypeNames{TGEMM_TYPES(TGEMM_NAME)};
 inline constexpr std::array kPublicTypeNames{TGEMM_TYPES(TGEMM_PUBLIC_NAME)};

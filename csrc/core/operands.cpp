@@ -110,7 +110,7 @@ Lines operand_lines(const GemmCall& call, Slot slot, Major major) {
 
 Lines out_lines(const Call& call) {
   const Matrix& out = call.tensors[kOut];
-  return {ceil_div(call.out_columns(), values_per_unit(out.type)), out.column_stride, call.m, out.row_stride};
+  return {units_of(out.type, call.out_columns()), out.column_stride, call.m, out.row_stride};
 }
 
 bool tma_addresses(const Call& call, Slot slot, const Lines& matrix) {

@@ -18,22 +18,23 @@ namespace tgemm {
 
 enum class Encoding : uint8_t { none, floating, power_of_two, signed_integer, unsigned_integer };
 
-// Name, bits, encoding, PyTorch's name for the dtype (or `gemm`'s for the packed format), and PTX's name.
-#define TGEMM_TYPES(X)                          \
-  X(none, 0, none, "", "")                      \
-  X(f64, 64, floating, "float64", "f64")        \
-  X(f32, 32, floating, "float32", "f32")        \
-  X(f16, 16, floating, "float16", "f16")        \
-  X(bf16, 16, floating, "bfloat16", "bf16")     \
-  X(e4m3, 8, floating, "float8_e4m3fn", "e4m3") \
-  X(e5m2, 8, floating, "float8_e5m2", "e5m2")   \
-  X(i32, 32, signed_integer, "int32", "s32")    \
-  X(i8, 8, signed_integer, "int8", "s8")        \
-  X(u8, 8, unsigned_integer, "uint8", "u8")     \
-  X(i4, 4, signed_integer, "int4", "s4")        \
-  X(u4, 4, unsigned_integer, "uint4", "u4")     \
-  X(e2m1, 4, floating, "fp4", "e2m1")           \
-  X(e8m0, 8, power_of_two, "float8_e8m0fnu", "ue8m0")
+// Name, bits, values in a pack, encoding, PyTorch's name for the dtype (or `gemm`'s for the packed format), and PTX's
+// name. A pack is the fewest values that are stored together. With more than one, the tensor is one of bytes.
+#define TGEMM_TYPES(X)                             \
+  X(none, 0, 1, none, "", "")                      \
+  X(f64, 64, 1, floating, "float64", "f64")        \
+  X(f32, 32, 1, floating, "float32", "f32")        \
+  X(f16, 16, 1, floating, "float16", "f16")        \
+  X(bf16, 16, 1, floating, "bfloat16", "bf16")     \
+  X(e4m3, 8, 1, floating, "float8_e4m3fn", "e4m3") \
+  X(e5m2, 8, 1, floating, "float8_e5m2", "e5m2")   \
+  X(i32, 32, 1, signed_integer, "int32", "s32")    \
+  X(i8, 8, 1, signed_integer, "int8", "s8")        \
+  X(u8, 8, 1, unsigned_integer, "uint8", "u8")     \
+  X(i4, 4, 2, signed_integer, "int4", "s4")        \
+  X(u4, 4, 2, unsigned_integer, "uint4", "u4")     \
+  X(e2m1, 4, 2, floating, "fp4", "e2m1")           \
+  X(e8m0, 8, 1, power_of_two, "float8_e8m0fnu", "ue8m0")
 
 // Name, the name of its gated form if it has one, and its program (docs/epilogues.md).
 #define TGEMM_ACTIVATIONS(X)                     \
@@ -52,12 +53,13 @@ enum class Activation : uint8_t { TGEMM_ACTIVATIONS(TGEMM_ENUMERATOR) };
 
 struct TypeFacts {
   int bits;
+  int pack;
   Encoding encoding;
 };
 
 constexpr TypeFacts facts_of(Type type) {
-#define TGEMM_CASE(name, bits, encoding, ...) \
-  case Type::name: return {bits, Encoding::encoding};
+#define TGEMM_CASE(name, bits, pack, encoding, ...) \
+  case Type::name: return {bits, pack, Encoding::encoding};
   switch (type) { TGEMM_TYPES(TGEMM_CASE) }
 #undef TGEMM_CASE
   return {};
@@ -65,9 +67,19 @@ constexpr TypeFacts facts_of(Type type) {
 
 constexpr int bits_of(Type type) { return facts_of(type).bits; }
 
-// The size of the unit that strides count: a 4-bit tensor is a tensor of bytes.
-constexpr int bytes_of(Type type) { return (bits_of(type) + 7) / 8; }
-constexpr int values_per_unit(Type type) { return bits_of(type) == 4 ? 2 : 1; }
+constexpr int values_per_pack(Type type) { return facts_of(type).pack; }
+constexpr bool is_packed(Type type) { return values_per_pack(type) > 1; }
+
+// The size of the unit that strides count.
+constexpr int bytes_of(Type type) { return is_packed(type) ? 1 : bits_of(type) / 8; }
+constexpr int units_per_pack(Type type) { return is_packed(type) ? values_per_pack(type) * bits_of(type) / 8 : 1; }
+
+// Those that a run of values takes, in whole packs.
+template <class Count>
+constexpr Count units_of(Type type, Count values) {
+  return (values + values_per_pack(type) - 1) / values_per_pack(type) * units_per_pack(type);
+}
+
 constexpr bool is_signed_integer(Type type) { return facts_of(type).encoding == Encoding::signed_integer; }
 constexpr bool is_integer(Type type) {
   return is_signed_integer(type) || facts_of(type).encoding == Encoding::unsigned_integer;

@@ -62,8 +62,8 @@ ProductShape matmul_shape(const at::Tensor& a, const at::Tensor& b, const Checke
   TGEMM_REQUIRE(a.dim() > 0 && b.dim() > 0, a.dim() == 0 ? "a" : "b", " has shape [], expected at least one dimension");
   const bool has_rows = a.dim() > 1;
   const bool has_columns = b.dim() > 1;
-  const c10::SymInt k = a.sym_size(-1) * values_per_unit(checked.a);
-  const bool only_b_packed = values_per_unit(checked.b) > values_per_unit(checked.a);
+  const c10::SymInt k = a.sym_size(-1) * values_per_pack(checked.a);
+  const bool only_b_packed = values_per_pack(checked.b) > values_per_pack(checked.a);
   TGEMM_REQUIRE(same(only_b_packed ? blocks_of(k, 2) : a.sym_size(-1), b.sym_size(has_columns ? -2 : -1)),
                 "a has shape ", a.sym_sizes(), " and b has shape ", b.sym_sizes(), ", expected [..., M, K] and [..., ",
                 only_b_packed ? "K/2" : "K", ", N] with the same K");

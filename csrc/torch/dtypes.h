@@ -12,7 +12,7 @@ namespace tgemm {
 // As Python spells it.
 inline std::string name_of(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
-// A 4-bit tensor is a uint8 tensor.
+// A packed tensor is a uint8 tensor.
 inline at::ScalarType dtype_of(Type type) {
   static const auto dtypes = [] {
     std::array<at::ScalarType, kTypeNames.size()> by_type{};
@@ -20,7 +20,7 @@ inline at::ScalarType dtype_of(Type type) {
     by_type[static_cast<size_t>(Type::none)] = at::ScalarType::Undefined;
     for (const auto& [name, dtype] : c10::getStringToDtypeMap()) {
       const std::optional<Type> own = named<Type>(name, kPublicTypeNames);
-      if (own && bits_of(*own) >= 8) by_type[static_cast<size_t>(*own)] = dtype;
+      if (own && own != Type::none && !is_packed(*own)) by_type[static_cast<size_t>(*own)] = dtype;
     }
     return by_type;
   }();
@@ -31,7 +31,7 @@ inline at::ScalarType dtype_of(Type type) {
 inline Type scale_type_of(at::ScalarType dtype) {
   for (size_t i = 0; i < kTypeNames.size(); ++i) {
     const auto type = static_cast<Type>(i);
-    if (bits_of(type) >= 8 && dtype_of(type) == dtype) return type;
+    if (!is_packed(type) && dtype_of(type) == dtype) return type;
   }
   return Type::none;
 }

@@ -16,14 +16,14 @@ using QuadBits = Vector<PairBits<kSpec.out>, 2>;
 // Where a column lies in the view of `out` or `c`.
 template <Type kType, bool kInterleaved>
 TGEMM_DEVICE Coord in_units(const Coord& coord) {
-  const uint32_t unit = coord.column / values_per_unit(kType);
+  const uint32_t unit = coord.column / values_per_pack(kType);
   if constexpr (kInterleaved) return {{{unit / kRunUnits, 0, 0}}, coord.row, unit % kRunUnits};
   else return {coord.batch, coord.row, unit};
 }
 
 template <EpilogueSpec kSpec>
 TGEMM_DEVICE void store_quad(const EpilogueParams& params, const Coord& coord, const QuadBits<kSpec>& pairs) {
-  constexpr uint32_t kColumnsPerUnit = values_per_unit(kSpec.out);
+  constexpr uint32_t kColumnsPerUnit = values_per_pack(kSpec.out);
   constexpr int kUnits = kQuad / kColumnsPerUnit;
   using Unit = Bits<kSpec.out>;
   auto* const out = in_units<kSpec.out, kSpec.interleaved>(coord).template in<Unit>(params.views[kOut]);

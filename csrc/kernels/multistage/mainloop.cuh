@@ -24,10 +24,10 @@ class TileCopier {
     const uint32_t row = (kIsB ? tile.column : tile.row) + coord.row;
     if constexpr (kOperand.gathered) find_sources(params.gemm.epilogue.a_rows, tile, coord.row);
     source_ = Coord{tile.batch, kOperand.gathered ? 0 : in_operand(row, 0), 0}.in<const Unit>(view_) +
-              k_distance(first_k / kUnitValues + coord.k_byte / kSize);
+              k_distance(first_k / kPackValues * kPackUnits + coord.k_byte / kSize);
     target_ = kLayout.offset(coord);
     rows_left_ = static_cast<int32_t>(rows_ - row);
-    k_left_ = static_cast<int32_t>(ceil_div(k, kUnitValues)) - coord.k_byte / kSize;
+    k_left_ = static_cast<int32_t>(ceil_div(k, kPackValues) * kPackUnits) - coord.k_byte / kSize;
     busy_ = kMap.keeps_all_busy() || kMap.holds(coord);
   }
 
@@ -65,8 +65,9 @@ class TileCopier {
   using Unit = Bits<kOperand.type>;
   using Chunk = Unsigned<kOperand.copy_bytes>;
   static constexpr int kSize = sizeof(Unit);
-  static constexpr uint32_t kUnitValues = values_per_unit(kOperand.type);
-  static constexpr int kStageUnits = kSpec.tile.k / kUnitValues;
+  static constexpr uint32_t kPackValues = values_per_pack(kOperand.type);
+  static constexpr uint32_t kPackUnits = units_per_pack(kOperand.type);
+  static constexpr int kStageUnits = units_of(kOperand.type, kSpec.tile.k);
   static constexpr int kHalfCopies = CopyMap(kSpec, kIsB).copies();
   static constexpr int kCopies = (kIsB ? kSpec.epilogue.halves() : 1) * kHalfCopies;
 

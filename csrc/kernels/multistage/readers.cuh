@@ -1,8 +1,8 @@
 // How a warp reads its fragments of one operand from a stage: as they lie, or widened in registers.
 #pragma once
 
-#include "device/scales/dequantize.cuh"
 #include "device/scales/group_scales.cuh"
+#include "device/weights/dequantize.cuh"
 #include "kernels/multistage/lane_maps.h"
 
 namespace tgemm {

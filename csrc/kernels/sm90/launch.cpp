@@ -116,7 +116,6 @@ class OperandSetup {
     const int64_t across = min<int64_t>(ceil_div(clusters, int64_t{schedule.raster_rows.value}), schedule.columns);
     const int64_t tiles = slot_ == kA ? ceil_div(clusters, across) * plan_.cluster.m : across * plan_.cluster.n;
     const int64_t matrices = ceil_div(clusters, int64_t{schedule.per_matrix.value});
-    const int per_unit = values_per_unit(spec_.type);
     int64_t rows = min(rows_, tiles * tile_rows_);
 
     // The planes are splits, halves or matrices. What that leaves out is merely loaded later.
@@ -124,7 +123,7 @@ class OperandSetup {
     int64_t plane_stride = 0;
     if (splits > 1) {
       planes = splits;
-      plane_stride = split_k / per_unit * operand_.k_stride;
+      plane_stride = units_of(spec_.type, split_k) * operand_.k_stride;
       rows *= halves_;
     } else if (alternates()) {
       rows *= halves_;
@@ -142,7 +141,7 @@ class OperandSetup {
     const int64_t in_time = std::llround(device.bytes_per_microsecond / static_cast<double>(stage_bytes));
     const int64_t stages =
         std::clamp<int64_t>(in_time, 1, min<int64_t>(kernel.stages / 2, ceil_div(split_k / kernel.tile.k, 2)));
-    const int64_t units = min(stages * kernel.tile.k, call_.k - (splits - 1) * split_k + per_unit - 1) / per_unit;
+    const int64_t units = units_of(spec_.type, min(stages * kernel.tile.k, call_.k - (splits - 1) * split_k));
     const int64_t size = bytes_of(spec_.type);
     const bool k_major = spec_.major == Major::k;
     const int64_t runs = k_major ? rows : units;

@@ -63,7 +63,7 @@ class OutStaging {
   static constexpr int kBufferBytes = kSubtileRows * kRowBytes;
   static constexpr int kBuffers = kMemoryBytes / kBufferBytes;
   using Unit = Bits<kType>;
-  static constexpr uint32_t kColumnsPerUnit = values_per_unit(kType);
+  static constexpr uint32_t kColumnsPerUnit = values_per_pack(kType);
 
   TGEMM_DEVICE static void write(uint8_t* buffer, const Pairs& pairs) {
     const int lane = lane_index();

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/layout/fragment.h"
-#include "device/scales/dequantize.cuh"
+#include "device/weights/dequantize.cuh"
 #include "kernels/sm90/pipeline.cuh"
 
 namespace tgemm {
