@@ -23,7 +23,7 @@ LANGUAGE_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 VARIANTS: tuple[str, ...] = ("unquantised", "fp8", "fp8 calibrated", "fp8_block", "int8", "int8 calibrated")
 # A number is the size of a group. "llmcompressor" is that package's plain rounding to int4.
-VARIANTS += ("int8_weight", "fp8_weight", "mxfp4_weight", "nvfp4_weight", "int4_fp8")
+VARIANTS += ("fp12_weight", "int8_weight", "fp8_weight", "mxfp4_weight", "nvfp4_weight", "int4_fp8", "mxfp4_fp8")
 VARIANTS += ("int4_weight 128", "llmcompressor 128", "int4_weight 32", "llmcompressor 32")
 WINDOW = 512
 CALIBRATION_WINDOWS = 2

@@ -26,7 +26,8 @@ ROUNDS = 9
 # Of the last hidden state, against the original's. Random weights amplify rounding more than trained ones.
 TOLERANCES = {"bfloat16": 0.05, "backend": 0.05, "fp8": 0.4, "fp8_block": 0.4, "int8": 0.1}
 # These are held against their own weights' values in PyTorch's matmul, since 4 bits' error would hide a kernel's.
-LOW_BIT_TOLERANCES = {precision: 0.05 for precision in PRECISIONS if precision.endswith("_weight")} | {"int4_fp8": 0.4}
+LOW_BIT_TOLERANCES = {precision: 0.05 for precision in PRECISIONS if precision.endswith("_weight")}
+LOW_BIT_TOLERANCES |= {"int4_fp8": 0.4, "mxfp4_fp8": 0.4}
 TOLERANCES |= LOW_BIT_TOLERANCES
 LOW_BIT_RUN = ["decode_1", "decode_16", "prefill"], ["int4_weight", "int4_fp8"]
 # A rounding that changes a router's choice changes a token's state far more.
@@ -37,14 +38,14 @@ def in_pytorchs_matmul(model: Any, run: Callable[[], Tensor]) -> Tensor:
     """What `run` gives if each converted layer's result comes from its dequantised weight."""
 
     def recompute(layer: torch_gemm.nn.Linear, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
-        y = torch.nn.functional.linear(inputs[0], layer.dequantized().to(inputs[0].dtype), layer.bias)
-        if layer.gated and layer.activates:  # under a hook, only a joined layer does
+        y = torch.nn.functional.linear(inputs[0], layer.weight.clone(), layer.bias)
+        if layer.activation:  # under a hook, only a joined layer has one
             gate, up = y.float().chunk(2, -1)
             return (torch.nn.functional.silu(gate) * up).to(y.dtype)
         return y
 
     def recompute_experts(layer: torch_gemm.nn.Experts, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
-        gate_up, down = (layer.dequantized_as(name, inputs[0].dtype) for name in layer.projections)
+        gate_up, down = (getattr(layer, name).clone() for name in layer.weight_names)
         return with_grouped_mm(inputs[0], inputs[1], inputs[2], gate_up, down)
 
     with ExitStack() as hooks:

@@ -54,9 +54,13 @@ def report_host_time_of_an_epilogue() -> None:
     def gated(y: Tensor, gate: Tensor) -> Tensor:
         return cap * torch.tanh(gate * y / cap)
 
-    calls: list[Callable[..., Tensor]]
-    calls = [partial(torch_gemm.gemm, epilogue=f, epilogue_args=(gate,)) for f in (torch_gemm.Epilogue(gated), gated)]
-    rounds = [[host_microseconds(call, a, b) for call in [*calls, torch_gemm.gemm]] for _ in range(25)]
+    traced = torch_gemm.Epilogue(gated)
+    calls: list[Callable[[Tensor, Tensor], Tensor]] = [
+        lambda a, b: torch_gemm.gemm(a, b, epilogue=traced, epilogue_args=(gate,)),
+        lambda a, b: torch_gemm.gemm(a, b, epilogue=gated, epilogue_args=(gate,)),
+        lambda a, b: torch_gemm.gemm(a, b),
+    ]
+    rounds = [[host_microseconds(call, a, b) for call in calls] for _ in range(25)]
     kept, bare, plain = (statistics.median(times) for times in zip(*rounds, strict=True))
     print(
         f"host time of a warm call with an Epilogue: {kept:.1f} us, a bare function {bare:.1f} us, none {plain:.1f} us"

@@ -40,7 +40,10 @@ def test_the_schemas_are_the_published_ones():
     options += "str? b_format=None, int scale_block=0, str? out_format=None, int interleave=0, int? split_k=None, "
     options += "str? split_k_mode=None, bool fast_accum=False, bool batch_invariant=False, str? plan=None"
     options += ", str? epilogue=None, float[]? epilogue_numbers=None"
-    assert str(torch.ops.tgemm.gemm.default._schema) == f"tgemm::gemm({tensors}, *, {options}) -> Tensor"
+    assert (
+        str(torch.ops.tgemm.gemm.default._schema)
+        == f"tgemm::gemm({tensors}, *, {options}, bool autocast=True) -> Tensor"
+    )
     options = options.replace("ScalarType? out_dtype=None, ", "")
     expected = f"tgemm::gemm_out(Tensor(a!) out, {tensors}, *, {options}) -> ()"
     assert str(torch.ops.tgemm.gemm_out.default._schema) == expected

@@ -24,7 +24,7 @@ from torch_gemm.integrations.transformers.conversion import TransformersModules
 from torch_gemm.integrations.transformers.experts import register_implementation
 from torch_gemm.integrations.transformers.loading import from_pretrained
 from torch_gemm.ops.calls import gemm, gemm_quant, grouped_gemm, quantize, reduce
-from torch_gemm.ops.packing import deinterleave, interleave, pack_int4, unpack_int4
+from torch_gemm.ops.packing import deinterleave, interleave, pack_fp12, pack_int4, unpack_fp12, unpack_int4
 from torch_gemm.tuning.plans import CacheInfo, CompiledKernel, Plan, cache_info, explain
 from torch_gemm.tuning.tune import Tuned, tune
 from torch_gemm.tuning.tuning_file import load_plans_or_warn
@@ -49,10 +49,12 @@ __all__ = [
     "grouped_gemm",
     "interleave",
     "nn",
+    "pack_fp12",
     "pack_int4",
     "quantize",
     "reduce",
     "tune",
+    "unpack_fp12",
     "unpack_int4",
     "warmup",
 ]

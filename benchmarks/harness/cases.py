@@ -10,7 +10,7 @@ HERE = Path(__file__).parents[1]
 SUITE, EXTRAS = HERE / "suite.csv", HERE / "extras.csv"
 
 # These show the planner or a family beside PyTorch, so a rival's time would not be used.
-WITHOUT_RIVALS = {"sm80", "family", "sweep"}
+WITHOUT_RIVALS = {"dense_sm80", "family", "sweep"}
 
 
 class Shape(NamedTuple):

@@ -63,7 +63,7 @@ class Work:
         return dict(zip(("a", "b", *self.names), inputs, strict=True)) | self.options
 
     def plan(self, *inputs: Tensor, **options: Any) -> str:
-        return str(torch_gemm.explain(**self.arguments(*inputs), **options))
+        return str(torch_gemm.explain(**self.arguments(*inputs) | {k: x for k, x in options.items() if x}))
 
     def operations(self, shape: Shape) -> int:
         return 2 * self.products * math.prod(shape)

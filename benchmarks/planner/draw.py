@@ -13,8 +13,9 @@ DENSE = {"bf16": 9, "fp8_row": 2, "fp8_block": 2, "int8": 2, "fp8_tensor_fast": 
 DENSE |= {"tf32": 1, "tf32_nn": 1, "residual": 2}
 RAGGED_SHARE, SMALL_SHARE = 0.4, 0.3
 MULTISTAGE = {("fp32", None): 3, ("fp64", None): 2, ("bf16", "sm80"): 3, ("int8", "sm80"): 1}
-MULTISTAGE |= {("int4_weight", "sm80"): 3}
+MULTISTAGE |= {("int4_weight", "sm80"): 6}
 LOW_BIT = {"int4_weight": 12, "mxfp4_weight": 2, "int8_weight": 2, "fp8_weight": 1, "int4_fp8": 3}
+LOW_BIT |= {"fp12_weight": 5, "mxfp4_fp8": 3}
 
 # The hidden size and the MLP's, of open models from 0.5 to 72 billion parameters
 MODELS = [(896, 4864), (1536, 8960), (2048, 8192), (2048, 5632), (2304, 9216), (2560, 9728), (3072, 8192)]
@@ -49,7 +50,7 @@ class Draw(random.Random):
         qkv = hidden + self.choice([1024, 2048, 2 * hidden])
         widening = [(share(outputs), hidden) for outputs in (qkv, inner, 2 * inner)]
         n, k = self.choice([*widening, (hidden, share(hidden)), (hidden, share(inner))])
-        return Shape(1, self.size(1, 64) if self.random() < 0.6 else self.size(48, 8192), n, k)
+        return Shape(1, self.size(*self.choices([(1, 64), (48, 512), (512, 8192)], [4, 5, 1])[0]), n, k)
 
     def dense(self) -> Sample:
         (kind,) = self.choices(list(DENSE), list(DENSE.values()))

@@ -19,6 +19,7 @@ CONSTANT = re.compile(r"^(\s*double \w+ = )([\d.e+-]+);", re.MULTILINE)
 
 REGRET_WEIGHT = 8  # a bad choice counts this many times as much as a bad estimate
 MEAN_REGRET_WEIGHT = 12  # the square alone would neglect the many choices that are slightly bad
+BAD_REGRET, BAD_REGRET_WEIGHT = 0.1, 30  # beyond this a user notices, however rare the shape
 SHARPNESS = 150  # a plan that the model puts 0.7% behind has a third of the chance to be chosen
 UNTIMED_REGRET = 0.04  # assumed, so that the model does not come to prefer what nobody has seen
 LISTED_WEIGHT = 6
@@ -69,6 +70,7 @@ class Fit:
         misfit = (0.3 * common) ** 2 + ((errors - common[:, None]) * self.nearness).square().sum(1)
         likely_regret = (torch.softmax(-SHARPNESS * modelled, 1) * self.regret).sum(1)
         by_sample = misfit + MEAN_REGRET_WEIGHT * likely_regret + (REGRET_WEIGHT * likely_regret) ** 2
+        by_sample += (BAD_REGRET_WEIGHT * (likely_regret - BAD_REGRET).relu()) ** 2
         return (by_sample * self.weights)[counted].sum() + (STIFFNESS * changes).square().sum()
 
     def best_step(self, slopes: Tensor, radius: float, counted: Tensor) -> Tensor:

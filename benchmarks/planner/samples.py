@@ -59,7 +59,7 @@ class Sample:
     def arguments(self, plan: str | None = None) -> Arguments:
         """For `explain`, on meta tensors. It sets PyTorch's TF32 switch, which is part of the call."""
         torch.backends.cuda.matmul.allow_tf32 = self.tf32
-        return self._arguments | {"plan": plan or self.family}
+        return self._arguments | {"plan": plan or self.family or self._arguments.get("plan")}
 
     def modelled(self, costs: Sequence[float] | None = None) -> dict[str, float]:
         """The microseconds of each of the planner's candidates."""

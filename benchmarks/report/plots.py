@@ -73,6 +73,23 @@ def four_bit_weights(device: str, results: list[Result]) -> Figure:
     return figure
 
 
+def every_batch(device: str, results: list[Result]) -> Figure:
+    sweeps = by_group(results).get("every_batch", [])
+    weights = list(dict.fromkeys((result.shape.n, result.shape.k) for result in sweeps))
+    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    figure.suptitle(f"int4 weights of N × K at every batch size, on an {device}")
+    for place, (n, k) in enumerate(weights, 1):
+        axes = figure.add_subplot(1, len(weights), place)
+        own = [each for each in sweeps if (each.shape.n, each.shape.k) == (n, k)]
+        times = {each.shape.m: each.peers | each.rivals | {"tgemm": each.ours_us} for each in own}
+        for name, color in (RIVALS | {"cublas": "0.6", "tgemm": OURS}).items():
+            if points := [(m, each[name]) for m, each in times.items() if name in each]:
+                axes.plot(*zip(*points, strict=True), color=color, label=NAMES.get(name, name))
+        axes.set(title=f"{n} × {k}", xlabel="M", ylabel="µs", ylim=(0, 1.5 * max(each.ours_us for each in own)))
+        axes.legend(fontsize=7, frameon=False)
+    return figure
+
+
 def experts(device: str, results: list[Result]) -> Figure:
     figure = beside_rivals(results, EXPERT_PANELS, "grouped_mm", "tokens")
     figure.suptitle(f"A layer of experts, over a compiled chain of torch._grouped_mm in bfloat16, on an {device}")
@@ -108,5 +125,5 @@ def distance_from_floor(device: str, results: list[Result]) -> Figure:
 def draw_plots(folder: Path, run: Run) -> None:
     # Equal results give equal files.
     matplotlib.rcParams.update({"svg.hashsalt": "tgemm", "svg.fonttype": "none", "font.size": 9})
-    for plot in (speed_against_m, four_bit_weights, experts, distance_from_floor):
+    for plot in (speed_against_m, four_bit_weights, every_batch, experts, distance_from_floor):
         plot(run.device, run.results).savefig(folder / f"{plot.__name__}.svg", metadata={"Date": None})

@@ -26,6 +26,8 @@ HEADLINES = {
     "fused": ("with activation, and requantisation for 8 bits", "the compiled PyTorch chain or cuBLASLt"),
     "weight_few": ("4- and 8-bit weights, 1 to 64 rows", "tinygemm, or cuBLAS on the unquantised weights"),
     "weight_many": ("4- and 8-bit weights, from 256 rows", "cuBLAS on the unquantised weights"),
+    "serving": ("a server's batches, 80 to 448 rows", "the same, or `torch._scaled_mm`"),
+    "fp12": ("bfloat16 weights in 12 bits, 1 to 64 rows", "cuBLAS in bfloat16"),
     "grouped": ("grouped products, bfloat16 and fp8", "`torch._grouped_mm`, in bfloat16"),
     "moe": ("layers of experts, bfloat16 and fp8", "the same, in a compiled chain"),
     "moe_4bit": ("layers of experts, 4-bit weights", "the same"),
@@ -127,7 +129,7 @@ def cases(raced: Groups) -> Rows:
 
     yield ["Group", "Kind", "Shape", "PyTorch's best", "Best rival", "tgemm", "Against the best", "Over the floor"]
     for group, results in raced.items():
-        for result in [] if group in ("family", "sweep", *LOW_BIT_GROUPS, *VARIANTS) else results:
+        for result in [] if group in ("family", "sweep", "every_batch", *LOW_BIT_GROUPS, *VARIANTS) else results:
             failed = [f"{NAMES[name]} failed" for name in result.failures if name in NAMES]
             times = fastest(result.peers), ", ".join(filter(None, [fastest(result.rivals), *failed]))
             floor = f"{result.ours_us / result.floor_us:.2f}" if result.floor_us else ""

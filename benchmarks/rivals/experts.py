@@ -53,9 +53,9 @@ def unpadded(result: Tensor, _: Tensor, ends: Tensor, *scale: Tensor) -> Tensor:
     return result[padding_for(ends)[0]]
 
 
-def humming_layer(stack: Stack) -> Any:
+def humming_layer(stack: Stack, fp8_inputs: bool = True) -> Any:
     codes, scale = stack.tensors
-    return rivals.humming_layer(stack.format, codes, scale, stack.k, fp8_inputs=stack.format == "fp8_block")
+    return rivals.humming_layer(stack.format, codes, scale, stack.k, fp8_inputs)
 
 
 def humming_grouped(stack: Stack) -> Callable[..., Call]:
@@ -89,8 +89,8 @@ def summed(rows: Tensor, weights: Tensor | None = None) -> Tensor:
     return (rows.float() if weights is None else rows * weights[..., None]).sum(1).to(BF16)
 
 
-def humming(gate_up: Stack, down: Stack) -> Callable[..., Call]:
-    layers = cache(lambda: [humming_layer(gate_up), humming_layer(down)])
+def humming(gate_up: Stack, down: Stack, fp8_inputs: bool) -> Callable[..., Call]:
+    layers = cache(lambda: [humming_layer(gate_up, fp8_inputs), humming_layer(down, fp8_inputs)])
 
     def build(x: Tensor, ids: Tensor, weights: Tensor) -> Call:
         ids, (first, second) = ids.int(), layers()

@@ -15,8 +15,6 @@ from benchmarks.harness.work import BF16, FP8, Call, Kind, Prepared, Route, Work
 from benchmarks.rivals import experts as expert_rivals
 from torch_gemm.tuning.timing import Inputs
 
-PRECISIONS = {"bf16": None, "fp8_block": "fp8_block", "int4": "int4_weight", "mxfp4": "mxfp4_weight"}
-
 
 def unscaled(a: Tensor, scale: Tensor | None = None) -> Tensor:
     return a if scale is None else a.float() * scale.repeat_interleave(BLOCK, 1)
@@ -68,14 +66,14 @@ class Layer(Work):
     """M tokens of K values go through SwiGLU experts of inner width N. The router's choices are given."""
 
     stacks: tuple[Stack, Stack]
+    precision: str | None
     is_one_gemm: bool = field(default=False, init=False)
 
     def ours(self, **options: Any) -> Route:
         @cache
         def layer() -> torch_gemm.nn.Experts:
             gate_up, down = (stack.published() for stack in self.stacks)
-            precision = PRECISIONS[self.stacks[0].format]
-            return torch_gemm.nn.Experts.from_quantized(gate_up, down, precision=precision, **options)
+            return torch_gemm.nn.Experts.from_quantized(gate_up, down, precision=self.precision, **options)
 
         return Prepared(lambda *inputs: partial(layer(), *inputs))
 
@@ -95,8 +93,8 @@ def with_grouped_mm(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, do
     return (rows[places.view_as(ids)] * weights[..., None]).sum(1).to(x.dtype)
 
 
-def layer(format: str, shape: Shape) -> Work:
-    experts, m, n, k = shape
+def layer(format: str, precision: str | None, shape: Shape) -> Work:
+    (experts, m, n, k), fp8_inputs = shape, "fp8" in str(precision)
     stacks = gate_up, down = Stack(format, experts, 2 * n, k), Stack(format, experts, k, n)
 
     def make() -> Inputs:
@@ -117,17 +115,20 @@ def layer(format: str, shape: Shape) -> Work:
     if format in ("bf16", "fp8_block"):
         others["vllm"] = Prepared(partial(expert_rivals.vllm, gate_up, down))
     if format != "bf16":
-        others["humming"] = Prepared(expert_rivals.humming(gate_up, down))
+        others["humming"] = Prepared(expert_rivals.humming(gate_up, down, fp8_inputs))
     weight_bytes = sum(stack.bytes_read_by(m * top_k_of(experts)) for stack in stacks)
-    tolerance = 6e-2 if format == "fp8_block" else 8e-3
-    return Layer(make, peers, exact, tolerance, rivals=others, weight_bytes=weight_bytes, stacks=stacks)
+    tolerance = 6e-2 if fp8_inputs else 8e-3
+    return Layer(
+        make, peers, exact, tolerance, rivals=others, weight_bytes=weight_bytes, stacks=stacks, precision=precision
+    )
 
 
 KINDS: dict[str, Kind] = {
     "grouped_bf16": partial(grouped, "bf16"),
     "grouped_block": partial(grouped, "fp8_block"),
-    "moe_bf16": partial(layer, "bf16"),
-    "moe_block": partial(layer, "fp8_block"),
-    "moe_int4": partial(layer, "int4"),
-    "moe_mxfp4": partial(layer, "mxfp4"),
+    "moe_bf16": partial(layer, "bf16", None),
+    "moe_block": partial(layer, "fp8_block", "fp8_block"),
+    "moe_int4": partial(layer, "int4", "int4_weight"),
+    "moe_mxfp4": partial(layer, "mxfp4", "mxfp4_weight"),
+    "moe_mxfp4_fp8": partial(layer, "mxfp4", "mxfp4_fp8"),
 }

@@ -15,8 +15,9 @@ from torch_gemm.tuning.timing import Contender, Replay, race
 # Deep, and a whole number of waves on 132 SMs.
 PEAK_SHAPE = Shape(1, 4224, 4096, 8192)
 PEAK_KIND = {"bias_gelu": "bf16", "swiglu": "bf16", "fp8": "fp8_tensor_fast", "int4": "int8"}
-PEAK_KIND |= {kind: "fp8_tensor_fast" if kind == "int4_fp8" else "bf16" for kind in low_bit.KINDS}
+PEAK_KIND |= {kind: "fp8_tensor_fast" if kind.endswith("_fp8") else "bf16" for kind in low_bit.KINDS}
 PEAK_KIND |= {kind: "fp8_tensor_fast" if "block" in kind else "bf16" for kind in (*experts.KINDS, *tails.KINDS)}
+PEAK_KIND["moe_mxfp4_fp8"] = "fp8_tensor_fast"
 
 
 @cache

@@ -48,9 +48,57 @@ class LowBitLayer(Work):
         }
         if zeros:
             arguments["zero_b"] = scale.new_zeros(scale.T.shape, dtype=torch.int8)
-        if self.precision == "int4_fp8":
+        if self.precision.endswith("_fp8"):
             arguments |= {"a": x.to(FP8), "scale_a": x.new_ones(len(x), 1, dtype=torch.float32)}
         return arguments
+
+
+class OnMmaSync(LowBitLayer):
+    """The kernel of the GPUs that lack wgmma."""
+
+    def ours(self, **options: Any) -> Route:
+        def build(x: Tensor, codes: Tensor, scale: Tensor) -> Call:
+            return partial(torch.ops.tgemm.gemm, **self.arguments(x, codes.view(torch.uint8) ^ 0x88, scale) | options)
+
+        return Prepared(build)
+
+    def arguments(self, *inputs: Tensor) -> dict[str, Any]:
+        return super().arguments(*inputs) | {"plan": "sm80"}
+
+
+class TwelveBitLayer(Work):
+    """Its inputs are those of the bfloat16 product."""
+
+    def ours(self, **options: Any) -> Route:
+        def build(x: Tensor, weight: Tensor) -> Call:
+            original = torch.nn.Linear(len(weight), weight.size(1), bias=False, device="meta")
+            original.weight = torch.nn.Parameter(weight.T)
+            return partial(torch_gemm.nn.Linear.from_float(original, "fp12_weight", **options), x)
+
+        return Prepared(build)
+
+    def arguments(self, *inputs: Tensor) -> dict[str, Any]:
+        codes, scale = torch_gemm.pack_fp12(inputs[1].T)
+        return {"a": inputs[0], "b": codes.T, "scale_b": scale.T, "b_format": "fp12"}
+
+
+def twelve_bits(shape: Shape) -> Work:
+    peers: dict[str, Route] = {library: matmul_from(library) for library in ("cublas", "cublaslt")}
+    return TwelveBitLayer(
+        lambda: (rand(shape.m, shape.k), rand(shape.n, shape.k).T),
+        peers,
+        product,
+        4e-3,
+        rivals={"deepgemm": rivals.deepgemm_bf16},
+        is_one_gemm=False,
+    )
+
+
+def on_mma_sync(shape: Shape) -> Work:
+    """Against Marlin alone, which uses the same instructions."""
+    work = bare_layer(shape, INT4, "int4_weight", OnMmaSync)
+    work.peers["marlin"] = Prepared(rivals.marlin)
+    return work
 
 
 def unquantized(weights: WeightFormat, x: Tensor, *weight: Tensor) -> Call:
@@ -64,12 +112,12 @@ def tinygemm(x: Tensor, codes: Tensor, scale: Tensor) -> Call:
     return partial(torch._weight_int4pack_mm, x, shuffled, INT4.group, scales_and_zeros)
 
 
-def bare_layer(shape: Shape, weights: WeightFormat, precision: str) -> LowBitLayer:
-    return LowBitLayer(
+def bare_layer(shape: Shape, weights: WeightFormat, precision: str, kind: type[LowBitLayer] = LowBitLayer) -> Work:
+    return kind(
         lambda: (rand(shape.m, shape.k, dtype=weights.dtype), *weights.random(shape.n, shape.k)),
         {},
         partial(answer, weights),
-        5e-2 if precision == "int4_fp8" else 5e-3,
+        5e-2 if precision.endswith("_fp8") else 5e-3,
         weights=weights,
         precision=precision,
     )
@@ -79,7 +127,7 @@ def layer(weights: WeightFormat, precision: str) -> Kind:
     def build(shape: Shape) -> Work:
         work = bare_layer(shape, weights, precision)
         work.peers["cublas"] = Prepared(partial(unquantized, weights))
-        work.rivals["humming"] = Prepared(partial(rivals.humming, weights.name, fp8_inputs=precision == "int4_fp8"))
+        work.rivals["humming"] = Prepared(partial(rivals.humming, weights.name, fp8_inputs=precision.endswith("_fp8")))
         if precision == "int4_weight":
             work.rivals |= {"marlin": Prepared(rivals.marlin), "machete": Prepared(rivals.machete)}
             if shape.m <= 64:
@@ -110,6 +158,9 @@ KINDS: dict[str, Kind] = {
     "int8_weight": layer(WeightFormat("int8"), "int8_weight"),
     "fp8_weight": layer(WeightFormat("fp8"), "fp8_weight"),
     "int4_fp8": layer(INT4, "int4_fp8"),
+    "mxfp4_fp8": layer(WeightFormat("mxfp4", 32), "mxfp4_fp8"),
+    "fp12_weight": twelve_bits,
+    "int4_sm80": on_mma_sync,
     "int4_zero_points": variant_of_int4(WeightFormat("int4", 128, zero_points=True)),
     "int4_float16": variant_of_int4(WeightFormat("int4", 128, dtype=torch.float16)),
     "int4_groups_of_32": variant_of_int4(WeightFormat("int4", 32)),

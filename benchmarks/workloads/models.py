@@ -51,7 +51,7 @@ class Case:
 DECODE, PREFILL = {"bfloat16": 1.04, "fp8": 1.4}, {"bfloat16": 1.0, "fp8": 1.4}
 BACKEND, EITHER = {"backend": 1.0}, ("original", "batched_mm")
 CASES = {
-    "decode_1": Case("llama", 1, 1, DECODE | {"int4_weight": 2.2} | BACKEND, cached=127),
+    "decode_1": Case("llama", 1, 1, DECODE | {"fp12_weight": 1.3, "int4_weight": 2.2} | BACKEND, cached=127),
     "decode_16": Case("llama", 16, 1, DECODE | {"int4_weight": 1.9}, cached=127),
     "prefill": Case("llama", 1, 4096, PREFILL | {"int4_weight": 0.95, "int4_fp8": 1.15}),
     "encoder": Case("bert", 128, 128, {"int8": 1.25} | BACKEND, padding_mask=True),

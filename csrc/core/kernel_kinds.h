@@ -12,7 +12,7 @@ namespace tgemm {
 class Stream;
 
 // Some tiles can be the best only for one kind of problem.
-enum class Niche : uint8_t { any, promoted, quantizing };
+enum class Niche : uint8_t { any, promoted, quantizing, low_bit };
 
 // A tile, and the split modes that the planner tries on it unasked. Each is a kernel to compile.
 struct MenuEntry {
@@ -28,9 +28,9 @@ constexpr bool is_short(std::span<const MenuEntry> menu) {
   int kernels = 1;  // reduce
   for (const MenuEntry& entry : menu) {
     if (entry.niche != Niche::quantizing)
-      kernels += int{entry.niche == Niche::any} + int{entry.cluster} + int{entry.batched};
+      kernels += int{entry.niche != Niche::promoted} + int{entry.cluster} + int{entry.batched};
   }
-  // A niche's tiles do not count unsplit: on its problems they stand in for others that cannot run there.
+  // Tiles for promoted sums do not count unsplit: on those problems they stand in for others that cannot run there.
   return kernels <= 24;
 }
 

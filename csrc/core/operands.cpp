@@ -178,6 +178,10 @@ Problem problem_of(const GemmCall& call, const Request& request, Family family) 
                   .epilogue = call.epilogue,
                   .request = request,
                   .thin = thin_operands(call, request, family, a, b)};
+  if (const OperandSpec& weight = problem.b; weight.scale != Type::none && weight.scale_major == Major::k) {
+    const int64_t pitch = call.tensors[kScaleB].column_stride * bytes_of(weight.scale);
+    problem.scale_alignment = static_cast<uint8_t>(std::gcd(pitch, kVectorBytes));
+  }
   if (call.grouping) {
     problem.m = coarse_rows(problem.m);
     problem.a.gathered = call.gathers();

@@ -52,6 +52,7 @@ struct Problem {
   // The largest power of two, up to a cache line, that each row of a and of b starts on.
   uint8_t a_alignment = kCacheLine;
   uint8_t b_alignment = kCacheLine;
+  uint8_t scale_alignment = kVectorBytes;  // the same, up to a vector, for a low-bit weight's K-major scales
 
   bool out_takes_tma = false;
   BlockScaleSpec block_scales;

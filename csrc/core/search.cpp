@@ -98,6 +98,9 @@ class Search {
     for (const MenuEntry& entry : problem_.grouped ? kind.grouped_menu() : kind.menu()) {
       const bool for_others = entry.niche == Niche::quantizing && !problem_.epilogue.quantize;
       if (for_others && !hinted) continue;
+      if (entry.niche == Niche::low_bit &&
+          !(is_low_bit(problem_.a.type, problem_.b.type) && problem_.family == Family::sm80))
+        continue;
       if (splits_ <= 1 && (entry.niche != Niche::promoted || problem_.promotes() || hinted))
         try_entry(entry, SplitMode::none);
       if (splits_ == 1 || wants_tail) continue;

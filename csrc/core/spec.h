@@ -79,9 +79,7 @@ struct GemmSpec {
   X(bool, grouped, false)                                                                                  \
   X(bool, combines, false) /* the last of a token's pairs adds them all */                                 \
   X(bool, tma_store, false)                                                                                \
-  X(SplitMode, split_mode, SplitMode::none)                                                                \
-  X(BlockScaleSpec, block_scales, {})                                                                      \
-  X(EpilogueSpec, epilogue, {})
+  X(SplitMode, split_mode, SplitMode::none) X(BlockScaleSpec, block_scales, {}) X(EpilogueSpec, epilogue, {})
   TGEMM_SPEC(GemmSpec, TGEMM_GEMM_FIELDS)
 
   constexpr int k_tile() const { return k_tile_of(a.type, b.type); }
@@ -107,6 +105,9 @@ struct GemmSpec {
 
   // A table of the rows of a that a tile gathers.
   constexpr int source_bytes() const { return a.gathered ? 4 * tile.m : 0; }
+
+  // Whether a promotion applies the scales of the weight's groups. Shorter groups are scaled as they are dequantised.
+  constexpr bool promotes_groups() const { return promote && b.group == kScaleBlock; }
 
   constexpr bool has_scales() const { return block_scales.any() || b.has_groups(); }
   constexpr int scale_bytes() const {

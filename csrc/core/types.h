@@ -34,6 +34,7 @@ enum class Encoding : uint8_t { none, floating, power_of_two, signed_integer, un
   X(i4, 4, 2, signed_integer, "int4", "s4")        \
   X(u4, 4, 2, unsigned_integer, "uint4", "u4")     \
   X(e2m1, 4, 2, floating, "fp4", "e2m1")           \
+  X(e4m7, 12, 32, floating, "fp12", "")            \
   X(e8m0, 8, 1, power_of_two, "float8_e8m0fnu", "ue8m0")
 
 // Name, the name of its gated form if it has one, and its program (docs/epilogues.md).

@@ -199,9 +199,11 @@ class EpilogueCheck {
     const c10::SymInt k_blocks = blocks_of(product_.k);
     // A vector is quantised to a vector of scales.
     const bool of_vector = !product_.has_rows && is_vector_of(scale, k_blocks);
-    TGEMM_REQUIRE(context_.scale_block == kScaleBlock && (of_vector || is_matrix(scale, product_.m, k_blocks)),
-                  "scale_a has shape ", scale.sym_sizes(), ", expected ", row_shapes(),
-                  ", or with scale_block=128 [..., ", product_.m, ", ", k_blocks, "]", over_batch());
+    // Beside MXFP4's groups, the blocks of an fp8 a are as long as ever.
+    const bool has_blocks = context_.scale_block == kScaleBlock || (context_.scale_block != 0 && is_fp8(checked_.a));
+    TGEMM_REQUIRE(has_blocks && (of_vector || is_matrix(scale, product_.m, k_blocks)), "scale_a has shape ",
+                  scale.sym_sizes(), ", expected ", row_shapes(), ", or with scale_block=128 [..., ", product_.m, ", ",
+                  k_blocks, "]", over_batch());
     checked_.block_scales.a = true;
     spec_.scale_a = Type::none;
   }

@@ -33,9 +33,11 @@ Type check_operand_type(const char* name, const char* format_name, const at::Ten
 void check_operand_types(const GemmArguments& args, Checked& checked) {
   const Type a = checked.a = check_operand_type("a", "a_format", args.a, args.a_format, false);
   const Type b = checked.b = check_operand_type("b", "b_format", args.b, args.b_format, !args.a_format);
-  if ((bits_of(a) == 16 && bits_of(b) <= 8) || (a == Type::e4m3 && bits_of(b) == 4)) return;
+  if ((bits_of(a) == 16 && bits_of(b) < 16) || (a == Type::e4m3 && bits_of(b) == 4)) return;
   TGEMM_REQUIRE(!args.a_format || args.b_format,
                 "only a_format is given, expected both a_format and b_format or neither");
+  TGEMM_REQUIRE(b != Type::e4m7, "b_format is 'fp12' and a is ", name_of(args.a.scalar_type()),
+                ", expected float16 or bfloat16");
   TGEMM_REQUIRE(args.a_format || !args.b_format, "only b_format is given and a is ", name_of(args.a.scalar_type()),
                 ", expected both a_format and b_format, or a in float16, bfloat16 or float8_e4m3fn");
   TGEMM_REQUIRE(a == b || (is_fp8(a) && is_fp8(b)) || (is_integer(a) && is_integer(b)), "a is ",
@@ -64,9 +66,13 @@ ProductShape matmul_shape(const at::Tensor& a, const at::Tensor& b, const Checke
   const bool has_columns = b.dim() > 1;
   const c10::SymInt k = a.sym_size(-1) * values_per_pack(checked.a);
   const bool only_b_packed = values_per_pack(checked.b) > values_per_pack(checked.a);
-  TGEMM_REQUIRE(same(only_b_packed ? blocks_of(k, 2) : a.sym_size(-1), b.sym_size(has_columns ? -2 : -1)),
-                "a has shape ", a.sym_sizes(), " and b has shape ", b.sym_sizes(), ", expected [..., M, K] and [..., ",
-                only_b_packed ? "K/2" : "K", ", N] with the same K");
+  const c10::SymInt units = blocks_of(k, values_per_pack(checked.b)) * units_per_pack(checked.b);
+  TGEMM_REQUIRE(same(only_b_packed ? units : a.sym_size(-1), b.sym_size(has_columns ? -2 : -1)), "a has shape ",
+                a.sym_sizes(), " and b has shape ", b.sym_sizes(), ", expected [..., M, K] and [..., ",
+                checked.b == Type::e4m7 ? "48 * ceil(K/32)"
+                : only_b_packed         ? "K/2"
+                                        : "K",
+                ", N] with the same K");
   return {broadcast_batches(a, b),
           has_rows ? a.sym_size(-2) : 1,
           has_columns ? b.sym_size(-1) : 1,
@@ -163,14 +169,20 @@ Request check_request(const GemmArguments& args, const Checked& checked) {
   return request;
 }
 
-void check_scale_block(int64_t block, const Checked& checked) {
+void check_scale_block(const GemmArguments& args, const Checked& checked) {
+  const int64_t block = args.scale_block;
+  TGEMM_REQUIRE(block == 0 || checked.b != Type::e4m7, "scale_block is ", block, " with b_format 'fp12', expected 0");
+  const bool is_mx =
+      checked.b == Type::e2m1 && args.scale_b.defined() && scale_type_of(args.scale_b.scalar_type()) == Type::e8m0;
+  if (is_mx && block == kMxGroup) return;
   if (is_low_bit(checked.a, checked.b) && !is_fp8(checked.a)) {
     const bool whole_blocks = block >= 0 && block <= kMaxIndex && block % kScaleBlock == 0;
     TGEMM_REQUIRE(block == 16 || block == 32 || block == 64 || whole_blocks, "scale_block is ", block,
                   ", expected 0, 16, 32, 64 or a multiple of 128 below 2^31");
     return;
   }
-  TGEMM_REQUIRE(block == 0 || block == kScaleBlock, "scale_block is ", block, ", expected 0 or ", kScaleBlock);
+  TGEMM_REQUIRE(block == 0 || block == kScaleBlock, "scale_block is ", block, ", expected 0 or ", kScaleBlock,
+                checked.b == Type::e2m1 ? ", or 32 with scales in float8_e8m0fnu" : "");
   TGEMM_REQUIRE(block == 0 || bits_of(checked.a) == 8, "scale_block is ", block, " with ", bits_of(checked.a),
                 "-bit operands, expected 8-bit operands or a low-bit weight");
 }
@@ -220,8 +232,8 @@ c10::SymDimVector scale_shape(c10::SymIntArrayRef shape, Granularity granularity
 Type check_format(const char* name, const Name& format, bool of_weight) {
   if (!format) return Type::none;
   const Type type = named<Type>(*format, kPublicTypeNames).value_or(Type::none);
-  TGEMM_REQUIRE(bits_of(type) == 4 && (of_weight || is_integer(type)), name, " is '", *format, "', expected ",
-                of_weight ? "'int4', 'uint4' or 'fp4'" : "'int4' or 'uint4'");
+  TGEMM_REQUIRE(is_packed(type) && (of_weight || is_integer(type)), name, " is '", *format, "', expected ",
+                of_weight ? "'int4', 'uint4', 'fp4' or 'fp12'" : "'int4' or 'uint4'");
   return type;
 }
 
@@ -235,7 +247,7 @@ Checked check_gemm(GemmArguments& args) {
                     : args.interleave != 0 ? interleaved_shape(args, operand)
                                            : matmul_shape(args.a, args.b, checked);
   check_limits(checked.product);
-  check_scale_block(args.scale_block, checked);
+  check_scale_block(args, checked);
   if (quantizes(args.op)) check_quantized_dtype("out_dtype", args.out_dtype.value());
   if (args.op == kGemmOut) {
     TGEMM_REQUIRE(args.out.device() == device, "out is on ", args.out.device(), ", expected ", device, ", where a is");

@@ -9,6 +9,8 @@
 
 namespace tgemm {
 
+constexpr int kMxGroup = 32;  // the values of MXFP4 that share a scale
+
 // A size that depends on data counts as not 1, and as equal to any size that it has to equal.
 inline bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
 inline bool same(const c10::SymInt& a, const c10::SymInt& b) { return a.sym_eq(b).expect_true(__FILE__, __LINE__); }
@@ -35,7 +37,7 @@ inline bool is_index(const at::Tensor& tensor) {
 
 inline c10::SymIntArrayRef shown(const c10::SymDimVector& shape) { return shape; }
 
-// Type::none if there is no format. Only a weight can be "fp4".
+// Type::none if there is no format. Only a weight can be "fp4" or "fp12".
 Type check_format(const char* name, const Name& format, bool of_weight = false);
 
 struct EpilogueContext {

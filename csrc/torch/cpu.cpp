@@ -24,6 +24,17 @@ at::Tensor repeated(const at::Tensor& values, int64_t dim, int64_t times, int64_
 // [runs, rows, run] as [rows, runs * run].
 at::Tensor deinterleaved(const at::Tensor& tensor) { return tensor.transpose(0, 1).flatten(1); }
 
+// A pack is the high nibbles of two runs of 16 values, and then the low bytes of each (docs/operators.md).
+at::Tensor from_fp12(const at::Tensor& rows) {
+  const at::Tensor packs = rows.to(at::kShort).unflatten(-1, {rows.size(-1) / 48, 3, 4, 4});
+  const at::Tensor nibbles = packs.select(-3, 0);
+  const at::Tensor rotated = at::bitwise_right_shift(nibbles, 4) + nibbles.roll(-1, -1).bitwise_and(8) * 16;
+  const at::Tensor high = at::stack({nibbles, rotated}, -3);
+  const at::Tensor magnitudes = (high.bitwise_and(7) * 256 + packs.slice(-3, 1)) * 8;
+  const at::Tensor values = magnitudes.view(at::kHalf).to(at::kFloat) * at::where(high >= 128, -1, 1);
+  return values.unflatten(-1, {2, 2}).transpose(-3, -2).flatten(-5);
+}
+
 // An operand's values, as rows of K. Sums of fewer than 2^31 products of bytes are exact in float64, which has a fast
 // matmul.
 at::Tensor rows_of_k(at::Tensor rows, Type type, const Checked& checked) {
@@ -33,6 +44,7 @@ at::Tensor rows_of_k(at::Tensor rows, Type type, const Checked& checked) {
     const at::Tensor bytes = type == Type::i4 ? rows.view(at::kChar) : rows;
     rows = at::bitwise_right_shift(at::stack({at::bitwise_left_shift(bytes, 4), bytes}, -1), 4).flatten(-2);
   }
+  if (type == Type::e4m7) rows = from_fp12(rows);
   if (type == Type::e2m1) rows = at::tensor(c10::ArrayRef<float>(kE2m1Values)).take(rows.to(at::kLong));
   return rows.narrow(-1, 0, checked.product.k.expect_int())
       .to(accumulator_type(checked.a) == Type::f32 ? at::kFloat : at::kDouble);

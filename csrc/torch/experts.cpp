@@ -141,6 +141,12 @@ int64_t slice_tokens(const at::Tensor& x, const at::Tensor& ids, const at::Tenso
                            .in_steps = in_steps});
 }
 
+// K, rounded up to whole packs.
+int64_t inputs_of(const GemmArguments& product) {
+  const Type type = check_format("b_format", product.b_format, true);
+  return product.b.size(1) / units_per_pack(type) * values_per_pack(type);
+}
+
 // Slices of about one size.
 std::vector<at::Tensor> slices_of(const at::Tensor& by_token, int64_t most_tokens) {
   if (by_token.sym_size(0) <= most_tokens) return {by_token};
@@ -182,9 +188,8 @@ class Layer {
     at::Tensor out = new_tensor({x.sym_size(0), down.sym_size(2)}, x.scalar_type(), x);
     const at::Tensor ids = args_.ids.contiguous();
     const at::Tensor weights = args_.weights.contiguous();
-    const int64_t tokens = x.is_meta() ? 0
-                                       : slice_tokens(x, ids, gate_up, down, gate_up.size(2),
-                                                      down.size(1) * (args_.down.b_format ? 2 : 1), false);
+    const int64_t tokens =
+        x.is_meta() ? 0 : slice_tokens(x, ids, gate_up, down, gate_up.size(2), inputs_of(args_.down), false);
     if (x.is_meta() || x.size(0) <= tokens) {
       run_slice(x, {.ids = ids, .weights = weights, .out = out, .experts = experts_});
       return out;
@@ -205,7 +210,7 @@ class Layer {
       first.op = kGroupedQuant;
       first.out_dtype = quantized_like(first);
       std::tie(first.a, first.scale_a) = quantize(x, *first.out_dtype, *args_.granularity);
-      second.scale_block = kScaleBlock;
+      if (second.scale_block == 0) second.scale_block = kScaleBlock;
     }
     second.out_dtype = x.scalar_type();
     const auto multiply = [&](const Regrouping& of_first, const Regrouping& of_second) {

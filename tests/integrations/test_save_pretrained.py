@@ -55,7 +55,7 @@ def test_every_precision(kind, precision, tmp_path):
     check(model, tmp_path, fresh, precision)
 
 
-@each("precision", [each for each in PRECISIONS[1:] + LOW_BIT if each != "nvfp4_weight"])
+@each("precision", [each for each in PRECISIONS[1:] + LOW_BIT if each not in ("nvfp4_weight", "fp12_weight")])
 def test_usual_sizes_are_all_in_compressed_tensors_format(precision, tmp_path):
     sizes = {"intermediate_size": 256, "num_key_value_heads": 4, "mlp_bias": True}
     settings = check(

@@ -28,9 +28,11 @@ from tests.support import (
 from tests.support.low_bit_inputs import (
     FORMATS,
     count,
+    fp12,
     gates,
     gptq,
     in_poison,
+    mxfp4,
     n_major,
     pinned,
     plain_int4,
@@ -42,8 +44,7 @@ ops = torch.ops.tgemm
 
 SWAPPED = [f"sm90:{hint}" for hint in ops._menu("sm90_swapped")]
 MULTISTAGE = [f"sm80:{hint}" for hint in ops._menu("multistage")]
-# The multistage kernel's widest tile is for dense operands alone.
-TILE_CASES = [(hint, "int4") for hint in MULTISTAGE if "tile=128x256" not in hint]
+TILE_CASES = [(hint, "int4") for hint in MULTISTAGE]
 TILE_CASES += itertools.product(SWAPPED, ["int4", BF16, I8, E4M3])
 
 
@@ -80,6 +81,37 @@ def test_every_tile_at_its_edges(case):
     sizes += [(3 * rows, 2 * columns, 25 * depth - 2), (5 * rows - 3, 60 * columns + 8, 3 * depth)]
     for size in sizes:
         check_out(**for_tile(*case, *size))
+
+
+OTHER_WEIGHTS = {"fp12": (fp12, BF16), "mxfp4_fp8": (mxfp4, E4M3), "gptq_fp8": (gptq, E4M3), "int4": (plain_int4, BF16)}
+
+
+@needs_gpu
+@each("hint", SWAPPED)
+@each("weight", OTHER_WEIGHTS)
+def test_every_height_of_every_tile(hint, weight):
+    """Or of a tile near it, where this one lacks the registers. The last has several stages and a ragged tile."""
+    (build, dtype), (tallest, columns, _) = OTHER_WEIGHTS[weight], plan_of(for_tile(hint, "int4", 1, 8, 2)).tile
+    for rows in [tallest - step for step in range(0, 81, 8) if step == 0 or tallest - step > 32]:
+        plan = hint.replace(f"tile={tallest}x", f"tile={rows}x")
+        for m, n, k in [(rows, 8, 130), (2 * rows + 3, columns + 16, 1290)]:
+            check_out(**build(m, n, k, dtype), plan=plan, split_k=1)
+
+
+@needs_gpu
+@each("tile", ["56x128", "88x128", "104x192", "144x128", "208x128"])
+@each("weight", ["fp12", "mxfp4_fp8", "int4"])
+def test_a_lower_tile_with_its_k_split(tile, weight):
+    build, dtype = OTHER_WEIGHTS[weight]
+    arguments = build(int(tile.partition("x")[0]) + 9, 200, 1290, dtype)
+    check_out(**arguments, plan=f"sm90:tile={tile},split_k=3,split_k_mode=cluster", out_dtype=F32)
+    check_out(**arguments, plan=f"sm90:tile={tile},split_k=1,tail_split=2")
+
+
+@needs_gpu
+@each("hint", MULTISTAGE)
+def test_12_bits_in_every_multistage_tile(hint):
+    check_out(**fp12(131, 264, 1290, BF16), plan=hint, split_k=1)
 
 
 @needs_gpu
@@ -146,11 +178,10 @@ def on_meta(build, dtype, **options):
 
 @pytest.mark.exhaustive
 @each("hint", SWAPPED)
-@each("case", [("plain_int4", BF16), ("gptq", F16), ("mxfp4", BF16), ("plain_int4", E4M3)])
+@each("case", [(plain_int4, BF16), (gptq, F16), (mxfp4, BF16), (plain_int4, E4M3), (fp12, BF16), (mxfp4, E4M3)])
 def test_every_swapped_tile_compiles_cleanly(hint, case):
     """Or else a tile near it, where this one lacks the registers."""
-    format, dtype = case
-    assert_clean(plan_of(on_meta(FORMATS[format], dtype, plan=hint, split_k=1, activation="swiglu")))
+    assert_clean(plan_of(on_meta(*case, plan=hint, split_k=1, activation="swiglu")))
 
 
 @pytest.mark.exhaustive
@@ -174,9 +205,15 @@ def test_other_gpus_kernels_compile_cleanly(architecture, case):
 
 
 @each("weight_shape", [(4096, 4096), (28672, 4096), (4096, 14336), (896, 4864), (256, 7168)])
-def test_one_weight_takes_at_most_20_kernels(weight_shape):
+def test_one_weight_takes_at_most_24_kernels(weight_shape):
     with torch.device("meta"):
         arguments = weight("int4", *weight_shape)
         rows = [*range(1, 64, 3), *range(64, 1024, 16), *range(1024, 16385, 256)]
         plans = [plan_of(arguments | {"a": torch.empty(m, weight_shape[1], dtype=BF16)}) for m in rows]
-    assert 3 < len({(plan.tile, plan.split_k_mode) for plan in plans}) < 20
+    # A tile runs in the kernel of the menu's next taller one.
+    heights = {64: (8, 16, 32, 64), 128: (32, 64, 96, 128, 160, 256), 192: (128,)}
+    kernels = {
+        (min(m for m in heights[plan.tile[1]] if m >= plan.tile[0]), plan.tile[1], plan.split_k_mode) for plan in plans
+    }
+    reduce_kernel = any(plan.split_k_mode == "batched" or "tail_split" in str(plan) for plan in plans)
+    assert 3 < len(kernels) + reduce_kernel <= 24

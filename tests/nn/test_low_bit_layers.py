@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import BF16, E4M3, F16, F32, F64, I8, I32, U8, assert_same, each
 from tests.support.small_models import (
+    LOW_BIT,
     GatedMlp,
     assert_near,
     converted_layers,
@@ -35,6 +36,8 @@ FORMS = {
     "mxfp4_weight": (0.114, U8, 200, E8M0, 13),
     "nvfp4_weight": (0.085, U8, 200, E4M3, 25),
     "int4_fp8": (0.1, U8, 200, BF16, 4),
+    "fp12_weight": (1e-6, U8, 624, BF16, 1),
+    "mxfp4_fp8": (0.114, U8, 200, E8M0, 13),
 }
 
 
@@ -56,7 +59,7 @@ def test_a_layer_is_one_call_on_its_stored_bytes(device, precision):
     assert [codes.dtype, codes.size(1), layer.weight_scale.dtype, layer.weight_scale.size(1)] == form
     assert (layer.dequantized() - original.weight).norm() < error * original.weight.float().norm()
     assert_near(layer(x), exact(layer, x), precision)
-    assert ops_in(layer, x) == ["quantize"] * (precision == "int4_fp8") + ["gemm"]
+    assert ops_in(layer, x) == ["quantize"] * precision.endswith("_fp8") + ["gemm"]
     assert layer(x[:0]).shape == (0, 7, 96)
 
 
@@ -93,7 +96,36 @@ def test_values_of_the_format_are_kept(precision):
     assert_same(Linear.from_float(original, precision).dequantized(), original.weight.float())
 
 
-@each_low_bit
+def test_12_bits_refuse_a_weight_that_is_not_finite_before_any_layer_changes():
+    model = plain_mlp()
+    model[3].weight.data[5, 7] = torch.inf
+    with pytest.raises(ValueError, match="tgemm: the weight holds NaN or infinity"):
+        convert(model, "fp12_weight")
+    assert not converted_layers(model)
+
+
+@each("inputs", [1, 33, 200, 576])
+def test_12_bits_take_any_width_and_know_it(device, inputs):
+    original = float_layer(inputs=inputs)
+    state = Linear.from_float(original, "fp12_weight").state_dict()
+    layer, x = Linear.from_quantized(**state), rows(3, width=inputs)
+    assert (layer.precision, layer.weight.shape) == ("fp12_weight", original.weight.shape)
+    assert_near(layer(x), original(x))
+    with pytest.raises(RuntimeError, match=f"expected {inputs} columns"):
+        layer(rows(3, width=inputs + 1))
+    for other in (Linear(inputs + 1, 96, precision="fp12_weight"), Linear(2 * inputs, 96, precision="int4_weight")):
+        with pytest.raises(RuntimeError, match="tgemm: the weight is"):
+            other.load_state_dict(state)
+
+
+def test_12_bits_take_at_most_76_percent_of_the_bytes():
+    original = float_layer(inputs=256)
+    layers = Linear.from_float(original, "fp12_weight"), original
+    ours, theirs = (sum(x.nbytes for x in layer.state_dict().values()) for layer in layers)
+    assert 0.75 < ours / theirs <= 0.76
+
+
+@each("precision", [each for each in LOW_BIT if each != "fp12_weight"])
 def test_zeros_stay_zeros_and_a_weight_that_is_not_finite_shows(precision):
     original = float_layer(4)
     original.weight[0], original.weight[1, 7], original.weight[2, 300], original.bias[:] = 0, torch.nan, torch.inf, 0
@@ -118,7 +150,7 @@ def test_a_gated_mlp(device, precision):
     original, x = GatedMlp(), rows(5)
     expected = with_rounded_weights(original, precision)(x)
     assert_near(convert(original, precision)(x), expected, precision)
-    assert ops_in(original, x) == (["quantize", "gemm"] if precision == "int4_fp8" else ["gemm"]) * 2
+    assert ops_in(original, x) == (["quantize", "gemm"] if precision.endswith("_fp8") else ["gemm"]) * 2
     with pytest.raises(ValueError, match="no MLP to calibrate"):
         calibrate(original, [x])
 
@@ -209,7 +241,7 @@ def test_compiled_and_exported(precision, tmp_path):
     with torch.no_grad():
         assert_same(torch.compile(model, fullgraph=True, dynamic=True)(x), model(x))
     program = export(model, (x,), dynamic_shapes=({0: Dim.DYNAMIC},))
-    if precision != "mxfp4_weight":  # PyTorch 2.11 cannot serialise e8m0
+    if not precision.startswith("mxfp4"):  # PyTorch 2.11 cannot serialise e8m0
         torch.export.save(program, tmp_path / "model.pt2")
         program = torch.export.load(tmp_path / "model.pt2")
     assert_same(program.module()(x[:3]), model(x[:3]))

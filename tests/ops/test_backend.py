@@ -28,6 +28,8 @@ from tests.support import (
     whole,
 )
 from torch_gemm.compile import GemmPass
+from torch_gemm.formats.base import Weight
+from torch_gemm.nn import functional
 
 ANYWHERE = "cpu", "cuda"
 
@@ -265,10 +267,12 @@ def test_every_kind_of_product(device, name):
 def test_a_tail_behind_a_converted_layer(device, precision):
     layer = torch_gemm.nn.Linear.from_float(torch.nn.Linear(128, 128, dtype=BF16), precision).requires_grad_(False)
 
-    def function(tensors, x):
-        return x + torch.func.functional_call(layer, tensors, x).tanh()
+    format, stored = layer.stored()
 
-    inputs = {**dict(layer.named_parameters()), **dict(layer.named_buffers())}, rand(B, S, 128)
+    def function(tensors, bias, x):
+        return x + functional.linear(x, format, Weight(*tensors, group_size=stored.group_size), bias).tanh()
+
+    inputs = list(stored.by_name().values()), layer.bias, rand(B, S, 128)
     graph = routed(function, *inputs)
     assert operations(graph) == ["quantize"] * (precision == "fp8") + ["gemm"]
     assert relative_error(graph(*inputs), function(*inputs)) < 5e-3

@@ -1,5 +1,6 @@
 """What was stored with a release, or written against it, goes on working. store.py made the files."""
 
+import copy
 import json
 import pickle
 import pkgutil
@@ -76,8 +77,11 @@ def test_a_pickled_model_opens_whole(release, name, pickled):
 def test_an_adapter_on_a_pickled_model_is_right(release, name, pickled):
     peft, twin = pytest.importorskip("peft"), new_model(name)
     twin.load_state_dict(pickled.state_dict())
-    config = peft.LoraConfig(target_modules=["gate_proj", "down_proj", "1.0"], init_lora_weights=False)
-    results = []
+    targets, results = ["gate_proj", "down_proj", "1.0"], []
+    if release == "0.1.0":  # it left no trace of where a Sequential's activation was
+        with pytest.raises(ValueError, match="tgemm: for adapters, load the state dict"):
+            peft.get_peft_model(copy.deepcopy(pickled), peft.LoraConfig(target_modules=[targets.pop()]))
+    config = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
     for model in (pickled, twin):
         torch.manual_seed(0)
         results.append(peft.get_peft_model(model, config).eval()(RESULTS[release]["input"]))

@@ -223,7 +223,9 @@ def machine_code(kernel, folder):
 
 
 def start_python(code, **environment):
-    environment = os.environ | {"PYTHONPATH": str(Path(torch_gemm.__file__).parents[1])} | environment
+    """`PYTHONPATH` names the folder that has the package, which is not looked for in the current one."""
+    path = os.pathsep.join([environment.get("PYTHONPATH", str(Path(torch_gemm.__file__).parents[1])), str(ROOT)])
+    environment = os.environ | environment | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-c", code], env=environment, cwd=ROOT, text=True, **pipes)
 

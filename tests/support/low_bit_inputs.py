@@ -2,6 +2,7 @@
 
 import torch
 
+import torch_gemm
 from tests.support import (
     BF16,
     E4M3,
@@ -107,6 +108,13 @@ def plain_int4(m, n, k, dtype, batch=()):
 
 def plain_int8(m, n, k, dtype, batch=()):
     return layer(m, n, k, I8, dtype, batch=batch)
+
+
+def fp12(m, n, k, dtype, batch=()):
+    """Each row spans more bits than any other low-bit weight has."""
+    codes, scale = torch_gemm.pack_fp12(whole(*batch, n, k, dtype=F32, limit=100) * powers_of_two(*batch, n, 1))
+    a, _ = surrounded(whole(*batch, m, k, dtype=dtype))
+    return {"a": a, "b": in_poison(codes.mT), "scale_b": in_poison(scale.mT), "b_format": "fp12"}
 
 
 FORMATS = {build.__name__: build for build in (plain_int4, plain_int8, gptq, mxfp4, nvfp4)}

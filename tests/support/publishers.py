@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests.support import BF16, E4M3
+from tests.support import BF16
 from torch_gemm.nn import Linear
 
 
@@ -44,20 +44,23 @@ def by_llmcompressor(scheme=None, **weights):
 
         groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
         what = {"targets": "Linear", "scheme": scheme} if scheme else {"config_groups": groups}
-        llmcompressor.oneshot(
-            model=model, processor=tokenizer(), recipe=QuantizationModifier(**what, ignore=["lm_head"])
-        )
+        routers = ["re:.*mlp.gate$"] * ("moe" in model.config.model_type)
+        recipe = QuantizationModifier(**what, ignore=["lm_head", *routers])
+        llmcompressor.oneshot(model=model, processor=tokenizer(), recipe=recipe)
         model.save_pretrained(folder, save_compressed=True)
 
     return write
 
 
-def by_modelopt(model, folder):
-    quantization = pytest.importorskip("modelopt.torch.quantization")
-    from modelopt.torch.export import export_hf_checkpoint
+def by_modelopt(recipe):
+    def write(model, folder):
+        quantization = pytest.importorskip("modelopt.torch.quantization")
+        from modelopt.torch.export import export_hf_checkpoint
 
-    quantization.quantize(model, quantization.NVFP4_DEFAULT_CFG, lambda model: model(torch.arange(32)[None]))
-    export_hf_checkpoint(model, export_dir=folder)
+        quantization.quantize(model, getattr(quantization, recipe), lambda model: model(torch.arange(32)[None]))
+        export_hf_checkpoint(model, export_dir=folder)
+
+    return write
 
 
 def by_bitsandbytes(model, folder):
@@ -82,7 +85,7 @@ WRITERS = {
     "fp8_block": by_llmcompressor("FP8_BLOCK"),
     "mxfp4": by_llmcompressor("MXFP4A16"),
     "nvfp4": by_llmcompressor("NVFP4A16"),
-    "nvfp4_modelopt": by_modelopt,
+    "nvfp4_modelopt": by_modelopt("NVFP4_DEFAULT_CFG"),
     "nf4": by_bitsandbytes,
 }
 
@@ -113,7 +116,9 @@ def decoded(layout, tensors):
     if layout.startswith("gptq"):
         ones = sum(1 << shift for shift in range(0, 32, bits))
         zeros = fields(t["qzeros"].view(np.uint32) + np.uint32(ones), bits, 1)
-        return torch.tensor((fields(t["qweight"], bits, 0) - zeros[t["g_idx"]]) * t["scales"][t["g_idx"]]).t()
+        q = fields(t["qweight"], bits, 0)
+        group = t.get("g_idx", np.arange(len(q)) * len(zeros) // len(q))
+        return torch.tensor((q - zeros[group]) * t["scales"][group]).t()
     if layout == "awq":
         columns = (np.arange(0, t["scales"].shape[1], 8)[:, None] + [0, 2, 4, 6, 1, 3, 5, 7]).flatten().argsort()
         q, zero = (fields(t[name], 4, 1)[:, columns].T for name in ("qweight", "qzeros"))
@@ -127,7 +132,8 @@ def decoded(layout, tensors):
         zero = fields(t["weight_zero_point"], bits, 0) if "weight_zero_point" in t else 2 ** (bits - 1)
     else:
         q, zero, scale = t["weight"], 0, t["weight_scale"]
-        scale = scale.repeat(128, 0) if tensors["weight"].dtype == E4M3 else scale
+        scale = np.atleast_2d(scale)
+        scale = scale.repeat(len(q) // len(scale), 0)
     size = q.shape[1] // scale.shape[1]
     return torch.tensor((q - np.broadcast_to(zero, scale.shape).repeat(size, 1)) * scale.repeat(size, 1))
 

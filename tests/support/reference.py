@@ -82,10 +82,28 @@ def unpacked(tensor, format):
     """The values of each byte along the last dimension."""
     if format is None:
         return tensor
+    if format == "fp12":
+        return fp12_values(tensor)
     nibbles = torch.stack([tensor.long() % 16, tensor.long() // 16], -1).flatten(-2)
     if format == "fp4":
         return torch.tensor(FP4_MAGNITUDES, device=tensor.device)[nibbles % 8] * (1 - 2 * (nibbles // 8))
     return (nibbles - 16 * (nibbles > 7) if format == "int4" else nibbles).to(torch.int8)
+
+
+def fp12_places(device):
+    """For each value of a pack: the index of its low byte, of the word with its nibble, and its first bit there."""
+    k = torch.arange(32, device=device)
+    run, word, byte = k // 16, k % 8 // 2, k % 2 + 2 * (k // 8 % 2)
+    return 16 + 16 * run + 4 * word + byte, word, 8 * byte + 4 * run
+
+
+def fp12_values(tensor):
+    packs, (low, word, bit) = tensor.long().unflatten(-1, (-1, 48)), fp12_places(tensor.device)
+    words = sum(packs[..., 4 * word + i] << 8 * i for i in range(4))
+    code, sign = (words >> bit & 7) << 8 | packs[..., low], words >> (bit + 7) % 32 & 1
+    exponent, mantissa = code >> 7, code & 127
+    magnitude = (mantissa + 128 * (exponent > 0)) * torch.exp2(exponent.clamp(min=1).double() - 22)
+    return ((1 - 2 * sign) * magnitude).flatten(-2)
 
 
 def spread(scale, dim, size, block=128):
@@ -132,7 +150,7 @@ def low_bit_gemm(a, b, *, a_format=None, **arguments):
     default_dtype, a, scale_a = torch.bfloat16 if a.dtype in FP8 else a.dtype, a.double(), arguments.get("scale_a")
     if scale_a is not None and scale_a.dim() > 1 and scale_a.shape[-1] != 1:
         a = a * spread(arguments.pop("scale_a"), -1, a.shape[-1])
-    return epilogue(a @ weight, default_dtype, **arguments)
+    return epilogue(a @ weight[..., : a.shape[-1], :], default_dtype, **arguments)
 
 
 def plain_gemm(a, b, *, zero_a=None, a_format=None, b_format=None, scale_block=0, **arguments):

@@ -171,7 +171,7 @@ def a_low_bit_mlp_keeps_half_its_bytes_and_gathers_nothing(mesh):
             result = copy.deepcopy(parts)(x)  # the mode leaves hooks behind
         assert_near(result, model(x))
         counts = {str(op): count for op, count in collectives.get_comm_counts().items()}
-        assert counts == {"c10d_functional.all_reduce": 2 if precision == "int4_fp8" else 1}
+        assert counts == {"c10d_functional.all_reduce": 2 if precision.endswith("_fp8") else 1}
         for name in names:
             assert 2 * stored_values(parts, name).to_local().numel() == stored_values(model, name).numel()
         other.load_state_dict({name: gathered(tensor) for name, tensor in parts.state_dict().items()})

@@ -15,8 +15,9 @@ PRECISIONS = [None, "fp8", "int8", "fp8_block"]
 # Of a toy model's result. e4m3 keeps 4 bits of each operand, and int8 about 7.
 TOLERANCES = {None: 0.02, "fp8": 0.12, "fp8_block": 0.12, "int8": 0.04}
 LOW_BIT = ["int8_weight", "fp8_weight", "int4_weight", "mxfp4_weight", "nvfp4_weight", "int4_fp8"]
+LOW_BIT += ["fp12_weight", "mxfp4_fp8"]
 # These are of a result against that of the dequantised weights.
-TOLERANCES |= dict.fromkeys(LOW_BIT, TOLERANCES[None]) | {"int4_fp8": TOLERANCES["fp8"]}
+TOLERANCES |= dict.fromkeys(LOW_BIT, TOLERANCES[None]) | dict.fromkeys(("int4_fp8", "mxfp4_fp8"), TOLERANCES["fp8"])
 
 each_precision = each("precision", PRECISIONS)
 each_8_bits = each("precision", PRECISIONS[1:])

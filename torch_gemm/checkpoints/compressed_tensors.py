@@ -10,7 +10,8 @@ from torch_gemm.checkpoints.schemes import Settings
 from torch_gemm.formats.base import Format, Weight
 from torch_gemm.formats.eight_bit import BlockScaled, ChannelScaled
 from torch_gemm.formats.elements import E4M3, FP8, INT4, MXFP4, NVFP4, Element, pack_nibbles
-from torch_gemm.formats.low_bit import LowBit, LowBitWithFp8Inputs
+from torch_gemm.formats.low_bit import LowBit
+from torch_gemm.formats.twelve_bit import TwelveBit
 from torch_gemm.ops.calls import SCALE_BLOCK
 
 
@@ -22,10 +23,12 @@ class Written(NamedTuple):
 
 def written(format: Format, weight: Weight) -> Written | None:
     """None where that format cannot say what the weight is."""
-    if weight.channel_scale is not None or weight.input_order is not None:
+    if weight.channel_scale is not None or weight.input_order is not None or isinstance(format, TwelveBit):
         return None
     if isinstance(format, LowBit):
-        return _low_bit(format, weight)
+        if (found := _low_bit(format, weight)) and format.granularity:
+            found.scheme["input_activations"] = _settings(8, "float", strategy="token", dynamic=True)
+        return found
     assert isinstance(format, ChannelScaled)
     kind = "float" if format.dtype == E4M3 else "int"
     weights, inputs = _settings(8, kind, strategy="channel"), _settings(8, kind, strategy="token", dynamic=True)
@@ -92,10 +95,7 @@ def _low_bit(format: LowBit, weight: Weight) -> Written | None:
             return None
         packed = pack_nibbles(zeros.view(torch.uint8) & 15) if element is INT4 else zeros
         tensors["weight_zero_point"], weights["symmetric"] = _words(packed, element).t(), False
-    scheme = {"format": "pack-quantized", "weights": weights}
-    if isinstance(format, LowBitWithFp8Inputs):
-        scheme["input_activations"] = _settings(8, "float", strategy="token", dynamic=True)
-    return Written(tensors, scheme)
+    return Written(tensors, {"format": "pack-quantized", "weights": weights})
 
 
 def _nvfp4(weight: Weight, weights: Settings) -> Written | None:

@@ -7,19 +7,23 @@ from typing import Any
 import torch
 
 from torch_gemm.checkpoints import groups, published
-from torch_gemm.checkpoints.state_dicts import with_own_names
+from torch_gemm.checkpoints.state_dicts import weight_in, with_own_names
 from torch_gemm.formats import FORMATS, format_named
 from torch_gemm.formats.base import Format, Tensors, Weight, described
 from torch_gemm.formats.eight_bit import ChannelScaled
 from torch_gemm.formats.elements import E4M3
 from torch_gemm.formats.low_bit import LowBit
 from torch_gemm.formats.stacks import fitted, stacked
+from torch_gemm.formats.twelve_bit import TwelveBit
 from torch_gemm.ops.calls import SCALE_BLOCK
+from torch_gemm.ops.packing import fp12_bytes
 
 
 def format_implied_by(tensors: Tensors) -> Format:
     """A weight that a publisher left unpacked, in 8 bits, is meant for 8-bit inputs."""
     values, scale = tensors.get("weight"), tensors.get("weight_scale", torch.empty(()))
+    if _is_fp12(tensors):
+        return FORMATS["fp12_weight"]
     if values is None or values.dtype not in (torch.int8, E4M3) or values.dim() != 2:
         return FORMATS[f"{published.element_of(tensors).name}_weight"]
     if published.GROUP_SIZE in tensors:
@@ -85,6 +89,8 @@ def read_weight(
     if isinstance(format, ChannelScaled):
         format.checked_group_size(group_size)
         return _read_8_bits(format, dict(tensors))
+    if isinstance(format, TwelveBit) or _is_fp12(tensors):
+        return _read_fp12(format, tensors, likely_size)
     if not isinstance(format, LowBit):
         raise ValueError(f"tgemm: the tensors are {sorted(tensors)}, expected a quantised weight")
     if group_size is not None and (type(group_size) is not int or group_size < -1):
@@ -97,7 +103,32 @@ def read_weight(
         )
     size = group_size and max(group_size, 0)
     weight = published.read_weight(tensors, element, size, likely_size, checkpoint_format)
-    return _in_blocks(format, weight) if format.granularity else weight
+    return _in_blocks(format, weight) if format.granularity and not format.scale_dtype else weight
+
+
+def _is_fp12(tensors: Tensors) -> bool:
+    """With 4 bits, a row's only group would have more values than the row has bytes, or the size 0."""
+    values, scale, size = (tensors.get(name) for name in ("weight", "weight_scale", published.GROUP_SIZE))
+    if values is None or scale is None or size is None or size.is_meta or values.dim() != 2:
+        return False
+    is_one_group = values.dtype == torch.uint8 and scale.shape == (len(values), 1)
+    return is_one_group and 0 < int(size) < values.size(1) == fp12_bytes(int(size))
+
+
+def _read_fp12(format: Format, tensors: Tensors, likely_size: int | None) -> Weight:
+    """Only we write it."""
+    if not isinstance(format, TwelveBit):
+        raise ValueError(f"tgemm: the weight is fp12 and the precision is {format.precision!r}, expected 'fp12_weight'")
+    if tensors.keys() == {"weight", "weight_scale", published.GROUP_SIZE}:
+        weight = weight_in(tensors, "weight", Weight(tensors["weight"], group_size=likely_size))
+        shape = (*weight.values.shape[:1], fp12_bytes(weight.group_size or 0))
+        forms = [(tensor.dtype, tensor.shape) for tensor in weight.by_name().values()]
+        if forms == [(torch.uint8, shape), (torch.bfloat16, (shape[0], 1))]:
+            return weight
+    raise ValueError(
+        f"tgemm: the tensors are { {name: described(x) for name, x in tensors.items()} }, expected the weight, "
+        f"weight_scale and {published.GROUP_SIZE} of 'fp12_weight'. {published.ORDER}"
+    )
 
 
 def _read_8_bits(format: ChannelScaled, tensors: dict[str, torch.Tensor]) -> Weight:

@@ -43,7 +43,8 @@ def take_stack(format: Format, own: Weight, given: dict[str, Any], name: str) ->
     if new.scale is None or own.scale is None or (new.group_size is None) != (own.group_size is None):
         raise ValueError(f"tgemm: {name} comes without the scales of {format.precision!r}. {ORDER}")
     is_fixed = new.group_size is None or 1 in (new.scale.itemsize, own.scale.itemsize)
-    if new.values.shape != own.values.shape or (is_fixed and described(new.scale) != described(own.scale)):
+    is_as_large = new.values.shape == own.values.shape and format.inputs_of(new) == format.inputs_of(own)
+    if not is_as_large or (is_fixed and described(new.scale) != described(own.scale)):
         raise ValueError(
             f"tgemm: {name} is {described(new.values)} with a scale of {described(new.scale)}, expected "
             f"{described(own.values)} and {described(own.scale)} for {format.precision!r}"

@@ -46,7 +46,8 @@ def _precision_of(weights: Settings, inputs: Settings | None, tensors: Tensors) 
     is_float, size = weights.get("type") == "float", max(weights.get("group_size") or 0, 0)
     same_inputs = inputs is not None and inputs["num_bits"] == 8 and (inputs.get("type") == "float") == is_float
     if weights["num_bits"] == 4 and is_float:
-        return str(format_implied_by(tensors).precision)
+        implied = str(format_implied_by(tensors).precision)
+        return "mxfp4_fp8" if same_inputs and implied == "mxfp4_weight" else implied
     if weights["num_bits"] == 4:
         takes_fp8 = inputs is not None and inputs.get("type") == "float" and size % SCALE_BLOCK == 0
         return "int4_fp8" if takes_fp8 else "int4_weight"

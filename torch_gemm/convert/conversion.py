@@ -132,6 +132,7 @@ class Conversion:
                 left[reason] += paths
                 self.precisions[layer] = None
             else:
+                format_named(precision).check_floats(cast(Tensor, layer.weight))
                 self.precisions[layer] = precision
 
         # A weight is quantised only if all its holders need the same new one.

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from torch_gemm.formats.eight_bit import scale_of_each_row
 from torch_gemm.ops.calls import GATED, SCALE_BLOCK
+from torch_gemm.ops.packing import FP12_PACK
 from torch_gemm.ops.shards import from_shard, local_shard
 
 ops = torch.ops.tgemm
@@ -112,11 +113,14 @@ class _Product:
             self._axis_of("b", b, of_b) if self._axis_of("b", b, of_b) is not None else self._axis_of("a", a, of_a)
             for of_a, of_b in zip(a.placements, b.placements, strict=True)
         ]
-        # A shard of K ends neither inside a block or group of scales nor inside a byte.
-        block = arguments.get("scale_block", 1) if self.block_scales else 2 if "b_format" in arguments else 1
+        # A shard of K ends neither inside a block or group of scales nor inside a pack.
+        pack = {None: 1, "fp12": FP12_PACK}.get(arguments.get("b_format"), 2)
+        block = arguments.get("scale_block", 1) if self.block_scales else pack
+        if "scale_a" in self.block_scales:
+            block = max(block, SCALE_BLOCK)
         if not self._splits_at_blocks(K, a.size(-1), block):
             warnings.warn(
-                f"tgemm: K is {a.size(-1)}, and its shards end inside a block of scales or a byte, so "
+                f"tgemm: K is {a.size(-1)}, and its shards end inside a block of scales or a pack, so "
                 f"each call gathers the operands. Shards of a multiple of {block} avoid that",
                 stacklevel=1,
             )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.compiler import is_compiling
 
 from torch_gemm.epilogues.statements import MAX_NUMBERS, Statements, UnsupportedError, unsupported
 from torch_gemm.epilogues.values import Value, value_of
@@ -53,7 +54,7 @@ def epilogue_arguments(epilogue: EpilogueLike | None, args: Sequence[Any], opera
             raise RuntimeError("tgemm: epilogue_args is given, expected an epilogue too")
         return {}
     # After a graph break, Dynamo would try to compile each function that tracing calls.
-    is_hidden = not torch.compiler.is_compiling() and _frame_compiler() is not None
+    is_hidden = not is_compiling() and _frame_compiler() is not None
     real = torch.float64 if operand == torch.float64 else torch.float32
     return (_hidden_from_dynamo if is_hidden else _arguments)(epilogue, args, real)
 
@@ -64,8 +65,9 @@ def _arguments(epilogue: EpilogueLike, args: Sequence[Any], real: torch.dtype) -
     kinds: list[Any] = [real]
     for each in args:
         if isinstance(each, Tensor):
-            tensors.append(each)
-            kinds.append((each.dtype == torch.bool, each.dim() == 0))
+            dtype = each.dtype
+            tensors.append(each.to(real) if dtype in _UNREAD_TYPES else each)
+            kinds.append((dtype == torch.bool, each.ndim == 0))
         else:
             numbers.append(each)
             kinds.append(isinstance(each, (int, float, torch.SymInt, torch.SymFloat)))
@@ -76,9 +78,10 @@ def _arguments(epilogue: EpilogueLike, args: Sequence[Any], real: torch.dtype) -
             known = _Trace(text, statements.tensors[len(tensors) :], statements.numbers[len(numbers) :])
             if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():  # or its tensors are fake
                 traces[tuple(kinds)] = known
-        epilogue, tensors, numbers = known.text, tensors + known.tensors, numbers + known.numbers
-    if tensors:
-        tensors = [tensor.to(real) if tensor.dtype in _UNREAD_TYPES else tensor for tensor in tensors]
+        epilogue = known.text
+        numbers += known.numbers
+        for tensor in known.tensors:
+            tensors.append(tensor.to(real) if tensor.dtype in _UNREAD_TYPES else tensor)
     return {"epilogue": epilogue, "epilogue_args": tensors or None, "epilogue_numbers": numbers or None}
 
 

@@ -79,6 +79,9 @@ class Format:
         """Why a layer of this many inputs cannot have the format."""
         return None
 
+    def check_floats(self, weight: Tensor) -> None:
+        """Raises what `quantize` would for these values."""
+
     def quantize(self, weight: Tensor, group_size: int | None) -> Weight:
         return Weight(weight)
 
@@ -88,6 +91,11 @@ class Format:
 
     def inputs_of(self, weight: Weight) -> int:
         return weight.values.size(-1)
+
+    def check_inputs(self, x: Tensor, weight: Weight) -> None:
+        """The op cannot: it sees whole packs of a weight, and the input only once that is reordered."""
+        if weight.group_size is not None and (x.ndim == 0 or x.shape[-1] != self.inputs_of(weight)):
+            raise RuntimeError(f"tgemm: the input has shape {list(x.shape)}, expected {self.inputs_of(weight)} columns")
 
     def scale_block(self, weight: Weight) -> int:
         """How many inputs share a scale, so that a shard of K must end on a multiple. 0 if all do."""

@@ -22,6 +22,8 @@ def is_group_size(size: int) -> bool:
 class LowBit(Format):
     """With 16-bit inputs. Wider ones are rounded to bfloat16, and give a result of their own type."""
 
+    _sizes = "16, 32, 64, a multiple of 128, or 0 for one scale a channel"
+
     def __init__(
         self, precision: str, element: Element, default_group_size: int, scale_dtype: torch.dtype | None = None
     ) -> None:
@@ -36,8 +38,12 @@ class LowBit(Format):
     def checked_group_size(self, group_size: int | None) -> int:
         if group_size is None:
             return self.default_group_size
-        if type(group_size) is not int or not self._takes_groups_of(group_size):
-            raise ValueError(f"tgemm: group_size is {group_size!r}, expected {self._sizes()} for {self.precision!r}")
+        is_fixed = self.scale_dtype is not None
+        if type(group_size) is not int or not (
+            group_size == self.default_group_size if is_fixed else self._takes_groups_of(group_size)
+        ):
+            expected = self.default_group_size if is_fixed else self._sizes
+            raise ValueError(f"tgemm: group_size is {group_size!r}, expected {expected} for {self.precision!r}")
         return group_size
 
     def obstacle(self, inputs: int) -> str | None:
@@ -64,7 +70,7 @@ class LowBit(Format):
         return values if weight.input_order is None else values[:, weight.input_order.argsort()]
 
     def inputs_of(self, weight: Weight) -> int:
-        return weight.values.size(-1) * self.element.per_byte
+        return weight.values.shape[-1] * self.element.per_byte
 
     def fit(self, weight: Weight, dtype: torch.dtype, gated: bool) -> Weight:
         """Groups' scales take a faster type only if that changes none of them."""
@@ -99,40 +105,31 @@ class LowBit(Format):
         values, scale, zero_point = weight[:3]
         assert scale is not None
         rest = super().laid_out(weight._replace(values=values[:0], scale=None, zero_point=None), gated)
-        # Experts' sizes often leave a row of scales too odd for cp.async, as gpt-oss's 90 bytes are.
+        # Some sizes leave a row of scales too odd for cp.async, as gpt-oss's 90 bytes are.
         groups_per_copy = max(_K_TILE // (weight.group_size or _K_TILE), 4 // scale.itemsize, 1)
         is_odd = scale.size(-1) > 1 and scale.size(-1) % min(groups_per_copy, _ROW_ALIGNMENT // scale.itemsize)
         if zero_point is not None:  # with the outputs adjoining, a tile's for one group are a single cache line
             adjoins = values.size(-2) // (2 if gated else 1) % _ROW_ALIGNMENT == 0
             zero_point = zero_point.mT.contiguous().mT if adjoins else zero_point.contiguous()
-        scale = _with_aligned_rows(scale) if is_odd and scale.dim() == 3 else scale.contiguous()
+        scale = _with_aligned_rows(scale) if is_odd else scale.contiguous()
         return rest._replace(values=_with_aligned_rows(values), scale=scale, zero_point=zero_point)
 
     def scale_block(self, weight: Weight) -> int:
         scale: Any = weight.scale
-        return (weight.group_size or 0) if scale.size(-1) > 1 else 0
+        return (weight.group_size or 0) if scale.shape[-1] > 1 else 0
 
     def _takes_groups_of(self, size: int) -> bool:
-        return size == self.default_group_size if self.scale_dtype else is_group_size(size)
-
-    def _sizes(self) -> str:
-        return (
-            str(self.default_group_size)
-            if self.scale_dtype
-            else "16, 32, 64, a multiple of 128, or 0 for one scale a channel"
-        )
+        return is_group_size(size)
 
 
 class LowBitWithFp8Inputs(LowBit):
     """Each row of the input is quantised, as for "fp8"."""
 
     granularity = "row"
+    _sizes = f"{SCALE_BLOCK}, or 0 for one scale a channel,"
 
     def _takes_groups_of(self, size: int) -> bool:
         return size in (0, SCALE_BLOCK)
-
-    def _sizes(self) -> str:
-        return f"{SCALE_BLOCK}, or 0 for one scale a channel,"
 
 
 def _narrowed(dtype: torch.dtype) -> torch.dtype:

@@ -84,12 +84,11 @@ def _rows_for(x: Tensor, format: Format, weight: Weight, dtype: torch.dtype) -> 
     """The input as a quantised weight meets it, before any quantising."""
     if (given := x.dtype).itemsize == 1 or not given.is_floating_point:
         raise RuntimeError(f"tgemm: the input is {given}, expected floats of 16 bits or more")
+    format.check_inputs(x, weight)
     if weight.input_order is not None:
-        if x.size(-1) != weight.input_order.size(0):
-            raise RuntimeError(f"tgemm: the input has {x.size(-1)} columns, expected {weight.input_order.size(0)}")
         x = x.index_select(-1, weight.input_order)
-    if (wanted := format.rows_dtype(given if format.granularity else dtype)) != given:
-        x = x.to(wanted)
+    if given.itemsize > 2 or given != dtype:
+        x = x.to(format.rows_dtype(given if format.granularity else dtype))
     return x if weight.channel_scale is None else x / weight.channel_scale
 
 
@@ -141,6 +140,7 @@ def experts(
 
     An activation that is not pointwise can be no epilogue, and runs between the two products as PyTorch code.
     """
+    format.check_inputs(x, gate_up.weight)
     dtype = result_dtype(x)
     x = x.to(format.rows_dtype(dtype)).contiguous()
     if format.precision is None and torch._C._is_any_autocast_enabled():
@@ -189,7 +189,8 @@ class _Steps(NamedTuple):
             inner = _ops.grouped_gemm.default(**first)
             inner = inner if self.between is None else self.between(inner).to(x.dtype)
             second = self._product(self.down, inner, None, ends, granularity)
-        rows = _ops.grouped_gemm.default(**second | ({"scale_block": SCALE_BLOCK} if granularity else {}))
+        second["scale_block"] = second["scale_block"] or (SCALE_BLOCK if granularity else 0)
+        rows = _ops.grouped_gemm.default(**second)
         result: Tensor = _ops._combine.default(rows, ids, weights, places, count)
         return result
 

@@ -112,10 +112,9 @@ class Linear(LinearLayer, torch.nn.Linear, metaclass=ABCMeta):  # type: ignore[m
     Args:
         precision: None keeps the weight in `dtype`. "fp8" and "int8" store it with a scale for each output channel,
             and quantise each row of the input. "fp8_block" has one for each 128x128 block, and for 1x128 of the input.
-            "int8_weight", "fp8_weight", "int4_weight", "mxfp4_weight" and "nvfp4_weight" leave the input in 16 bits.
-            "int4_fp8" is "int4_weight" with the input of "fp8".
-        group_size: How many inputs share a scale in the last six, or 0 for all. By default 128 for int4, and 0 for
-            8 bits. mxfp4's is 32 and nvfp4's 16.
+            "fp12_weight", "int8_weight", "fp8_weight", "int4_weight", "mxfp4_weight" and "nvfp4_weight" leave the
+            input in 16 bits. "int4_fp8" and "mxfp4_fp8" have those weights and the input of "fp8".
+        group_size: How many inputs share a scale of int4 (by default 128) or of 8 bits (0, for all).
         activation: One of `gemm`'s, or a function as for its `epilogue`. With one that halves the columns, the weight
             has `2 * out_features` rows.
         batch_invariant: Give a row the same bits whatever other rows are in the call.

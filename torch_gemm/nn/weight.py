@@ -60,8 +60,9 @@ class QuantizedWeight(Tensor):
 
     @property
     def stored(self) -> Weight:
-        scales = self.scale, self.zero_point, self.scale_2, self.channel_scale
-        return Weight(self.codes, *scales, self.input_order, self.group_size)
+        return Weight(
+            self.codes, self.scale, self.zero_point, self.scale_2, self.channel_scale, self.input_order, self.group_size
+        )
 
     def holding(self, stored: Weight) -> "QuantizedWeight":
         """The same view of other tensors."""

@@ -77,7 +77,7 @@ def gemm(
         out_dtype: The result's type. By default the operands' own, bfloat16 for fp8 and for scaled integers,
             and int32 for other integers.
         a_format, b_format, out_format: `int4` or `uint4`, for a uint8 tensor with two values a byte. A low-bit
-            weight's may be `fp4` too.
+            weight's may be `fp4` too, or `fp12` for the bytes of `pack_fp12`.
         scale_block: 128 for scales in blocks, which need 8-bit operands. A low-bit weight's groups are 16, 32, 64 or
             a multiple of 128.
         interleave: 32 or 64, for operands and a result in the layout of `torch_gemm.interleave`.
@@ -106,10 +106,11 @@ def gemm(
         "fast_accum": fast_accum,
         "batch_invariant": batch_invariant,
         "plan": plan,
-        **epilogue_arguments(epilogue, epilogue_args, a.dtype),
     }
+    options |= epilogue_arguments(epilogue, epilogue_args, a.dtype)
     if out is None:
-        result: Tensor = torch.ops.tgemm.gemm.default(*tensors, out_dtype=out_dtype, **options)
+        options["out_dtype"] = out_dtype
+        result: Tensor = torch.ops.tgemm.gemm.default(*tensors, **options)
         return result
     if out_dtype not in (None, out.dtype):
         raise RuntimeError(f"tgemm: out_dtype is {out_dtype}, expected None or out's dtype, {out.dtype}")

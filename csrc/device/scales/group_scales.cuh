@@ -29,6 +29,13 @@ class GroupValues {
     else return values[column * kWindow + (kStageGroups == kWindow ? 0 : first_group_ % kWindow) + group];
   }
 
+  // Four groups of a byte each, from a multiple of four on.
+  TGEMM_DEVICE Vector<Element, 4> four_at(int column, int group) const {
+    if constexpr (kMajor == Major::mn)
+      return {{at(column, group), at(column, group + 1), at(column, group + 2), at(column, group + 3)}};
+    else return *reinterpret_cast<const Vector<Element, 4>*>(shared_memory + offset_ + column * kWindowBytes + group);
+  }
+
   // Where the groups start of each strip that one of kThreads fills.
   template <int kThreads>
   struct Strips {

@@ -70,6 +70,21 @@ class PairDecoder {
   }
 };
 
+// e4m7 has float16's exponent bias, and either type holds it exactly. It has no groups.
+template <Type kHalf>
+struct Fp12Decoder {
+  static constexpr float kUnbias = 1;
+  static constexpr bool kHasRemainder = false;
+  struct Group {};
+
+  TGEMM_DEVICE static Group group(uint32_t /*scale_bits*/, uint32_t /*zero_bits*/) { return {}; }
+
+  TGEMM_DEVICE static uint32_t values(uint32_t codes, const Group& /*group*/) {
+    if constexpr (kHalf == Type::bf16) return ptx::multiply<kHalf>(codes, both_halves(half_bits(kHalf, 1, 127 - 15)));
+    else return codes * 8 - (codes & 0x80008000) * 7;  // all but the signs move up by three bits
+  }
+};
+
 // From 4 bits to e4m3, which holds the integers up to 16 alone. So only the low nibble of a zero point is subtracted
 // here, and a second instruction multiplies by the remainder.
 template <Type kStored, Type kZero>

@@ -21,10 +21,14 @@ class DequantizerOf : public Values {
 };
 
 template <OperandSpec kOperand, Type kScale>
-using ToHalves = DequantizerOf<PairUnpacker<kOperand.type, kOperand.mma_type>, PairScaler<kOperand, kScale>>;
+using ToHalves =
+    DequantizerOf<PairUnpacker<kOperand.type, kOperand.mma_type>,
+                  Select<kOperand.type == Type::e4m7, Fp12Decoder<kOperand.mma_type>, PairScaler<kOperand, kScale>>>;
 
 template <OperandSpec kOperand>
-using ToFp8 = DequantizerOf<QuadUnpacker, QuadDecoder<kOperand.type, kOperand.zero>>;
+using ToFp8 =
+    DequantizerOf<QuadUnpacker,
+                  Select<kOperand.mma_type == Type::e5m2, MxScaler, QuadDecoder<kOperand.type, kOperand.zero>>>;
 
 // With kScaled it gives (value - zero) * scale, rounded once, and otherwise value - zero.
 template <OperandSpec kOperand, bool kScaled>

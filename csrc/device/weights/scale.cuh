@@ -105,4 +105,33 @@ class PairScaler {
   }
 };
 
+// From MXFP4 to e5m2, with each group's power of two in the look-up table. The powers count from the largest in 128 of
+// K, which is left to the promotion. One that is more than kBinades below that is raised to there.
+class MxScaler {
+ public:
+  static constexpr int kBinades = 26;
+  static constexpr float kUnbias = 0x1p-13F;  // the largest value, 6, becomes 49152
+  static constexpr bool kHasRemainder = false;
+
+  // As in a NibbleTable, with half of each negative value's pattern.
+  struct Group {
+    uint32_t positive[2], negative[2];
+  };
+
+  // What `group` takes for a scale.
+  TGEMM_DEVICE static uint32_t relative(int scale_bits, int largest) {
+    return max(scale_bits + (kBinades - largest), 0);
+  }
+
+  TGEMM_DEVICE static Group group(uint32_t relative, uint32_t /*zero_bits*/) {
+    return {{0x0A080400 + relative * 0x04040400, 0x12100E0C + relative * 0x04040404},
+            {0x45444240 + relative * 0x02020200, 0x49484746 + relative * 0x02020202}};
+  }
+
+  TGEMM_DEVICE static uint32_t values(uint32_t codes, const Group& group) {
+    return ptx::permute(group.positive[0], group.positive[1], codes) +
+           ptx::permute(group.negative[0], group.negative[1], codes ^ 0x8888) * 2;
+  }
+};
+
 }  // namespace tgemm

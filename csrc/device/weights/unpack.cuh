@@ -85,6 +85,28 @@ class PairUnpacker {
   LookUp<NibbleTable{0x1C18161413121110, 0x04080A0C0D0E0F10}> e2m1_codes_;  // 16 + twice the value
 };
 
+// A pack of e4m7 is three vectors, laid out for the lanes (docs/operators.md). Lane c takes word c of each: the high
+// nibbles of both instructions, and then the low bytes of each.
+template <Type kHalf>
+class PairUnpacker<Type::e4m7, kHalf> {
+ public:
+  struct Stored {
+    uint32_t nibbles, bytes;
+    bool is_second;  // of the pack's two instructions
+  };
+
+  // As bfloat16 whose top four exponent bits are 0.
+  TGEMM_DEVICE RowFragment operator()(const Stored& stored) const {
+    const uint32_t nibbles = stored.is_second ? stored.nibbles >> 4 | stored.nibbles << 28 : stored.nibbles;
+    const uint32_t high = nibbles & every_byte(0x87);
+    return {{ptx::permute(stored.bytes, high, 0x5140), ptx::permute(stored.bytes, high, 0x7362)}};
+  }
+};
+
+// Where the low bytes of instruction `index` lie among a row's vectors of e4m7, and where their nibbles do.
+constexpr int nibble_vector(int index) { return index / 2 * 3; }
+constexpr int byte_vector(int index) { return nibble_vector(index) + 1 + index % 2; }
+
 // From 4 bits to four codes in the low half of a register, on the way to fp8. They are prmt's selectors as they lie.
 class QuadUnpacker {
  public:

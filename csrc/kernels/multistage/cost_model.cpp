@@ -31,7 +31,10 @@ class Model : CostModel<MultistageCosts> {
     const double wave = (1 + last_round * empty_places / count) * (k_tiles_ * k_tile + epilogue_cycles() / together) +
                         set_up * (1 - 1 / count);
     const double tail_round = tail_k_tiles_ * k_tile + costs_.per_tail_element * rows() * tile_.n;
-    return overheads() + in_waves(wave, tail_round, soft_max(3, {device_memory(), l2()}));
+    // If the splits fill every SM, some SMs get two whole tiles at once.
+    const bool is_crowded = resident_ctas() > 1 && waves_.tail_units * plan_.tail_splits == device_.multiprocessors();
+    const double crowding = is_crowded ? costs_.crowded_tail_cost * microseconds_of(wave) : 0;
+    return overheads() + crowding + in_waves(wave, tail_round, soft_max(3, {device_memory(), l2()}));
   }
 
  private:
@@ -61,9 +64,10 @@ class Model : CostModel<MultistageCosts> {
                          costs_.per_widened_row * widened) *
                         lines * by_unit(costs_.scalar_math, costs_.f64_mma_math, costs_.mma_math) *
                         (scalar && kernel_.promote ? 1 + 2.0 / kernel_.k_tile() : 1) * max(1.0, 1 / warps);
-    const double fragment_rows = tile_.warps_m * tile_.warps_n * (tile_.warp_rows() + tile_.warp_columns());
+    const double of_b = kernel_.b.is_widened() ? costs_.low_bit_loads : 1;
+    const double fragment_rows = tile_.warps_m * tile_.warps_n * (tile_.warp_rows() + of_b * tile_.warp_columns());
     const double loads = by_unit(costs_.scalar_loads, costs_.f64_mma_loads, costs_.mma_loads) *
-                         (fragment_rows + tile_.m + tile_.n) * lines;
+                         (fragment_rows + tile_.m + of_b * tile_.n) * lines;
     const double latency = costs_.latency * kernel_.k_tile() / tile_.k / (kernel_.stages - 1) / together;
     const double few_warps = (scalar ? costs_.scalar_few_warps_cost : costs_.mma_few_warps_cost) / warps;
     return soft_max(2, {math, loads, latency}) * (1 + few_warps + costs_.per_slice * (tile_.slices - 1));

@@ -38,7 +38,8 @@ struct CopyMap {
   // A warp that transposes words copies one 32-byte sector from each of four rows, which spreads them over all banks.
   constexpr int line_bytes(Family family) const {
     if (operand.major == Major::mn) return rows * bytes_of(operand.type);
-    return is_scalar(family) ? min(32, k_bytes) : k_bytes;
+    const int power_of_two = k_bytes & -k_bytes;
+    return is_scalar(family) ? min(32, power_of_two) : power_of_two;
   }
 
   constexpr StageCoord coord_of(int copy_in_line, int line) const {

@@ -171,9 +171,13 @@ class MultistageMainloop {
           writing = reading;
           reading = reading == (kStages - 1) * kStageBytes ? 0 : reading + kStageBytes;
         }
-        warp.load(fragments[(i + 1) % 2], reading, groups_of(stage + (i + 1) / kFragments), (i + 1) % kFragments);
+        const int next = (i + 1) % kFragments;
+        const GroupTable<kSpec> groups = groups_of(stage + (i + 1) / kFragments);
+        if constexpr (!kTall) warp.load(fragments[next % 2], reading, groups, next);
         if (i < kFragments - 1) start_copies(writing, stage + kStages - 1, i, kFragments - 1);
-        if constexpr (kSpec.promote) Warp::multiply(run, fragments[i % 2]);
+        if constexpr (kTall)
+          warp.multiply_and_load(accumulators, fragments[i % 2], fragments[next % 2], reading, groups, next);
+        else if constexpr (kSpec.promote) Warp::multiply(run, fragments[i % 2]);
         else Warp::multiply(accumulators, fragments[i % 2]);
       }
       if constexpr (kSpec.promote) {
@@ -193,13 +197,16 @@ class MultistageMainloop {
   static constexpr uint32_t kKTile = kSpec.k_tile();
   static constexpr uint32_t kPromotedK = min<uint32_t>(kKTile, kScaleBlock);
   static constexpr uint32_t kStageK = kSpec.tile.k;
+  static constexpr bool kTall =
+      kSpec.family == Family::sm80 && kSpec.b.is_widened() && Warp::kDown > 4 && !kSpec.promote;
+  static constexpr uint32_t kStagesPerTable = stages_per_table(kSpec);
   static_assert(kFragments % 2 == 0 && (kAsync || kStages == 2));
   static_assert(!kSpec.has_scales() || kStageK <= kScaleBlock);
 
   TGEMM_DEVICE static int scales_offset(uint32_t stage) {
     constexpr int kFirst = MultistageMemory(kSpec).scales;
     constexpr int kBytes = kSpec.scale_bytes();
-    return kFirst + stage % (kStages + 1) * kBytes;
+    return kFirst + stage / kStagesPerTable % (kStages + 1) * kBytes;
   }
 
   TGEMM_DEVICE static ScaleTable<kSpec> scales_of(uint32_t stage) { return ScaleTable<kSpec>(scales_offset(stage)); }
@@ -211,7 +218,7 @@ class MultistageMainloop {
     constexpr int kThreads = kSpec.tile.threads();
     a_.start(offset, share, shares);
     b_.start(offset + kABytes, share, shares);
-    if (!kSpec.has_scales() || share > 0 || stage * kStageK >= k_) return;
+    if (!kSpec.has_scales() || share > 0 || stage % kStagesPerTable != 0 || stage * kStageK >= k_) return;
     if constexpr (kSpec.block_scales.any()) {
       const ScaleSource<kSpec, kThreads> source(params_, tile_, (first_k_ + stage * kStageK) / kScaleBlock,
                                                 threadIdx.x);

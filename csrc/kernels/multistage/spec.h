@@ -53,9 +53,22 @@ constexpr StageLayout stage_layout(const GemmSpec& spec, const OperandSpec& oper
   const int k_bytes = operand.bytes(spec.tile.k);
   const int word = word_bytes(operand.type);
   if (is_scalar(spec.family)) return {rows, k_bytes, Major::mn, word, 4 * word};
+  // Rows of e4m7 are no power of two long, so they lie an odd number of vectors apart.
+  if (operand.type == Type::e4m7) return {rows, k_bytes, Major::k, 1, k_bytes % 32 == 0 ? kVectorBytes : 32};
   // wmma knows no swizzle, and float64 is read in chunks that are too small for one.
   const int padding = spec.family == Family::wmma ? kVectorBytes : operand.type == Type::f64 ? 4 * word : 0;
   return {rows, k_bytes, operand.major, bytes_of(operand.type), padding};
+}
+
+// A K-major window of scales or zero points may hold the groups of several stages, and is then copied once for those.
+// Splits start on k-tiles, and so must tables.
+constexpr int stages_per_table(const GemmSpec& spec) {
+  const auto reach = [&](Type type, Major major) {
+    if (type == Type::none) return spec.k_tile();
+    return major == Major::k ? spec.window_bytes(type) / bytes_of(type) * spec.b.group : 0;
+  };
+  const int k = min(reach(spec.b.scale, spec.b.scale_major), reach(spec.b.zero, spec.b.zero_major));
+  return spec.block_scales.any() ? 1 : max(1, min(k, spec.k_tile()) / spec.tile.k);
 }
 
 // Byte offsets: [stages | scales | gathered rows' sources | broadcast table]. The epilogue reuses the stages, for

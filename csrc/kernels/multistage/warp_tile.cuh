@@ -51,6 +51,21 @@ class WarpTile {
     }
   }
 
+  // Both at once. Each fragment of a is loaded as the one before is done with, so that a tall tile has room for them.
+  template <class Accum>
+  TGEMM_DEVICE void multiply_and_load(Accums<Accum>& accumulators, const Fragments& fragments, Fragments& next,
+                                      int stage_offset, const GroupTable<kSpec>& groups, int index) {
+    static_assert(Atom::kPasses == 1);
+#pragma unroll
+    for (int j = 0; j < kAcross; ++j) next.b[j] = b_.read(stage_offset, groups, j, index * kFragmentK);
+#pragma unroll
+    for (int i = 0; i < kDown; ++i) {
+#pragma unroll
+      for (int j = 0; j < kAcross; ++j) Atom::multiply(accumulators.at[i][j], fragments.a[i], fragments.b[j], 0);
+      next.a[i] = a_.read(stage_offset, groups, i, index * kFragmentK);
+    }
+  }
+
   // Adds the accumulators of a run of K to the total, times its scales if there are any.
   template <class Accum>
   TGEMM_DEVICE void promote(Accums<float>& total, Accums<Accum>& run, const ScaleTable<kSpec>& scales,
@@ -59,7 +74,8 @@ class WarpTile {
 #pragma unroll
       for (int sum = 0; sum < kAtomAccumulators; ++sum) {
         const TileCoord coord = coord_of(i, j, sum);
-        const float weight = scales.of_row(coord.row) * scales.of_column(coord.column) * groups.scale(coord.column, 0);
+        const float weight = scales.of_row(coord.row) * scales.of_column(coord.column) *
+                             (kSpec.promotes_groups() ? groups.scale(coord.column, 0) : 1);
         total.at[i][j][sum] = fma(static_cast<float>(run.at[i][j][sum]), weight, total.at[i][j][sum]);
       }
     });

@@ -84,9 +84,8 @@ class OperandSetup {
   OperandMaps maps() const {
     const bool k_major = spec_.major == Major::k;
     const auto map = [&](int box_rows) {
-      const int box_bytes = min(spec_.bytes(plan_.kernel.tile.k), kSwizzleBytes);
-      return encode(call_, plan_.kernel, slot_, operand_lines(call_, slot_, spec_.major), box_bytes, box_rows,
-                    alternates() ? 2 : 1);
+      return encode(call_, plan_.kernel, slot_, operand_lines(call_, slot_, spec_.major),
+                    box_bytes(spec_.bytes(plan_.kernel.tile.k)), box_rows, alternates() ? 2 : 1);
     };
     if (slot_ == kA && call_.grouping) return spec_.gathered ? OperandMaps{} : OperandMaps{map(plan_.kernel.row_step)};
     const int edge_rows = k_major ? static_cast<int>(rows_ % tile_rows_) : 0;

@@ -74,7 +74,7 @@ class OperandLoader {
  private:
   static constexpr Major kMajor = kOperand.major;
   static constexpr uint32_t kRowBytes = kOperand.bytes(kTileK);
-  static constexpr uint32_t kBoxBytes = min<uint32_t>(kRowBytes, kSwizzleBytes);
+  static constexpr uint32_t kBoxBytes = box_bytes(kRowBytes);
   static constexpr uint32_t kUnitBytes = bytes_of(kOperand.type);
   static constexpr bool kHasEdge = kMajor == Major::k && kRowStep == 0;
   static constexpr uint32_t kHalves = kHalving == Halving::none ? 1 : 2;

@@ -9,6 +9,9 @@ constexpr int kWgmmaRows = 64;
 constexpr int kWgmmaKBytes = 32;
 constexpr int kSwizzleBytes = 128;  // the longest row of a TMA box
 
+// A stage's rows of K come in boxes of this many bytes, each with the swizzle of that width.
+constexpr int box_bytes(int row_bytes) { return min(row_bytes & -row_bytes, kSwizzleBytes); }
+
 // The side of the square boxes in which an M- or N-major operand arrives.
 constexpr int mn_major_box(Type type) { return kSwizzleBytes / bytes_of(type); }
 

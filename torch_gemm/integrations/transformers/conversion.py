@@ -44,6 +44,8 @@ class TransformersModules:
             log.left[reason] += paths
             self.precisions[module] = None
         else:
+            for weight, _ in experts.float_projections(module):
+                format_named(precision).check_floats(weight.values)
             log.taken += experts.weights_of_experts(module)
             self.precisions[module] = precision
         return True

@@ -14,7 +14,8 @@ class Model : CostModel<SwappedCosts> {
   double microseconds() const {
     const double k_tile = k_tile_cycles();
     const double staging = epilogue_cycles();
-    const double running = in_waves(k_tiles_ * k_tile + staging, tail_k_tiles_ * k_tile + staging,
+    const double tail_staging = staged_cycles() + costs_.per_tail_round * rounds();
+    const double running = in_waves(k_tiles_ * k_tile + staging, tail_k_tiles_ * k_tile + tail_staging,
                                     soft_max(3, {device_memory(), l2(), power()}));
     const double syncing = costs_.cluster_sync * saturating(running, costs_.cluster_sync_time);
     return overheads() + running + (multicasts() ? syncing - costs_.cluster_saving * running : 0);
@@ -22,9 +23,14 @@ class Model : CostModel<SwappedCosts> {
 
  private:
   double epilogue_cycles() const {
-    if (kernel_.tma_store) return costs_.epilogue_in_registers + costs_.per_element_in_registers * rows() * tile_.n;
-    const double rounds = std::ceil(rows() / Sm90Memory(kernel_).round_rows);
-    return costs_.epilogue + costs_.per_round * rounds + costs_.per_slice * (tile_.slices - 1) +
+    if (!kernel_.tma_store) return staged_cycles();
+    return costs_.epilogue_in_registers + costs_.per_element_in_registers * rows() * tile_.n;
+  }
+
+  double rounds() const { return std::ceil(rows() / Sm90Memory(kernel_).round_rows); }
+
+  double staged_cycles() const {
+    return costs_.epilogue + costs_.per_round * rounds() + costs_.per_slice * (tile_.slices - 1) +
            costs_.per_element * rows() * tile_.n;
   }
 
@@ -36,10 +42,12 @@ class Model : CostModel<SwappedCosts> {
 
   double dequantize_cycles() const {
     const OperandSpec& b = kernel_.b;
-    const double of_type = is_fp8(b.mma_type)     ? costs_.to_fp8
-                           : b.type == Type::e2m1 ? costs_.from_fp4
-                           : is_fp8(b.type)       ? costs_.from_fp8
-                                                  : costs_.from_integer;
+    const double of_type = b.is_widened() && b.mma_type == Type::e5m2 ? costs_.to_scaled_fp8
+                           : is_fp8(b.mma_type)                       ? costs_.to_fp8
+                           : b.type == Type::e4m7                     ? costs_.from_fp12
+                           : b.type == Type::e2m1                     ? costs_.from_fp4
+                           : is_fp8(b.type)                           ? costs_.from_fp8
+                                                                      : costs_.from_integer;
     const double groups = b.scale == Type::none ? 0 : costs_.per_group / b.group;
     const double promotion = kernel_.promote ? costs_.per_promoted_token * tile_.m : 0;
     return instructions() * (of_type + groups + promotion + (b.zero == Type::none ? 0 : costs_.zero_point));
@@ -51,11 +59,19 @@ class Model : CostModel<SwappedCosts> {
     const double warpgroup =
         (costs_.own_math * math_cycles() + costs_.own_dequantizing * dequantize_cycles()) / consumer_warpgroups(tile_) +
         costs_.per_stage * stages / tile_.slices;
-    const double loads =
-        costs_.load_per_row * (rows() * lines_of(kernel_.a) + columns() * stages) + costs_.per_stage_load * stages;
+    const int row_bytes = kernel_.b.bytes(tile_.k);
+    const double boxes = stages * row_bytes / box_bytes(row_bytes);
+    const double per_box = box_bytes(row_bytes) < kCacheLine / 2 ? costs_.load_per_narrow_box : costs_.load_per_box;
+    const double loads = costs_.load_per_row * rows() * lines_of(kernel_.a) + costs_.per_stage_load * stages +
+                         per_box * boxes * columns() / plan_.cluster.m;
     const double latency = (costs_.load_latency + (multicasts() ? costs_.multicast_latency : 0)) * stages /
                            (kernel_.stages - tile_.slices);
-    return soft_max(2, {costs_.math * math_cycles(), dequantize_cycles(), warpgroup, loads, latency});
+    // Scales that cp.async cannot take go through the registers of one warp.
+    const bool gathers = problem_.scale_alignment < min(kernel_.window_bytes(kernel_.b.scale), kVectorBytes);
+    const double groups = 1.0 * kernel_.k_tile() / kernel_.b.group;
+    const double per_column = costs_.per_gathered_window * stages + costs_.per_gathered_scale * groups;
+    const double scales = gathers ? costs_.per_gathering * stages + per_column * columns() : 0;
+    return soft_max(2, {costs_.math * math_cycles(), dequantize_cycles(), warpgroup, loads, latency, scales});
   }
 
   // Idle SMs lend their power to the others.

@@ -146,41 +146,29 @@ class SwappedMainloop {
   // next weights are dequantised, and the other warpgroups have the tensor cores during the adding.
   template <int kUsed>
   TGEMM_DEVICE void multiply_and_promote(Accumulator& accumulator, Pipeline<kSpec> at, uint32_t first, uint32_t end) {
-    constexpr int kBlockMmas = kScaleBlock / Weight::kMmaK;
     constexpr int kBlocks = kStageK / kScaleBlock * kMmas;  // of the weight, in a stage
     constexpr int kMmaTokens = wgmma_tokens(kSpec, kUsed);
 #pragma unroll 1
     for (uint32_t stage = first; stage < end; stage += kSlices) {
       at.wait_until_full();
       const GroupTable<kSpec> groups = at.groups(stage);
-      Bytes16 weights[2][kBlockMmas];
-      const auto read = [&](int block) {
-        typename Weight::Fetched fetched[kBlockMmas];
-#pragma unroll
-        for (int i = 0; i < kBlockMmas; ++i)
-          weight_.fetch(fetched, at, groups, block % kMmas, block / kMmas * kBlockMmas, i);
-#pragma unroll
-        for (int i = 0; i < kBlockMmas; ++i)
-          weights[block % 2][i] = weight_.fragment(fetched, at, block % kMmas, block / kMmas * kBlockMmas, i);
-      };
+      typename Weight::Block blocks[2];
+      const auto read = [&](int block) { weight_.read(blocks[block % 2], at, groups, block % kMmas, block / kMmas); };
       read(0);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const int mma = block % kMmas;
-        const int base = block / kMmas * kBlockMmas;
-        const float scales[2] = {groups.scale(weight_.row(mma, 0), block / kMmas) * Weight::kUnbias,
-                                 groups.scale(weight_.row(mma, 1), block / kMmas) * Weight::kUnbias};
-        Bytes16 remainder = weight_.remainder(mma);
+        const int base = block / kMmas * Weight::kBlockMmas;
+        auto& [weights, remainder, scales] = blocks[block % 2];
 #pragma unroll
         for (int token = 0; token < kUsed; token += kMmaTokens) {
           const bool last = token + kMmaTokens == kUsed;
           Number<accumulator_type(kSpec.a.type)> partial[kMmaTokens / 2];
-          ptx::fence_operand(weights[block % 2]);
+          ptx::fence_operand(weights);
           if constexpr (Weight::kHasRemainder) ptx::fence_operand(remainder);
           ptx::wgmma_fence();
 #pragma unroll
-          for (int i = 0; i < kBlockMmas; ++i) {
-            start(partial, weights[block % 2][i], at, base, i, i > 0, token);
+          for (int i = 0; i < Weight::kBlockMmas; ++i) {
+            start(partial, weights[i], at, base, i, i > 0, token);
             if constexpr (Weight::kHasRemainder) start(partial, remainder, at, base, i, true, token);
           }
           ptx::wgmma_commit();
@@ -188,7 +176,7 @@ class SwappedMainloop {
           ptx::wgmma_wait<0>();
           ptx::fence_operand(partial);
           if (last && block + 1 == kBlocks && !kSpec.block_scales.a) release(at.stage());
-          add_weighed(accumulator[mma], partial, token, scales, at.scales());
+          add_weighed(accumulator[block % kMmas], partial, token, scales, at.scales());
         }
       }
       if (kSpec.block_scales.a) release(at.stage());

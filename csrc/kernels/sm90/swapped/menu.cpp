@@ -21,15 +21,16 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(16, 64, 256, 1, 4), .cluster = true},
     {.tile = tile(32, 64, 256, 1, 4), .cluster = true},
     {.tile = tile(32, 128, 256, 2, 2)},
-    {.tile = tile(32, 256, 256, 4)},
-    {.tile = tile(64, 64, 128, 1, 2), .cluster = true},
-    {.tile = tile(64, 128, 256, 2), .cluster = true, .batched = true},
-    // Many: each weight is dequantised once for all tokens of a tile.
+    {.tile = tile(32, 256, 256, 4), .niche = Niche::quantizing},
+    {.tile = tile(64, 64, 128, 1, 2), .fewest_rows = 40, .cluster = true},
+    {.tile = tile(64, 128, 256, 2), .fewest_rows = 40, .cluster = true, .batched = true},
+    // Many: each weight is dequantised once for all tokens of a tile. Each height takes registers, so a kernel has few.
+    {.tile = tile(96, 128, 256, 2), .fewest_rows = 72, .cluster = true},
     {.tile = tile(96, 256, 128, 2), .niche = Niche::quantizing},
-    {.tile = tile(128, 128, 256, 2), .cluster = true},
-    {.tile = tile(128, 192, 128, 3), .cluster = true},
-    {.tile = tile(192, 128, 128, 2)},
-    {.tile = tile(256, 128, 64, 2)},
+    {.tile = tile(128, 128, 256, 2), .fewest_rows = 104, .cluster = true},
+    {.tile = tile(128, 192, 128, 3), .fewest_rows = 72, .cluster = true},
+    {.tile = tile(160, 128, 128, 2), .fewest_rows = 136, .cluster = true, .batched = true},
+    {.tile = tile(256, 128, 64, 2), .fewest_rows = 176, .cluster = true},
 };
 
 // Many groups fill the GPU without splitting K, so tiles of few tokens can be wide.
@@ -54,6 +55,14 @@ static_assert(is_short(kMenu) && is_short(kGroupedMenu), "every kernel is a comp
 
 // More k-tiles in flight than this only lengthen the set-up, unless a slice would have fewer than three stages.
 constexpr int kMostKTiles = 8;
+
+// Integer instructions come in steps of 16 tokens, tall promoted tiles take two instructions, and the tallest tile
+// lacks the registers for more heights.
+uint8_t height_step(const GemmSpec& kernel) {
+  constexpr int kTallest = 256;
+  const bool is_halved = kernel.promote && wgmma_tokens(kernel, kernel.tile.m) < kernel.tile.m;
+  return is_integer(kernel.a.type) || is_halved || kernel.tile.m == kTallest ? 16 : 8;
+}
 
 // With few tokens, the staged epilogue is as quick.
 bool finishes_in_registers(const GemmSpec& kernel) {
@@ -90,14 +99,21 @@ std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem
   constexpr int kNarrowest = 32;
   if (draft.grouped && tile.m > kNarrowest && consumer_warpgroups(tile) <= 2)
     draft.row_step = static_cast<uint8_t>(max(kNarrowest, tile.m / 4));
-  if (is_low_bit(draft.a.type, draft.b.type)) draft.b.mma_type = draft.a.type;
+  if (draft.varies_by_launch()) {
+    draft.row_step = height_step(draft);
+    draft.fewest_rows = static_cast<int16_t>(round_up(int{draft.fewest_rows}, draft.row_step));
+  }
+  // Against fp8, short groups are MXFP4's, and only e5m2 has the range to take in their scales.
+  if (is_low_bit(draft.a.type, draft.b.type))
+    draft.b.mma_type = draft.promote && !draft.promotes_groups() ? Type::e5m2 : draft.a.type;
   // To this mainloop, a dense weight's block scales are those of groups.
   if (std::exchange(draft.block_scales.b, false)) draft.b.scale = Type::f32;
   draft.block_scales.segment = kScaleBlock;
   draft.tma_store = problem.out_takes_tma && finishes_in_registers(draft);
 
-  // A row of the weight is one box of TMA. A stage holds at least a box of a, and whole blocks if they are promoted.
-  const int box_of_b = 8 * kSwizzleBytes / bits_of(draft.b.type);
+  // A row of the weight is one box of TMA, or three of e4m7. A stage holds at least a box of a, and whole blocks if
+  // they are promoted.
+  const int box_of_b = draft.b.type == Type::e4m7 ? kScaleBlock : 8 * kSwizzleBytes / bits_of(draft.b.type);
   const int shortest = draft.promote ? kScaleBlock : 8 * kSwizzleBytes / bits_of(draft.a.type);
   const int longest = draft.block_scales.a ? kScaleBlock : min(box_of_b, max<int>(tile.k, shortest));
   for (int k = longest; k >= shortest; k /= 2) {
@@ -111,13 +127,9 @@ std::optional<GemmSpec> configure_swapped(GemmSpec draft, const Problem& problem
 
 std::optional<GemmSpec> configure_swapped_dense(GemmSpec draft, const Problem& problem, const DeviceFacts& device) {
   const bool many_tokens = draft.tile.m >= kWgmmaRows;
-  // Integer instructions come in steps of 16 tokens. Promoted sums leave no registers for many.
-  const int step = is_integer(draft.a.type) ? 16 : 8;
-  if (wgmma_tokens(draft, draft.tile.m) % step != 0 || (draft.promote && many_tokens)) return std::nullopt;
-  if (draft.varies_by_launch()) {
-    draft.row_step = static_cast<uint8_t>(step);
-    draft.fewest_rows = static_cast<int16_t>(round_up(int{draft.fewest_rows}, step));
-  }
+  // Promoted sums leave no registers for many.
+  if (wgmma_tokens(draft, draft.tile.m) % height_step(draft) != 0 || (draft.promote && many_tokens))
+    return std::nullopt;
   const bool is_crowded = wgmma_tokens(draft, draft.tile.m) < draft.tile.m;
   if (is_crowded && (draft.epilogue.activation != Activation::none || draft.epilogue.user.any())) return std::nullopt;
   const std::optional<GemmSpec> kernel = configure_swapped(draft, problem, device);

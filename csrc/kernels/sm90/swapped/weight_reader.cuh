@@ -27,20 +27,24 @@ template <GemmSpec kSpec>
 class WeightReader {
   static constexpr OperandSpec kWeight = kSpec.b;
   static constexpr bool kDense = kWeight.type == kWeight.mma_type;
-  // A dense weight has no use for one, and takes that of any other.
+  static constexpr bool kFp12 = kWeight.type == Type::e4m7;
+  static constexpr bool kByMatrices = kDense || kFp12;  // ldmatrix gives each lane its own words
+  static constexpr bool kMx = !kDense && kWeight.mma_type == Type::e5m2;
+  // A dense weight is not converted, and any type will do for its Convert.
   using Convert = Dequantizer<kDense ? OperandSpec{Type::i4, Type::e4m3} : kWeight, !kSpec.promote>;
 
   using Rows = WeightRows<kSpec>;
 
  public:
   static constexpr int kMmaK = 8 * kWgmmaKBytes / bits_of(kWeight.mma_type);
+  static constexpr int kBlockMmas = kScaleBlock / kMmaK;
   static constexpr float kUnbias = Convert::kUnbias;
   static constexpr bool kHasRemainder = Convert::kHasRemainder;
 
   // For ldmatrix, a lane names one row of one of four 8x8 matrices.
   TGEMM_DEVICE explicit WeightReader(const Rows& rows)
       : row_(rows.of_lane(0, 0)),
-        offset_(kDense
+        offset_(kByMatrices
                     ? swizzled(rows.first + lane_index() % 8 + lane_index() / 8 % 2 * Rows::kToLower, lane_index() / 16)
                     : swizzled(row_, 0)) {}
 
@@ -58,7 +62,14 @@ class WeightReader {
   template <int kCount>
   TGEMM_DEVICE void fetch(Fetched (&fetched)[kCount], const Pipeline<kSpec>& at, const GroupTable<kSpec>& groups,
                           int mma, uint32_t base, int index) const {
-    if constexpr (!kDense) {
+    if constexpr (kFp12) {
+      // Four instructions take six vectors, of the upper and of the lower rows.
+      if (index % 4 == 3) return;
+      const uint32_t byte = (base + index - index % 4) * kStoredBytes + index % 4 * 2 * kVectorBytes;
+      const uint32_t box = byte / kRowBytes * kSpec.tile.n * kRowBytes + mma * Rows::kToNextMma * kRowBytes;
+      fetched[index].vectors[0] =
+          ptx::ldmatrix<false>(shared_address(shared_memory) + ((at.b_offset() + offset_) ^ byte % kRowBytes) + box);
+    } else if constexpr (!kDense) {
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
         if (index % kPerVector == 0) {
@@ -66,7 +77,7 @@ class WeightReader {
               shared_memory + offset_of(at, mma, base, index) + lower * Rows::kToLower * kRowBytes;
           fetched[index].vectors[lower] = *reinterpret_cast<const Bytes16*>(vector);
         }
-        if (starts_group(index)) {
+        if (!kMx && starts_group(index)) {
           const uint32_t group = base * kMmaK / kGroup + index * kMmaK / kGroup;
           fetched[index].scale_bits[lower] = groups.scale_bits(row(mma, lower), group);
           fetched[index].zero_bits[lower] = groups.zero_bits(row(mma, lower), group);
@@ -90,9 +101,7 @@ class WeightReader {
         auto& group = groups_[mma][lower];
         if (starts_group(index))
           group = Convert::group(fetched[index].scale_bits[lower], fetched[index].zero_bits[lower]);
-        const Bytes16& vector = fetched[index - index % kPerVector].vectors[lower];
-        const RowFragment values =
-            convert_(bit_cast<Vector<typename Convert::Stored, kPerVector>>(vector).at[index % kPerVector], group);
+        const RowFragment values = convert_(stored(fetched, index, lower), group);
         fragment.at[lower] = values.at[0];
         fragment.at[2 + lower] = values.at[1];
       }
@@ -100,21 +109,58 @@ class WeightReader {
     }
   }
 
-  // What is still to be added to every value that was read last.
-  TGEMM_DEVICE Bytes16 remainder(int mma) const {
-    if constexpr (!kHasRemainder) return {};
-    else
-      return {
-          {groups_[mma][0].remainder, groups_[mma][1].remainder, groups_[mma][0].remainder, groups_[mma][1].remainder}};
+  // What a promoted sum multiplies for 128 of K.
+  struct Block {
+    Bytes16 weights[kBlockMmas];
+    Bytes16 remainder;  // what is still to be added to every value
+    float scales[2];    // of the upper and the lower row
+  };
+
+  // `index` counts blocks along the stage's K.
+  TGEMM_DEVICE void read(Block& block, const Pipeline<kSpec>& at, const GroupTable<kSpec>& groups, int mma, int index) {
+    Fetched fetched[kBlockMmas];
+#pragma unroll
+    for (int i = 0; i < kBlockMmas; ++i) fetch(fetched, at, groups, mma, index * kBlockMmas, i);
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      if constexpr (kMx) {
+        const auto [bits] = groups.scales().four_at(row(mma, lower), index * kBlockMmas);
+        const int largest = max(max<int>(bits[0], bits[1]), max<int>(bits[2], bits[3]));
+#pragma unroll
+        for (int i = 0; i < kBlockMmas; ++i) fetched[i].scale_bits[lower] = Convert::relative(bits[i], largest);
+        block.scales[lower] = e8m0_to_float(largest) * kUnbias;
+      } else {
+        block.scales[lower] = groups.scale(row(mma, lower), index) * kUnbias;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBlockMmas; ++i) block.weights[i] = fragment(fetched, at, mma, index * kBlockMmas, i);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kHasRemainder) block.remainder.at[i] = groups_[mma][i % 2].remainder;
+    }
   }
 
  private:
-  static constexpr int kRowBytes = kWeight.bytes(kSpec.tile.k);
+  static constexpr int kRowBytes = box_bytes(kWeight.bytes(kSpec.tile.k));
   static constexpr int kStoredBytes = kWeight.bytes(kMmaK);  // of a row, for one instruction
   static constexpr int kGroup = kWeight.group;
   static constexpr int kPerVector = ceil_div(kVectorBytes, kStoredBytes);
 
   TGEMM_DEVICE static bool starts_group(int index) { return index * kMmaK % kGroup == 0; }
+
+  template <int kCount>
+  TGEMM_DEVICE static typename Convert::Stored stored(const Fetched (&fetched)[kCount], int index, int lower) {
+    if constexpr (kFp12) {
+      const auto word = [&](int vector) {
+        return fetched[index - index % 4 + vector / 2].vectors[0].at[vector % 2 * 2 + lower];
+      };
+      return {word(nibble_vector(index % 4)), word(byte_vector(index % 4)), index % 2 == 1};
+    } else {
+      const Bytes16& vector = fetched[index - index % kPerVector].vectors[lower];
+      return bit_cast<Vector<typename Convert::Stored, kPerVector>>(vector).at[index % kPerVector];
+    }
+  }
 
   TGEMM_DEVICE int offset_of(const Pipeline<kSpec>& at, int mma, uint32_t base, int index) const {
     return ((at.b_offset() + offset_) ^ base * kStoredBytes ^ index * kStoredBytes) +
