@@ -65,7 +65,7 @@ void run_epilogue_alone(Stream& stream, const Call& call) {
 }  // namespace
 
 void run_gemm(Stream& stream, const GemmCall& whole, const Request& request) {
-  note_captured_weight(stream.handle(), whole.tensors[kB].address);
+  if (!stream.rehearses()) note_captured_weight(stream.handle(), whole.tensors[kB].address);
   // Only a product's kernel finds the groups, and that of this family needs no tensor map of the empty operands.
   if (whole.grouping) return run_matrices(stream, whole, whole.k == 0 ? Request{.family = Family::simt} : request);
   if (whole.k == 0) return run_epilogue_alone(stream, whole);

@@ -26,6 +26,15 @@ Gpu& Gpu::at(int index) {
   return *gpu;
 }
 
+Gpu& Gpu::absent(int architecture) {
+  static std::map<int, Gpu*> gpus;
+  static std::mutex creating;
+  const std::lock_guard lock(creating);
+  Gpu*& gpu = gpus[architecture];
+  if (gpu == nullptr) gpu = new Gpu(typical_device(architecture));
+  return *gpu;
+}
+
 Gpu::Gpu(int index) {
   driver().cuInit(0);
   driver().cuDeviceGet(&device_, index);
@@ -63,6 +72,7 @@ Gpu::Gpu(int index) {
 }
 
 void Gpu::bind_thread() const {
+  if (!is_present_) return;
   CUcontext context = nullptr;
   driver().cuCtxGetCurrent(&context);
   if (context != nullptr) return;
@@ -71,7 +81,7 @@ void Gpu::bind_thread() const {
 }
 
 const DeviceFacts& Gpu::facts(CUstream stream) {
-  if (!whole_.has_clusters()) return whole_;
+  if (!is_present_ || !whole_.has_clusters()) return whole_;
   ContextName name;
   driver().cuStreamGetCtx(stream, &name.first);
   driver().cuCtxGetId(name.first, &name.second);
@@ -115,6 +125,7 @@ void Gpu::fill(Entry& entry, const Source& source) const {
   const std::lock_guard lock(entry.loading);
   if (entry.ready) return;
   const Binary binary = compile(source.text, whole_.architecture, output_);
+  if (!is_present_) return;
 
   // Loading allocates device memory, which a graph capture on any thread would otherwise forbid.
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <shared_mutex>
@@ -30,6 +31,9 @@ class Gpu {
  public:
   static Gpu& at(int index);
 
+  // A typical GPU that the machine need not have. Its kernels go no further than the disk cache.
+  static Gpu& absent(int architecture);
+
   const std::string& name() const { return name_; }
   int architecture() const { return whole_.architecture; }
 
@@ -42,12 +46,22 @@ class Gpu {
   // Compiles or loads on first use. Only threads that want the same kernel wait for that.
   template <class Spec>
   const Kernel& kernel(const Spec& spec, Source (*source)(const Spec&)) {
-    static_assert(std::has_unique_object_representations_v<Spec> && sizeof(Spec) <= sizeof(Key::spec));
-    Key key{reinterpret_cast<uintptr_t>(source)};
-    std::memcpy(key.spec.data(), &spec, sizeof(spec));
-    Entry& entry = entry_of(key);
+    Entry& entry = entry_of(spec, source);
     if (!entry.ready.load(std::memory_order_acquire)) fill(entry, source(spec));
     return entry.kernel;
+  }
+
+  // Jobs that each compile and load a kernel. Any thread may run one.
+  using Jobs = std::map<const void*, std::function<void()>>;
+
+  template <class Spec>
+  void add_job(Jobs& jobs, const Spec& spec, Source (*source)(const Spec&)) {
+    Entry& entry = entry_of(spec, source);
+    if (is_present_ && entry.ready.load(std::memory_order_acquire)) return;
+    jobs.try_emplace(&entry, [this, &entry, spec, source] {
+      bind_thread();
+      fill(entry, source(spec));
+    });
   }
 
  private:
@@ -72,11 +86,21 @@ class Gpu {
   using ContextName = std::pair<CUcontext, unsigned long long>;
 
   explicit Gpu(int index);
+  explicit Gpu(const DeviceFacts& facts) : is_present_(false), whole_(facts) {}
+
+  template <class Spec>
+  Entry& entry_of(const Spec& spec, Source (*source)(const Spec&)) {
+    static_assert(std::has_unique_object_representations_v<Spec> && sizeof(Spec) <= sizeof(Key::spec));
+    Key key{reinterpret_cast<uintptr_t>(source)};
+    std::memcpy(key.spec.data(), &spec, sizeof(spec));
+    return entry_of(key);
+  }
 
   Entry& entry_of(const Key& key);
   void fill(Entry& entry, const Source& source) const;
   DeviceFacts measure(CUcontext context);
 
+  bool is_present_ = true;
   CUdevice device_ = 0;
   std::string name_;
   Output output_ = Output::cubin;

@@ -5,10 +5,21 @@ namespace {
 
 thread_local CUgraphNode own_last_node = nullptr;
 
+// An address as aligned as an allocator's, which nothing reads.
+Workspace stand_in(int64_t /*bytes*/) {
+  alignas(kCacheLine) static char memory = 0;
+  return {Workspace(), &memory};
+}
+
 }  // namespace
 
 Stream::Stream(int device, CUstream stream, Allocator allocator)
     : gpu_(Gpu::at(device)), stream_(stream), allocator_(allocator) {
+  gpu_.bind_thread();
+}
+
+Stream::Stream(Rehearsal& rehearsal)
+    : gpu_(rehearsal.gpu), stream_(nullptr), allocator_(&stand_in), rehearsal_(&rehearsal) {
   gpu_.bind_thread();
 }
 
@@ -19,7 +30,7 @@ const DeviceFacts& Stream::facts() {
 
 Workspace Stream::filled_workspace(int64_t bytes, uint8_t value) {
   Workspace memory = workspace(bytes);
-  driver().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(memory.get()), value, bytes, stream_);
+  if (!rehearses()) driver().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(memory.get()), value, bytes, stream_);
   follows_fill_ = true;
   return memory;
 }

@@ -18,11 +18,19 @@ struct Grid {
 using Workspace = std::shared_ptr<void>;
 using Allocator = Workspace (*)(int64_t bytes);
 
+// Calls that go their whole way on the host, to find the kernels that they lack. They launch nothing.
+struct Rehearsal {
+  Gpu& gpu;
+  Gpu::Jobs jobs;
+};
+
 // A stream of the current device, for the length of one call.
 class Stream {
  public:
   Stream(int device, CUstream stream, Allocator allocator);
+  explicit Stream(Rehearsal& rehearsal);
 
+  bool rehearses() const { return rehearsal_ != nullptr; }
   CUstream handle() const { return stream_; }
   Gpu& gpu() const { return gpu_; }
   const DeviceFacts& facts();
@@ -33,6 +41,12 @@ class Stream {
   // `params` is the kernel's one argument.
   void launch(const Kernel& kernel, const Grid& grid, void* params);
 
+  template <class Spec>
+  void launch(const Spec& spec, Source (*source)(const Spec&), const Grid& grid, void* params) {
+    if (rehearses()) gpu_.add_job(rehearsal_->jobs, spec, source);
+    else launch(gpu_.kernel(spec, source), grid, params);
+  }
+
  private:
   // The node that the next kernel will follow: null unless there is exactly one, and empty outside a graph capture.
   std::optional<CUgraphNode> last_captured_node() const;
@@ -40,6 +54,7 @@ class Stream {
   Gpu& gpu_;
   CUstream stream_;
   Allocator allocator_;
+  Rehearsal* rehearsal_ = nullptr;
   const DeviceFacts* facts_ = nullptr;
   bool follows_fill_ = false;
 };

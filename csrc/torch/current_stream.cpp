@@ -35,6 +35,7 @@ at::Tensor new_tensor(c10::SymIntArrayRef shape, at::ScalarType dtype, const at:
 }
 
 CurrentStream::CurrentStream(c10::Device device)
-    : c10::DeviceGuard(device), Stream(device.index(), current_stream(device), allocate) {}
+    : c10::DeviceGuard(device),
+      Stream(device.is_meta() ? Stream(rehearsal.value()) : Stream(device.index(), current_stream(device), allocate)) {}
 
 }  // namespace tgemm

@@ -84,7 +84,7 @@ struct WeightedSum {
     return {.ids = indices_of(ids),
             .weights = weights.const_data_ptr(),
             .weight_type = type_of(weights),
-            .places = places.defined() ? places.const_data_ptr<int32_t>() : nullptr,
+            .places = places.defined() ? data_of<int32_t>(places) : nullptr,
             .rows = rows.const_data_ptr(),
             .out = out.mutable_data_ptr(),
             .top_k = Divisor::of(ids.size(1)),
@@ -94,7 +94,7 @@ struct WeightedSum {
 
   void run() const {
     if (!has_work(out)) return;
-    if (out.is_cuda() && ids.numel() > 0) {
+    if (takes_cuda_path(out) && ids.numel() > 0) {
       CurrentStream stream(out.device());
       return run_combine(stream, arguments(), type_of(out), out.size(0));
     }
@@ -222,7 +222,7 @@ class Layer {
       });
     };
 
-    if (x.is_cuda() && skips_ordering(x.size(0), sum.ids.numel(), experts_)) {
+    if (takes_cuda_path(x) && skips_ordering(x.size(0), sum.ids.numel(), experts_)) {
       first.offsets = second.offsets = sum.ids;
       first.repeats = sum.ids.size(1);
       second.repeats = 1;
@@ -236,7 +236,7 @@ class Layer {
       return;
     }
     std::optional<ExpertCounters> counters;
-    if (x.is_cuda()) counters = ExpertCounters::of_claims(CurrentStream(x.device()));
+    if (takes_cuda_path(x)) counters = ExpertCounters::of_claims(CurrentStream(x.device()));
     std::tie(first.offsets, first.a_rows, sum.places) =
         order_and_clear(sum.ids, experts_, counters ? &*counters : nullptr);
     second.offsets = first.offsets;

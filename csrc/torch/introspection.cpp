@@ -1,4 +1,4 @@
-// The private operators behind explain(), tune(), cache_info() and the command line.
+// The private operators behind explain(), tune(), warmup(), cache_info() and the command line.
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
@@ -139,6 +139,35 @@ bool is_in_a_graph(const at::Tensor& weight) {
   return graph_holds_weight(first, first + weight.storage().nbytes());
 }
 
+// For a GPU of this machine, by its index, or for a typical one of an architecture.
+void start_rehearsal(int64_t device, std::optional<std::string> arch) {
+  Gpu& gpu = arch ? Gpu::absent(parse_architecture("arch", *arch)) : Gpu::at(static_cast<int>(device));
+  rehearsal.emplace(Rehearsal{gpu, {}});
+}
+
+// What rehearsals have left to do. Python's threads share it out.
+struct {
+  std::mutex mutex;
+  Gpu::Jobs jobs;
+} backlog;
+
+// Gives how many jobs it added.
+int64_t end_rehearsal() {
+  const std::lock_guard lock(backlog.mutex);
+  const int64_t before = std::ssize(backlog.jobs);
+  backlog.jobs.merge(rehearsal.value().jobs);
+  rehearsal.reset();
+  return std::ssize(backlog.jobs) - before;
+}
+
+void prepare_kernel() {
+  std::unique_lock lock(backlog.mutex);
+  if (backlog.jobs.empty()) return;
+  const auto job = backlog.jobs.extract(backlog.jobs.begin());
+  lock.unlock();
+  job.mapped()();
+}
+
 std::tuple<std::string, int64_t, int64_t> cache_info() {
   const CompileCounts counts = compile_counts();
   return {cache_directory().string(), counts.compiled, counts.loaded};
@@ -155,6 +184,9 @@ TORCH_LIBRARY_FRAGMENT(tgemm, library) {
   library.def(("_candidates(" + parameters + ") -> (str, str[], float[])").c_str(),
               torch::CppFunction::makeFromBoxedFunction<&list_candidates>());
   library.def("_set_tuned_plans(str file, str[] gpus, str[] problems, str[] plans) -> ()", &set_tuned_plans);
+  library.def("_start_rehearsal(int device, str? arch) -> ()", &start_rehearsal);
+  library.def("_end_rehearsal() -> int", &end_rehearsal);
+  library.def("_prepare_kernel() -> ()", &prepare_kernel);
   library.def("_families(int architecture) -> str[]", &families_on);
   library.def("_menu(str kind, bool grouped=False) -> str[]", &menu_of);
   library.def("_activations() -> (str[], str[])", &activations);

@@ -84,7 +84,7 @@ void quantize_on_cuda(const at::Tensor& x, at::Tensor& q, at::Tensor& scale, Gra
   run_quantize(stream, {.x = {reinterpret_cast<uintptr_t>(rows.const_data_ptr()), type_of(x), row_stride,
                               is_dense ? 1 : rows.stride(1)},
                         .q = {reinterpret_cast<uintptr_t>(q.mutable_data_ptr()), type_of(q)},
-                        .scale = scale.mutable_data_ptr<float>(),
+                        .scale = static_cast<float*>(scale.mutable_data_ptr()),
                         .rows = x.numel() / length,
                         .matrix_rows = x.dim() > 1 ? x.size(-2) : 1,
                         .length = length,
@@ -115,7 +115,7 @@ std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, at::ScalarType 
   const Granularity groups = check_quantize(x, dtype, granularity);
   at::Tensor q = new_tensor(x.sym_sizes(), dtype, x);
   at::Tensor scale = new_scale(x, groups);
-  if (x.is_meta()) return {q, scale};
+  if (x.is_meta() && !rehearsal) return {q, scale};
   if (x.numel() == 0) {
     scale.fill_(1);
   } else if (x.is_cpu()) {

@@ -5,6 +5,7 @@
 
 #include "core/call.h"
 #include "torch/check.h"
+#include "torch/current_stream.h"
 
 namespace tgemm {
 
@@ -19,7 +20,7 @@ void return_from(const c10::OperatorHandle& op, torch::jit::Stack& stack, Result
   (stack.emplace_back(std::forward<Results>(results)), ...);
 }
 
-inline bool has_work(const at::Tensor& out) { return !out.is_meta() && out.numel() > 0; }
+inline bool has_work(const at::Tensor& out) { return (out.is_cpu() || takes_cuda_path(out)) && out.numel() > 0; }
 
 // Changes how a grouped product on CUDA treats its rows, given its output.
 using Regrouping = std::function<void(Grouping& grouping, const at::Tensor& out)>;

@@ -28,7 +28,8 @@ from tests.support.small_models import (
 )
 from torch_gemm import calibrate, convert
 from torch_gemm.nn import Linear
-from torch_gemm.tuning.warmup import _Recorder, calls_of, layer_calls
+from torch_gemm.tuning.rehearsal import calls_of
+from torch_gemm.tuning.warmup import runs_of
 
 INNER = {
     "llama": "model.layers.0.mlp",
@@ -267,23 +268,21 @@ def test_a_gate_and_its_up_layer_are_freed_before_the_next_are_joined(monkeypatc
 
 
 def test_warmup_sees_the_calls_of_an_mlp_that_is_watched():
-    model, x = convert(nn.Sequential(GatedMlp(), plain_mlp(hidden=384)), "fp8_block"), rows(2)
+    model = convert(nn.Sequential(GatedMlp(), plain_mlp(hidden=384)), "fp8_block")
 
     def kinds_of(calls):
         return {
-            (str(call.op), call.arguments.get("activation"), call.arguments["b"].shape)
+            (str(call.op), call.for_two.get("activation"), call.for_two["b"].shape)
             for call in calls
-            if "b" in call.arguments
+            if "b" in call.for_two
         }
 
     for watched in ([], ["0.down_proj", "1.3"], ["0.up_proj", "1.1"]):
         for path in watched:
             model.get_submodule(path).register_forward_hook(lambda *_: None)
-        with torch.no_grad(), _Recorder(2) as real:
-            model(x)
-        planned = kinds_of(calls_of(layer_calls(model), 2))
-        assert kinds_of(real.calls.values()) <= planned
-        assert watched or kinds_of(real.calls.values()) >= {kind for kind in planned if kind[1]}
+        real, planned = kinds_of(calls_of([lambda tokens: model(rows(tokens))])), kinds_of(calls_of(runs_of(model)))
+        assert real <= planned
+        assert watched or real >= {kind for kind in planned if kind[1]}
 
 
 def test_values_are_freed_after_their_last_use():

@@ -25,7 +25,8 @@ from tests.support.small_models import (
 )
 from torch_gemm import calibrate, convert
 from torch_gemm.nn import Linear
-from torch_gemm.tuning.warmup import calls_of, layer_calls
+from torch_gemm.tuning.rehearsal import calls_of
+from torch_gemm.tuning.warmup import runs_of
 
 E8M0 = torch.float8_e8m0fnu
 # On normal weights: relative error at most, and the stored weight's and scale's type and width for 400 inputs.
@@ -248,14 +249,10 @@ def test_compiled_and_exported(precision, tmp_path):
 
 
 @each_low_bit
-def test_warmup_covers_every_plan(precision):
+def test_warmup_sees_the_stored_weights(precision):
     model = convert(torch.nn.Sequential(GatedMlp(), GatedMlp()), precision)
-    calls = [call for call in calls_of(layer_calls(model), 100) if "a" in call.arguments]
-    assert [call.arguments["b"].dtype for call in calls] == [FORMS[precision][1]] * 2
-    for call in calls:
-        counts = list(call.token_counts("sm_90"))
-        call.run(counts[-1])
-        assert {call.plan(n, "sm_90") for n in counts} == {call.plan(n, "sm_90") for n in range(1, 101)}
+    calls = [call.arguments(100) for call in calls_of(runs_of(model)) if "a" in call.for_two]
+    assert [(len(call["a"]), call["b"].dtype) for call in calls] == [(100, FORMS[precision][1])] * 2
 
 
 def test_a_layer_with_an_odd_number_of_inputs_stays_in_floats(caplog):

@@ -33,7 +33,8 @@ from tests.support.small_models import (
     transformer,
 )
 from torch_gemm import calibrate, convert, distributed
-from torch_gemm.tuning.warmup import calls_of, layer_calls
+from torch_gemm.tuning.rehearsal import calls_of
+from torch_gemm.tuning.warmup import runs_of
 
 RANKS = 2
 PLACEMENTS = [Replicate(), Shard(0), Shard(1)]
@@ -178,7 +179,7 @@ def a_low_bit_mlp_keeps_half_its_bytes_and_gathers_nothing(mesh):
         assert_same(other(x), model(x))
         other_parts.load_state_dict(parts.state_dict())
         assert_same(other_parts(x), parts(x))
-        assert calls_of(layer_calls(parts), max_tokens=8)
+        assert calls_of(runs_of(parts))
 
 
 @check
@@ -266,9 +267,9 @@ def an_epilogue_s_tensors_are_sharded_with_the_product(mesh):
 @check
 def warmup_sees_the_local_calls(mesh):
     parts = sharded(convert(GatedMlp(hidden=512)), mesh)
-    calls = calls_of(layer_calls(parts), max_tokens=8)
+    calls = calls_of(runs_of(parts))
     assert [str(call.op) for call in calls] == ["tgemm.gemm.default"] * 2 + ["tgemm.reduce.default"]
-    assert [call.arguments["b"].shape for call in calls[:2]] == [(256, 512), (256, 256)]
+    assert [call.for_two["b"].shape for call in calls[:2]] == [(256, 512), (256, 256)]
 
 
 @check

@@ -20,8 +20,7 @@ Source source(const GemmSpec& spec) {
 void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params) {
   const int cluster = plan.kernel.split_mode == SplitMode::cluster ? plan.splits : 1;
   StridedParams multistage{rows_of_k(call, kA), rows_of_k(call, kB), params};
-  stream.launch(stream.gpu().kernel(plan.kernel, source), {params.schedule.units, plan.kernel.tile.threads(), cluster},
-                &multistage);
+  stream.launch(plan.kernel, source, {params.schedule.units, plan.kernel.tile.threads(), cluster}, &multistage);
 }
 
 }  // namespace tgemm::multistage

@@ -9,7 +9,7 @@ namespace {
 
 template <class Spec>
 void launch(Stream& stream, const Spec& spec, const Grid& grid, void* params) {
-  stream.launch(stream.gpu().kernel<Spec>(spec, source_of), grid, params);
+  stream.launch<Spec>(spec, source_of, grid, params);
 }
 
 // To quantise, a warp takes one block of a row.

@@ -192,6 +192,7 @@ void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams p
   const GemmSpec& spec = plan.kernel;
   const DeviceFacts& device = stream.facts();
   const auto cluster_ctas = static_cast<int>(plan.cluster.ctas());
+  if (stream.rehearses()) return stream.launch(spec, source, {}, nullptr);  // tensor maps need the driver
   const bool in_cluster = spec.split_mode == SplitMode::cluster;
   Schedule& schedule = params.schedule;
   if (!in_cluster) schedule.clusters = min<uint32_t>(schedule.units, device.resident_clusters.at(cluster_ctas));
@@ -222,7 +223,7 @@ void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams p
   for (uint32_t column = 0; column < plan.cluster.n; ++column) sm90.cluster_row_mask |= 1U << column * plan.cluster.m;
   const Grid grid{int64_t{schedule.clusters} * cluster_ctas, sm90_threads(spec.tile),
                   in_cluster ? plan.splits : cluster_ctas};
-  stream.launch(stream.gpu().kernel(spec, source), grid, &sm90);
+  stream.launch(spec, source, grid, &sm90);
 }
 
 }  // namespace tgemm::sm90

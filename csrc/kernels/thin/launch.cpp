@@ -20,7 +20,7 @@ Source source(const GemmSpec& spec) {
 void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params) {
   const int64_t ctas = ceil_div(int64_t{params.schedule.units}, Teams(plan.kernel).count);
   StridedParams thin{rows_of_k(call, kA), rows_of_k(call, kB), params};
-  stream.launch(stream.gpu().kernel(plan.kernel, source), {ctas, kThinThreads}, &thin);
+  stream.launch(plan.kernel, source, {ctas, kThinThreads}, &thin);
 }
 
 }  // namespace tgemm::thin

@@ -1,0 +1,114 @@
+"""Finding the kernels that some code needs for any number of tokens, and compiling them in parallel.
+
+The code's calls of our ops are recorded, and then rehearsed: on meta tensors they go their whole way on the host.
+"""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from tqdm.auto import tqdm
+
+from torch_gemm.ops.calls import Arguments, arguments_by_name
+from torch_gemm.ops.dtensors import is_dtensor
+
+# It calls our ops for that many tokens.
+Run = Callable[[int], object]
+
+_ops = torch.ops.tgemm
+_SHARES = 4  # more threads would only queue for the GIL
+
+
+class Call(NamedTuple):
+    """Of an op, on meta tensors. `for_two` has its arguments for 2 tokens, and `for_three` those that differ for 3."""
+
+    op: Any
+    device: torch.device
+    for_two: Arguments
+    for_three: Arguments
+
+    def arguments(self, tokens: int) -> Arguments:
+        arguments = dict(self.for_two)
+        for name, later in self.for_three.items():
+            sizes = zip(arguments[name].shape, later.shape, strict=True)
+            arguments[name] = later.new_empty([two + (three - two) * (tokens - 2) for two, three in sizes])
+        return arguments
+
+
+def calls_of(runs: Iterable[Run]) -> list[Call]:
+    """The distinct ones."""
+    calls = {}
+    for run in runs:
+        for (op, device, two), (_, _, three) in zip(recorded(run, 2), recorded(run, 3), strict=True):
+            grown = {name: x for name, x in three.items() if isinstance(x, Tensor) and x.shape != two[name].shape}
+            form = tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.storage_offset(), x.dtype), two)
+            calls[op, device, repr(form)] = Call(op, device, two, grown)
+    return list(calls.values())
+
+
+def prepare(calls: list[Call], max_tokens: int, arch: str | None = None, shows_progress: bool = True) -> int:
+    """Compiles and loads what calls on a GPU lack, or with an `arch` compiles what any need. Gives how many kernels."""
+    if not isinstance(max_tokens, int) or max_tokens < 1:
+        raise ValueError(f"tgemm: max_tokens is {max_tokens!r}, expected a whole number from 1")
+    total = 0
+    for index in [-1] if arch else {call.device.index for call in calls if call.device.type == "cuda"}:
+        own = [call for call in calls if arch or call.device == torch.device("cuda", index)]
+        shares = [(call, range(first, max_tokens + 1, _SHARES)) for call in own for first in range(1, _SHARES + 1)]
+        # The ops release the GIL. Each GPU has new threads, since a thread keeps its first context.
+        with ThreadPoolExecutor(_SHARES) as planning, ThreadPoolExecutor() as compiling:
+            counts = planning.map(partial(_rehearse, index, arch), shares)
+            count = sum(tqdm(counts, desc="Planning", total=len(shares), disable=not shows_progress))
+            jobs = compiling.map(lambda _: _ops._prepare_kernel(), range(count))
+            list(tqdm(jobs, desc="Compiling", total=count, disable=not shows_progress))
+        total += count
+    return total
+
+
+def _rehearse(device: int, arch: str | None, share: tuple[Call, range]) -> int:
+    """Gives how many kernels it added to those that wait."""
+    call, token_counts = share
+    _ops._start_rehearsal(device, arch)
+    try:
+        with torch.inference_mode():
+            for tokens in token_counts:
+                call.op(**call.arguments(tokens))
+    finally:
+        count: int = _ops._end_rehearsal()
+    return count
+
+
+def recorded(run: Run, tokens: int) -> list[tuple[Any, torch.device, Arguments]]:
+    recorder = _Recorder()
+    with torch.no_grad(), recorder:
+        run(tokens)
+    # DTensor learns a result's shape from a call on meta tensors.
+    return [call for call in recorder.calls if call[1].type != "meta"] or recorder.calls
+
+
+def on_meta(tensor: Tensor) -> Tensor:
+    """With the same strides and alignment."""
+    storage = torch.empty(tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+class _Recorder(TorchDispatchMode):
+    """Notes the calls of our ops, and answers them with zeros so that nothing compiles yet."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[tuple[Any, torch.device, Arguments]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_dtensor, types)):
+            return NotImplemented  # a DTensor comes back here as its local shard
+        if op.namespace != "tgemm" or op is _ops._slice_inputs.default or isinstance(args[0], FakeTensor):
+            return op(*args, **kwargs)
+        device, arguments = args[0].device, tree_map_only(Tensor, on_meta, arguments_by_name(op, args, kwargs))
+        self.calls.append((op, device, arguments))
+        return tree_map_only(Tensor, lambda x: torch.zeros_like(x, device=device), op(**arguments))
