@@ -13,9 +13,10 @@ LIBRARY := torch_gemm/_C.abi3.so
 PYTEST := $(RUN) -m pytest -q -n auto --maxprocesses 12
 # The NVRTC of PyTorch's cu128 wheels, which compiles for Volta and is the least forgiving with wgmma.
 CUDA_TOOLS := nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-nvdisasm==13.5.76
+VLLM_RELEASES := 0.26.0 0.36.0
 RIVALS := build/rivals.tar.xz
 
-.PHONY: build demo test python-3.12-test exhaustive-test test-tools model-test sanitize bench rivals cuda-tools tools lint wheel-test clean always
+.PHONY: build demo test python-3.12-test exhaustive-test test-tools vllm-test model-test sanitize bench rivals cuda-tools tools lint wheel-test clean always
 
 build: $(LIBRARY)
 	@$(RUN) -c "import tqdm" 2>/dev/null || $(RUN) -m pip install tqdm
@@ -39,6 +40,11 @@ exhaustive-test: build test-tools
 test-tools: $(ENVIRONMENT)
 	$(RUN) -c "import pytest, xdist, hypothesis, matplotlib, scipy, transformers" 2>/dev/null || \
 	  $(RUN) -m pip install pytest pytest-xdist hypothesis matplotlib scipy "transformers>=5"
+
+# Each release of vLLM brings its own PyTorch, so tgemm is installed beside it from an sdist, as a user would.
+vllm-test: build tools
+	$(RUN) -m tests.integrations.vllm.checkpoints build/checkpoints
+	$(RUN) .ci/vllm_test.py $(VLLM_RELEASES)
 
 # Downloads three small models from the Hugging Face hub.
 model-test: build tools

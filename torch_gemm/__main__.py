@@ -126,6 +126,13 @@ def tune(args: argparse.Namespace) -> None:
     print(*results, f"Saved in {tuning_path()}", sep="\n")
 
 
+def warmup(args: argparse.Namespace) -> None:
+    from torch_gemm.integrations.vllm.ahead import warm_up  # it imports transformers
+
+    count = warm_up(args.model, args.precision, args.max_tokens, args.arch, args.tune)
+    print(f"{count} kernels are ready. The cache has {describe_cache()}")
+
+
 def size(text: str) -> int:
     if not 1 <= int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"is {text}, expected 1 to 2^31 - 1")
@@ -150,11 +157,17 @@ def main(argv: list[str] | None = None) -> None:
         own.add_argument("--dtype", choices=DTYPES, default="bf16")
         own.add_argument("--precision", choices=PRECISIONS, help="quantise the weight, as convert() does")
         own.add_argument("--group-size", type=int, help="how many inputs share a scale of a low-bit weight")
+    warming = command(warmup, "fill the kernel cache for serving a model with vLLM, without reading its weights")
+    warming.add_argument("model", help="a folder, or a name on the Hugging Face hub")
+    warming.add_argument("--precision", choices=PRECISIONS, help="as in --quantization tgemm_<precision>")
+    warming.add_argument("--max-tokens", type=size, default=8192, help="vLLM's --max-num-batched-tokens")
+    warming.add_argument("--arch", help="compile for such a GPU, as sm_90, in place of this machine's")
+    warming.add_argument("--tune", action="store_true", help="first find the fastest plans for vLLM's CUDA graphs")
     caching = command(cache, "show the size of the kernel cache, or clear it")
     caching.add_argument("action", nargs="?", choices=["size", "clear"], default="size")
 
     args = parser.parse_args(argv)
-    if getattr(args, "precision", None) and args.dtype not in ("bf16", "fp16"):
+    if getattr(args, "precision", None) and getattr(args, "dtype", "bf16") not in ("bf16", "fp16"):
         parser.error(f"--dtype is {args.dtype}, expected bf16 or fp16 with --precision")
     if getattr(args, "group_size", None) is not None and args.precision is None:
         parser.error("--group-size needs --precision")

@@ -45,6 +45,8 @@ ops = torch.ops.tgemm
 SWAPPED = [f"sm90:{hint}" for hint in ops._menu("sm90_swapped")]
 MULTISTAGE = [f"sm80:{hint}" for hint in ops._menu("multistage")]
 TILE_CASES = [(hint, "int4") for hint in MULTISTAGE]
+# With 128 accumulators a thread has no registers for narrow copies, so these serve only rows of whole vectors.
+ALIGNED_ONLY = ["sm80:tile=128x256,slices=1", "sm80:tile=64x192,slices=2"]
 TILE_CASES += itertools.product(SWAPPED, ["int4", BF16, I8, E4M3])
 
 
@@ -59,6 +61,7 @@ def plan_of(arguments):
 
 def for_tile(hint, kind, m, n, k):
     """The arguments of a call that runs the tile of `hint`."""
+    k += -k % 32 if hint in ALIGNED_ONLY else 0
     arguments = plain_int4(m, n, k, BF16) if kind == "int4" else dict(zip("ab", operands(m, n, k, kind), strict=True))
     arguments |= {"plan": hint, "split_k": 1}
     # A large tile has no registers for fp8's second accumulator. These sums are exact in the narrow one too.

@@ -22,6 +22,7 @@ from torch_gemm.ops.dtensors import is_dtensor
 Run = Callable[[int], object]
 
 _ops = torch.ops.tgemm
+_FURTHEST, _SAMPLES = 16, 512
 _SHARES = 4  # more threads would only queue for the GIL
 
 
@@ -52,31 +53,37 @@ def calls_of(runs: Iterable[Run]) -> list[Call]:
     return list(calls.values())
 
 
-def prepare(calls: list[Call], max_tokens: int, arch: str | None = None, shows_progress: bool = True) -> int:
-    """Compiles and loads what calls on a GPU lack, or with an `arch` compiles what any need. Gives how many kernels."""
+def token_counts(max_tokens: int, beyond: bool = False) -> list[int]:
+    """All up to `max_tokens`. `beyond` adds a sample of larger ones, for layers that see patches or a whole context."""
     if not isinstance(max_tokens, int) or max_tokens < 1:
         raise ValueError(f"tgemm: max_tokens is {max_tokens!r}, expected a whole number from 1")
+    larger = range(max_tokens + 1, _FURTHEST * max_tokens, _FURTHEST * max_tokens // _SAMPLES | 1)
+    return [*range(1, max_tokens + 1), *(larger if beyond else ())]
+
+
+def prepare(calls: list[Call], counts: list[int], arch: str | None = None, shows_progress: bool = True) -> int:
+    """Compiles and loads what calls on a GPU lack, or with an `arch` compiles what any need. Gives how many kernels."""
     total = 0
     for index in [-1] if arch else {call.device.index for call in calls if call.device.type == "cuda"}:
         own = [call for call in calls if arch or call.device == torch.device("cuda", index)]
-        shares = [(call, range(first, max_tokens + 1, _SHARES)) for call in own for first in range(1, _SHARES + 1)]
+        shares = [(call, counts[first::_SHARES]) for call in own for first in range(_SHARES)]
         # The ops release the GIL. Each GPU has new threads, since a thread keeps its first context.
         with ThreadPoolExecutor(_SHARES) as planning, ThreadPoolExecutor() as compiling:
-            counts = planning.map(partial(_rehearse, index, arch), shares)
-            count = sum(tqdm(counts, desc="Planning", total=len(shares), disable=not shows_progress))
+            added = planning.map(partial(_rehearse, index, arch), shares)
+            count = sum(tqdm(added, desc="Planning", total=len(shares), disable=not shows_progress))
             jobs = compiling.map(lambda _: _ops._prepare_kernel(), range(count))
             list(tqdm(jobs, desc="Compiling", total=count, disable=not shows_progress))
         total += count
     return total
 
 
-def _rehearse(device: int, arch: str | None, share: tuple[Call, range]) -> int:
+def _rehearse(device: int, arch: str | None, share: tuple[Call, list[int]]) -> int:
     """Gives how many kernels it added to those that wait."""
-    call, token_counts = share
+    call, counts = share
     _ops._start_rehearsal(device, arch)
     try:
         with torch.inference_mode():
-            for tokens in token_counts:
+            for tokens in counts:
                 call.op(**call.arguments(tokens))
     finally:
         count: int = _ops._end_rehearsal()

@@ -12,7 +12,7 @@ from torch_gemm.convert.fusion import fused_methods
 from torch_gemm.nn import Experts, mlp
 from torch_gemm.nn.halves import Half
 from torch_gemm.nn.linear import LinearLayer, apply_layer
-from torch_gemm.tuning.rehearsal import Run, calls_of, prepare
+from torch_gemm.tuning.rehearsal import Run, calls_of, prepare, token_counts
 
 logger = logging.getLogger("torch_gemm")
 
@@ -30,7 +30,7 @@ def warmup(model: torch.nn.Module, max_tokens: int, arch: str | None = None) -> 
         raise ValueError(
             "tgemm: the model has no torch_gemm.nn.Linear or Experts, expected one that went through convert()"
         )
-    prepare(calls, max_tokens, arch)
+    prepare(calls, token_counts(max_tokens), arch)
     if arch is None and not any(call.device.type == "cuda" for call in calls):
         logger.warning("tgemm: warmup compiled nothing, as no layer is on a GPU. Pass arch='sm_90' to compile for one")
 
