@@ -95,7 +95,7 @@ def test_reloaded_weights_land_in_the_same_memory(case):
 
     def weights_of(model):
         named = (each for layer in products_of(model).values() for each in layer.named_parameters())
-        return [x for name, x in named if not name.endswith(("shape", "g_idx"))]
+        return [x for name, x in named if x.numel() and not name.endswith(("shape", "g_idx"))]
 
     name, _, precision = case.partition(",")
     config = config_of(CHECKPOINTS / name, f"tgemm{precision}")
@@ -111,6 +111,14 @@ def test_reloaded_weights_land_in_the_same_memory(case):
         assert [x.data_ptr() for x in after] == [x.data_ptr() for x in tensors]
         for actual, expected in zip(after, before, strict=True):
             assert_same(actual.data, expected)
+
+
+def test_a_repacked_weight_refuses_to_be_written_in_place():
+    with loaded(config_of(CHECKPOINTS / "qwen3_moe-floats", "tgemm_fp8")) as model:
+        for name in ("self_attn.o_proj", "mlp.experts.0.up_proj"):
+            floats = 256, 512 if "attn" in name else 256
+            with pytest.raises(RuntimeError, match="Call reload_weights"):
+                model.load_weights([(f"model.layers.0.{name}.weight", torch.ones(floats))])
 
 
 def test_unless_it_is_named_nothing_changes():

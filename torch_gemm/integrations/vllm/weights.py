@@ -1,7 +1,7 @@
 """From the tensors that vLLM's own methods create and load to one of our weights, and its place in vLLM's layer."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -39,6 +39,12 @@ def load_shared_tensors_once(layer: torch.nn.Module) -> None:
     for name, parameter in parameters:
         if name.removeprefix("w13_") in _SAME_FOR_ALL_PARTS:
             parameter.weight_loader = once(parameter.weight_loader)
+
+
+def _refuse_loading(expert_map: Tensor | None, *_: Any, expert_id: int = 0, **__: Any) -> bool:
+    if expert_map is not None and expert_map[expert_id] < 0:
+        return False  # it is another rank's
+    raise RuntimeError("tgemm: the layer's weights are repacked and cannot be written in place. Call reload_weights")
 
 
 class Source(NamedTuple):
@@ -112,14 +118,16 @@ class Place:
         if self.form and self.form != form_of(weight):
             raise RuntimeError(f"tgemm: the reloaded weight is {form_of(weight)}, expected the first one's {self.form}")
         loaded = self.loaded(layer)
-        for name in loaded.keys() - _SAME_FOR_ALL_PARTS:  # in reloading, these can arrive once the layer is done
-            delattr(layer, self.prefix + name)
         names = next(name for name in _VALUES if name in loaded), *STORED_NAMES[1:]
         self.names = tuple(None if x is None else self.prefix + name for name, x in zip(names, weight, strict=False))
         self.group_size, self.form = weight.group_size, form_of(weight)
-        for own, tensor in zip(self.names, weight, strict=False):
-            if own and isinstance(tensor, Tensor):
-                setattr(layer, own, torch.nn.Parameter(tensor, requires_grad=False))
+        # In reloading, vLLM still looks up what a layer does not need once it is done, so the old names stay.
+        tensors: dict[Any, Any] = {self.prefix + name: weight.values.new_empty(0) for name in loaded}
+        tensors |= {name: x for name, x in zip(self.names, weight, strict=False) if name}
+        for name in tensors.keys() - {self.prefix + name for name in _SAME_FOR_ALL_PARTS}:
+            parameter: Any = torch.nn.Parameter(tensors[name], requires_grad=False)
+            parameter.weight_loader = partial(_refuse_loading, getattr(layer, "expert_map", None))
+            setattr(layer, name, parameter)
 
     def weight(self, layer: torch.nn.Module) -> Weight:
         fields: list[Any] = [None if name is None else getattr(layer, name) for name in self.names]
