@@ -18,11 +18,12 @@ from torch_gemm.compile.traced_calls import register_tracing_rules
 from torch_gemm.convert.calibration import calibrate
 from torch_gemm.convert.conversion import Conversion, convert
 from torch_gemm.epilogues.tracing import Epilogue
-from torch_gemm.integrations import diffusers, peft
-from torch_gemm.integrations.transformers import saving
+from torch_gemm.integrations import peft
+from torch_gemm.integrations.config import TgemmConfig, register_with_diffusers, register_with_transformers
+from torch_gemm.integrations.saving import Savers
 from torch_gemm.integrations.transformers.conversion import TransformersModules
 from torch_gemm.integrations.transformers.experts import register_implementation
-from torch_gemm.integrations.transformers.loading import from_pretrained
+from torch_gemm.integrations.transformers.pretrained import from_pretrained
 from torch_gemm.ops.calls import gemm, gemm_quant, grouped_gemm, quantize, reduce
 from torch_gemm.ops.packing import deinterleave, interleave, pack_fp12, pack_int4, unpack_fp12, unpack_int4
 from torch_gemm.tuning.plans import CacheInfo, CompiledKernel, Plan, cache_info, explain
@@ -35,6 +36,7 @@ __all__ = [
     "CompiledKernel",
     "Epilogue",
     "Plan",
+    "TgemmConfig",
     "Tuned",
     "cache_info",
     "calibrate",
@@ -73,17 +75,17 @@ def _register_sharding_rules(dtensors: ModuleType) -> None:
         torch.library.register_torch_dispatch(f"tgemm::{name}", dtensors.DTensor, run_on_shards)
 
 
-Conversion.extension_kinds.append(TransformersModules)
+Conversion.extension_kinds += [TransformersModules, Savers]
 stored.register_upgrades()
 load_plans_or_warn()
 register_tracing_rules()
 when_imported("torch.utils.flop_counter", register_flop_formulas)
 when_imported("torch.distributed.tensor", _register_sharding_rules)
 when_imported("torch._dynamo", register_backend)
-when_imported("transformers.modeling_utils", saving.correct_saving)
+when_imported("transformers.quantizers.auto", register_with_transformers)
 when_imported("transformers.integrations.moe", register_implementation)
 when_imported("peft.utils.other", peft.keep_copies_in_floats)
-when_imported("diffusers.models.modeling_utils", diffusers.correct_saving)
+when_imported("diffusers.quantizers.auto", register_with_diffusers)
 
 
 def __getattr__(name: str) -> ModuleType:

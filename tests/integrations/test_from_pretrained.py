@@ -193,7 +193,7 @@ def test_each_float_weight_is_freed_before_the_next_is_read(tmp_path, monkeypatc
     weights, alive, from_float = [], [], Linear.from_float
 
     def counting(layer, *arguments, **options):
-        if not layer.weight.is_meta and options.get("precision"):
+        if not layer.weight.is_meta and "fp8" in arguments:
             alive.append(sum(weight() is not None for weight in weights))
             weights.append(weakref.ref(layer.weight.untyped_storage()))
         return from_float(layer, *arguments, **options)
@@ -228,11 +228,12 @@ Q = "model.layers.0.self_attn.q_proj"
 FAULTS = {
     "quantised by aqlm": {"quant_method": "aqlm"},
     "quantised by bitsandbytes": {"load_in_8bit": True},
-    "number of bits is 3": {"quant_method": "gptq", "bits": 3},
+    "bits is 3": {"quant_method": "gptq", "bits": 3},
     "checkpoint_format is 'marlin'": {"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"},
-    "version is 'gemv'": {"quant_method": "awq", "bits": 4, "version": "GEMV"},
+    "version is 'gemv_fast'": {"quant_method": "awq", "bits": 4, "version": "GEMV_FAST"},
+    "is fp8 with scales .*, and the config says int4": {"quant_method": "awq", "bits": 4},
     "transform_config: rotations": {"quant_method": "compressed-tensors", "transform_config": {"config_groups": 1}},
-    r"weight_block_size is \[64, 64\]": {"weight_block_size": [64, 64]},
+    "the config says fp8 in blocks of 64x64": {"weight_block_size": [64, 64]},
     f"expected weight_scale.*loading {Q}": lambda tensors: tensors.pop(f"{Q}.weight_scale_inv"),
     f"expected weight as well.*loading {Q}": lambda tensors: tensors.pop(f"{Q}.weight"),
     f"lacks {Q}.weight, which": lambda tensors: [tensors.pop(f"{Q}.weight{end}") for end in ("", "_scale_inv")],
@@ -241,10 +242,10 @@ FAULTS = {
         {f"{Q}.{name}": tensors[f"{Q}.{name}"].chunk(2)[0] for name in ("weight", "weight_scale_inv")}
     ),
     "norm.weight has shape|mismatch": lambda tensors: tensors.update({"model.norm.weight": torch.ones(1)}),
-    "embed_tokens.weight, and quantised tensors outside": lambda tensors: tensors.update(
+    "expected weight_scale.*loading model.embed_tokens": lambda tensors: tensors.update(
         {"model.embed_tokens.weight": tensors["model.embed_tokens.weight"].to(E4M3)}
     ),
-    "act_fn.scales, and quantised tensors outside": lambda tensors: tensors.update(
+    "act_fn.scales, which belongs to none of the layers": lambda tensors: tensors.update(
         {"model.layers.0.mlp.act_fn.scales": torch.ones(384)}
     ),
 }
@@ -278,7 +279,8 @@ def test_experts_are_never_left_random(name, tmp_path):
     tensors = tensors_in(tmp_path)
     key = "model.layers.1.block_sparse_moe.experts.7.w2."
     weight = tensors.pop(key + "weight")
-    rewrite(tmp_path, tensors | ({key + name: weight.to(E4M3)} if name else {}))
+    settings = {"quant_method": "fp8"} if name else {}
+    rewrite(tmp_path, tensors | ({key + name: weight.to(E4M3)} if name else {}), **settings)
     with pytest.raises(
         (ValueError, RuntimeError), match="loading model.layers.1.mlp.experts" if name else "shape|mismatch"
     ):

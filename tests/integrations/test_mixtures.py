@@ -182,13 +182,15 @@ def test_a_float_checkpoint_is_quantised_as_it_loads(kind, tmp_path):
         ("llama4_text", "fp8"),
     ],
 )
-def test_a_saved_mixture_comes_back_bit_for_bit_and_stock_transformers_reads_it(case, tmp_path):
+def test_a_saved_mixture_comes_back_bit_for_bit_and_stock_transformers_reads_its_floats(case, tmp_path):
     kind, precision = case
     original, ids = mixture(kind, num_hidden_layers=1), tokens()
     model = convert(copy.deepcopy(original), precision, filter=only_experts)
     model.save_pretrained(tmp_path)
     assert_same(logits(from_pretrained(tmp_path, filter=only_experts), ids), logits(model, ids))
+    model.save_pretrained(tmp_path, dequantize=True)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert not experts_in(stock)
     assert_same(logits(stock, ids), logits(with_values_of(model, original), ids))
 
 

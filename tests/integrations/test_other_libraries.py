@@ -118,7 +118,7 @@ def test_diffusers_models(make, precision, tmp_path):
     assert any(name.endswith(".to_q") for name in converted_layers(model))
     assert_near(run(model), expected, "fp8")
     model.save_pretrained(tmp_path)
-    assert_near(run(type(model).from_pretrained(tmp_path).to(BF16)), expected)
+    assert_same(run(type(model).from_pretrained(tmp_path, torch_dtype=BF16).to(BF16)), run(model))
 
 
 def flux(diffusers):

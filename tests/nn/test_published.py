@@ -110,10 +110,21 @@ def test_gptq_version_2_is_not_taken_for_version_1(checkpoint_in):
     for layout in ("gptq", "gptq_asymmetric", "gptq_8_bits"):
         tensors = next(iter(layers_of(checkpoint_in(layout)).values()))
         second = tensors | {"qzeros": tensors["qzeros"] + (0x01010101 if "8" in layout else 0x11111111)}
-        with pytest.raises(ValueError, match="Pass the config's checkpoint_format"):
+        with pytest.raises(ValueError, match="those of the other version of GPTQ, 'gptq_v2'"):
             Linear.from_quantized(**second)
         layer = Linear.from_quantized(**second, checkpoint_format="gptq_v2")
         assert_same(layer.dequantized(), decoded(layout, tensors).float())
+        with pytest.raises(ValueError, match="those of the other version of GPTQ, 'gptq'"):
+            Linear.from_quantized(**tensors, checkpoint_format="gptq_v2")
+        for version in (tensors, second):
+            other = Linear(layer.in_features, layer.out_features, False, precision=layer.precision)
+            other.load_state_dict(version)
+            assert_same(other.dequantized(), layer.dequantized())
+
+
+def test_a_state_dict_whose_version_of_gptq_does_not_show_is_refused():
+    with pytest.raises(RuntimeError, match="do not show which version of GPTQ"):
+        Linear(256, 24, False, precision="int4_weight").load_state_dict(random_gptq(24, 256)[0])
 
 
 def test_halves_join_if_their_groups_are_the_same():

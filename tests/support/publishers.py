@@ -37,7 +37,7 @@ def by_auto_round(format, **options):
     return write
 
 
-def by_llmcompressor(scheme=None, **weights):
+def by_llmcompressor(scheme=None, calibrates=False, **weights):
     def write(model, folder):
         llmcompressor = pytest.importorskip("llmcompressor")
         from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -46,7 +46,8 @@ def by_llmcompressor(scheme=None, **weights):
         what = {"targets": "Linear", "scheme": scheme} if scheme else {"config_groups": groups}
         routers = ["re:.*mlp.gate$"] * ("moe" in model.config.model_type)
         recipe = QuantizationModifier(**what, ignore=["lm_head", *routers])
-        llmcompressor.oneshot(model=model, processor=tokenizer(), recipe=recipe)
+        samples = torch.utils.data.DataLoader([{"input_ids": torch.arange(32)}]) if calibrates else None
+        llmcompressor.oneshot(model=model, processor=tokenizer(), recipe=recipe, dataset=samples)
         model.save_pretrained(folder, save_compressed=True)
 
     return write

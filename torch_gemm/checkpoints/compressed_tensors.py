@@ -1,5 +1,7 @@
 """Writing a layer's weight as compressed-tensors does. `published` reads it back, to the same bits."""
 
+import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,12 +9,14 @@ from torch import Tensor
 
 from torch_gemm.checkpoints import published
 from torch_gemm.checkpoints.schemes import Settings
-from torch_gemm.formats.base import Format, Weight
+from torch_gemm.formats.base import Format, Weight, is_wide_float
 from torch_gemm.formats.eight_bit import BlockScaled, ChannelScaled
 from torch_gemm.formats.elements import E4M3, FP8, INT4, MXFP4, NVFP4, Element, pack_nibbles
 from torch_gemm.formats.low_bit import LowBit
 from torch_gemm.formats.twelve_bit import TwelveBit
 from torch_gemm.ops.calls import SCALE_BLOCK
+
+_EXPERT = r"\.experts\.\d+\."
 
 
 class Written(NamedTuple):
@@ -45,13 +49,49 @@ def written(format: Format, weight: Weight) -> Written | None:
     return Written(weight.by_name(), {"format": f"{kind}-quantized", "weights": weights, "input_activations": inputs})
 
 
+def with_static_inputs(layer: Written, static: dict[str, Tensor], inputs: Settings | None) -> Written | None:
+    """With the scales of its inputs that the layer was loaded with, and what the checkpoint said of those."""
+    if "input_scale" in static and "weight_global_scale" in layer.tensors:  # ModelOpt's multiplies
+        static = {"input_global_scale": static["input_scale"].reciprocal().reshape(1)}
+    if inputs is None and "input_global_scale" in static:
+        inputs = layer.scheme["weights"] | {"dynamic": "local"}
+    elif inputs is None and static:
+        if "input_activations" not in layer.scheme or static.get("input_scale", torch.empty(0)).numel() != 1:
+            return None
+        kind, is_symmetric = layer.scheme["input_activations"]["type"], "input_zero_point" not in static
+        inputs = _settings(8, kind, strategy="tensor", symmetric=is_symmetric)
+        static = {name: tensor.reshape(1) for name, tensor in static.items()}
+    return Written(layer.tensors | static, layer.scheme | ({"input_activations": inputs} if inputs else {}))
+
+
+def with_scale_in(dtype: torch.dtype, layer: Written) -> Written:
+    """The model's type is what readers expect of a scale. It takes that wherever it loses no bit."""
+    scale = layer.tensors["weight_scale"]
+    is_exact = is_wide_float(scale) and scale.to(dtype).to(scale.dtype).equal(scale)
+    return layer._replace(tensors=layer.tensors | {"weight_scale": scale.to(dtype)}) if is_exact else layer
+
+
+def opens_as_an_expert(layer: Written) -> bool:
+    """transformers decodes experts apart from other layers, and knows fewer schemes there."""
+    weights = layer.scheme["weights"]
+    if "weight_packed" in layer.tensors:
+        return layer.tensors.keys() <= {"weight_packed", "weight_scale", "weight_shape"}
+    return (weights["type"], weights["strategy"]) == ("float", "channel")
+
+
+def has_one_scheme(schemes: Iterable[Settings]) -> bool:
+    return len(set(map(repr, schemes))) <= 1
+
+
 def config_of(schemes: dict[str, Settings], in_floats: list[str]) -> Settings:
     """From each quantised layer's scheme, by its path."""
     groups: list[Settings] = []
     for scheme in schemes.values():
         groups += [] if scheme in groups else [scheme]
     formats = {group["format"] for group in groups}
-    targets = [[path for path, scheme in schemes.items() if scheme == group] for group in groups]
+    # transformers finds the experts' group by a pattern.
+    named = {f"re:.*{_EXPERT}.*" if re.search(_EXPERT, path) else path: scheme for path, scheme in schemes.items()}
+    targets = [[target for target, scheme in named.items() if scheme == group] for group in groups]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",

@@ -31,12 +31,12 @@ def _infer_size(inputs: int, groups: int, likely: int | None) -> int:
     return sizes.pop()
 
 
-def _supported_divisor(size: int) -> int:
-    """Groups of another size, such as 96, can be cut into smaller ones that repeat their scale."""
-    divisor = size if is_group_size(size) else math.gcd(size, 64)
-    if not is_group_size(divisor):
-        raise ValueError(f"tgemm: the weight has groups of {size}, expected a multiple of 16")
-    return divisor
+class OddGroupsError(ValueError):
+    """No kernel takes them, but the weight can still be dequantised."""
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(f"tgemm: the weight has groups of {weight.group_size}, expected a multiple of 16")
+        self.weight = weight
 
 
 def order_by_group(group_of_input: Tensor, inputs: int) -> tuple[Tensor | None, int]:
@@ -79,7 +79,11 @@ def in_groups(weight: Weight, inputs: int, sizes: dict[str, int | None], likely_
     weight = weight._replace(scale=scale, zero_point=zero_point, group_size=size)
     if size >= inputs and not is_group_size(size):
         return weight._replace(group_size=0)
-    return regrouped(weight, inputs, _supported_divisor(size))
+    # Groups of another size, such as 96, can be cut into smaller ones that repeat their scale.
+    divisor = size if is_group_size(size) else math.gcd(size, 64)
+    if not is_group_size(divisor):
+        raise OddGroupsError(weight)
+    return regrouped(weight, inputs, divisor)
 
 
 def regrouped(weight: Weight, inputs: int, size: int) -> Weight:

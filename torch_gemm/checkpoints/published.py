@@ -17,7 +17,7 @@ from torch_gemm.ops.packing import unpack_int4
 CHECKPOINT_FORMATS = ("gptq", "gptq_v2")
 # In our own state dicts alone.
 GROUP_SIZE = "weight_group_size"
-# In a saved folder, beside the floats of a weight that compressed-tensors cannot describe.
+# In a saved folder that is not in compressed-tensors' format.
 OWN = "tgemm_"
 
 ORDER = (
@@ -28,9 +28,11 @@ ORDER = (
 _INTEGERS = {4: INT4, 8: INT8}
 # The nibble of an AWQ word that holds each of its columns.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+_SAMPLE = 256  # rows
 _FP4_GROUP_SIZES: dict[Element, int] = {MXFP4: 32, NVFP4: 16}
 # Each row of the input gets a scale of its own at run time, or none, and the attention's are not the layer's.
-_UNUSED = ("input_scale", "input_global_scale", "input_zero_point", "activation_scale", "k_scale", "v_scale")
+UNUSED = {"input_scale", "input_global_scale", "input_zero_point", "input_scale_ub", "activation_scale"}
+UNUSED |= {f"{part}_{name}" for part in ("q", "k", "v", "prob", "output") for name in ("scale", "zero_point")}
 
 
 def with_own_names(tensors: Tensors) -> dict[str, Tensor]:
@@ -44,7 +46,7 @@ def with_own_names(tensors: Tensors) -> dict[str, Tensor]:
             f"tgemm: the weight is bitsandbytes' {kind}, whose values come from a table, which is not supported. "
             "Convert the float model to 'int4_weight' instead"
         )
-    own = {name: tensor for name, tensor in tensors.items() if name not in _UNUSED}
+    own = {name: tensor for name, tensor in tensors.items() if name not in UNUSED}
     if "weight_scale_inv" in own:
         if "weight_scale" in own:
             raise ValueError("tgemm: both weight_scale and weight_scale_inv are given, expected one")
@@ -68,11 +70,11 @@ def own_precision(tensors: Tensors) -> str | None:
 def element_of(tensors: Tensors, expected: Element = INT4) -> Element:
     """What the weight's elements are. `expected` decides where the tensors cannot."""
     if "qweight" in tensors:
-        _require(tensors, "qzeros", "scales")
+        require(tensors, "qzeros", "scales")
         zeros, scales = _matrix(tensors, "qzeros", torch.int32), _matrix(tensors, "scales")
         return _integers_of(zeros.size(1), scales.size(1), "qzeros")
     name = "weight_packed" if "weight_packed" in tensors else "weight"
-    _require(tensors, name)
+    require(tensors, name)
     values = _matrix(tensors, name)
     if name == "weight" and values.dtype in (torch.int8, E4M3):
         return FP8 if values.dtype == E4M3 else INT4 if expected is INT4 else INT8
@@ -83,7 +85,7 @@ def element_of(tensors: Tensors, expected: Element = INT4) -> Element:
     if values.dtype not in (torch.uint8, torch.float4_e2m1fn_x2):
         advice = f". {ORDER}" if values.itemsize > 1 else ""
         raise ValueError(f"tgemm: {name} is {described(values)}, expected float8_e4m3fn, int8 or packed values{advice}")
-    _require(tensors, "weight_scale")
+    require(tensors, "weight_scale")
     scale = tensors["weight_scale"]
     if scale.dtype in (torch.uint8, E8M0, E4M3):
         return NVFP4 if scale.dtype == E4M3 else MXFP4
@@ -134,12 +136,11 @@ def _read_gptq_or_awq(rest: dict[str, Tensor], element: Element, checkpoint_form
     outputs, bits = scales.size(1), 8 // element.per_byte
     if words.size(1) == outputs:
         values = offset_flipped(_bytes(words.t()), element)
-        if checkpoint_format != "gptq_v2":
-            # Version 1 takes 1 from all of a word's zeros at once, so that a 0 borrows from its neighbour.
-            zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
-        zero_point = _unpacked(offset_flipped(_bytes(zeros), element), element)[:, :outputs].t()
-        if checkpoint_format is None:
-            _refuse_what_looks_like_gptq_v2(values, zero_point, element)
+        # Version 1 takes 1 from all of a word's zeros at once, so that a 0 borrows from its neighbour.
+        readings = {"gptq": zeros + (0x11111111 if bits == 4 else 0x01010101), "gptq_v2": zeros}
+        for version, packed in readings.items():
+            readings[version] = _unpacked(offset_flipped(_bytes(packed), element), element)[:, :outputs].t()
+        zero_point = readings[_gptq_version(values, readings, element, checkpoint_format)]
     elif 8 * words.size(1) == outputs and bits == 4:
         _check_even(len(words))
         values = offset_flipped(pack_nibbles(_awq_columns(words).t()), element)
@@ -152,18 +153,27 @@ def _read_gptq_or_awq(rest: dict[str, Tensor], element: Element, checkpoint_form
     return Weight(values, scales.t(), zero_point)
 
 
-def _refuse_what_looks_like_gptq_v2(values: Tensor, zero_point: Tensor, element: Element) -> None:
-    """Only a checkpoint's config tells the versions apart. But weights average 0, and misread ones a level below."""
-    if values.is_meta or len(values) < 8 or values.size(1) < 32:
-        return
-    sample = slice(256)
-    row_means = _unpacked(values[sample], element).float().mean(1) - zero_point[sample].float().mean(1)
-    # A level of 8 bits is lost in the weights' own spread, but a symmetric weight's zero points show it too.
-    if (zero_point == 1).all() or (element is INT4 and abs(row_means.mean() + 1) < 0.25 and row_means.std() < 0.5):
+def _gptq_version(values: Tensor, zero_points: dict[str, Tensor], element: Element, label: str | None) -> str:
+    """The one that the label names, unless the tensors show the other. Without a label they must show one."""
+    if values.is_meta:
+        return label or "gptq"
+    shown = [version for version, zeros in zero_points.items() if not zeros.any()]  # it is symmetric
+    # Weights average 0, and misread ones a level beside it. A level of 8 bits is lost in their own spread.
+    if not shown and element is INT4 and len(values) >= 8 and values.size(1) >= 32:
+        row_means = _unpacked(values[:_SAMPLE], element).float().mean(1)
+        offsets = {version: row_means - zeros[:_SAMPLE].float().mean(1) for version, zeros in zero_points.items()}
+        shown = [version for version, offset in offsets.items() if abs(offset.mean()) < 0.25 and offset.std() < 0.5]
+    if label and shown not in ([], [label]):
         raise ValueError(
-            "tgemm: read as GPTQ version 1, the weight lies a level below 0 on average, as one of version 2 would. "
-            "Pass the config's checkpoint_format, 'gptq' or 'gptq_v2', to Linear.from_quantized"
+            f"tgemm: the checkpoint_format is {label!r}, but the zero points are those of the other version of GPTQ, "
+            f"{shown[0]!r}"
         )
+    if not (label or shown):
+        raise ValueError(
+            "tgemm: the tensors do not show which version of GPTQ they are. Load them with their config, or pass "
+            "checkpoint_format, 'gptq' or 'gptq_v2', to Linear.from_quantized"
+        )
+    return label or shown[0]
 
 
 def _awq_columns(words: Tensor) -> Tensor:
@@ -190,7 +200,7 @@ def _read_fp4(rest: dict[str, Tensor], element: Element) -> Weight:
 
 def _read_compressed_tensors(rest: dict[str, Tensor], element: Element) -> Weight:
     """Our own form is its unpacked one, but for two 4-bit values a byte."""
-    _require(rest, "weight_scale")
+    require(rest, "weight_scale")
     values = rest.pop("weight_packed" if "weight_packed" in rest else "weight")
     if values.dtype == torch.int32:
         inputs = _declared_shape(rest)[1] if "weight_shape" in rest else 4 * values.size(1) * element.per_byte
@@ -279,7 +289,7 @@ def _check_even(inputs: int) -> None:
         raise ValueError(f"tgemm: the weight has {inputs} inputs, expected an even number for 4 bits")
 
 
-def _require(tensors: Tensors, *names: str) -> None:
+def require(tensors: Tensors, *names: str) -> None:
     if missing := [name for name in names if name not in tensors]:
         raise ValueError(
             f"tgemm: there are {sorted(tensors)}, expected {' and '.join(missing)} as well. A low-bit weight's tensors "

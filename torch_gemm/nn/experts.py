@@ -79,7 +79,7 @@ class Experts(Quantizable):
             dtype = both[0]["weight"].dtype
             format, weights = _quantized(both[0]["weight"], both[1]["weight"], precision, group_size)
         else:
-            format, weights = read_published_stacks(both, precision, group_size, checkpoint_format, dtype)
+            format, weights = read_published_stacks(both, precision, group_size, checkpoint_format or "gptq", dtype)
         return cls._of(format, weights, biases, dtype, activation, batch_invariant)
 
     @classmethod

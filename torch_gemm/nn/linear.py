@@ -186,7 +186,7 @@ class Linear(LinearLayer, torch.nn.Linear, metaclass=ABCMeta):  # type: ignore[m
             dtype: The type that the weight reads as, and that groups' scales take if that is exact.
         """
         tensors = {"weight": weight, "weight_scale": weight_scale, **published}
-        format, stored = read_published(tensors, precision, group_size, checkpoint_format)
+        format, stored = read_published(tensors, precision, group_size, checkpoint_format or "gptq")
         return cls.of(format, stored, bias, dtype, activation, batch_invariant)
 
     @classmethod

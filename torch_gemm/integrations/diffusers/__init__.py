@@ -1,9 +1,1 @@
-"""diffusers, whose `save_pretrained` must write a converted model under its original's names."""
-
-from typing import Any
-
-from torch_gemm.integrations.saving import wrap_save_pretrained
-
-
-def correct_saving(modeling_utils: Any) -> None:
-    wrap_save_pretrained(modeling_utils.ModelMixin)
+"""diffusers. `quantizer` is its part in loading and saving with a `TgemmConfig`."""

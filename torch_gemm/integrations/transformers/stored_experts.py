@@ -1,19 +1,21 @@
-"""A checkpoint's quantised experts: one by one as linear layers, stacked as gpt-oss has them, or as we save them."""
+"""A checkpoint's quantised experts: one by one as linear layers, stacked, or as we save them."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_gemm.checkpoints import published
-from torch_gemm.checkpoints.reading import read_weight
-from torch_gemm.checkpoints.state_dicts import below
-from torch_gemm.formats import format_named
-from torch_gemm.formats.base import Weight
+from torch_gemm.checkpoints.layers import Expected, Read
+from torch_gemm.checkpoints.mixtures import common_format, in_one_form
+from torch_gemm.formats import FLOATS
+from torch_gemm.formats.base import Format, Weight, described
 from torch_gemm.formats.stacks import fitted, stacked
+from torch_gemm.integrations.checkpoint import StoredWeight
+from torch_gemm.integrations.config import TgemmConfig
 from torch_gemm.integrations.transformers.experts import become_experts, float_projections, projections_of, take_experts
-from torch_gemm.nn import Linear
 from torch_gemm.nn.functional import Projection
 
 # A single expert's layers, as Mixtral names them and as the others do.
@@ -23,98 +25,108 @@ _LAYERS: dict[str, list[tuple[str, ...]]] = {
     "down_proj": [("w2",), ("down_proj",)],
 }
 
-# From a layer's name below the module, its tensors, and the float layer that it stands for.
-ReadLinear = Callable[[str, dict[str, Tensor], torch.nn.Linear], Linear]
+ReadLayer = Callable[[dict[str, Tensor], Expected], Read]
+
+
+def own_path(path: str) -> str | None:
+    """The end of the path of a single expert's layer, such as `3.up_proj`."""
+    found = re.search(r"\.(\d+\.\w+)$", path)
+    return found[1] if found else None
 
 
 def fill(
-    module: Any, tensors: dict[str, Tensor], read: ReadLinear, precision: str | None, batch_invariant: bool
+    module: Any,
+    stored: list[list[StoredWeight]],
+    read: ReadLayer,
+    config: TgemmConfig,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> None:
-    """Makes the module, which is on the meta device, the `Experts` that these tensors describe."""
-    if own := published.own_precision(tensors):
-        if precision not in (None, own):
-            raise ValueError(f"tgemm: the experts were saved in {own!r}, expected {precision!r}")
-        take_experts(module, own, None, batch_invariant)
-        biases = {name: tensor for name, tensor in tensors.items() if name.endswith("_bias")}
-        stored = {
-            name: _with_own_dtype(x, module.state_dict().get(name))
-            for name, x in published.with_own_names(tensors).items()
-        }
-        module.load_state_dict(stored | biases, assign=True)
-        return
-    reader = _Reader(module, tensors, read, precision)
-    projections = [
-        reader.projection(*each) for each in zip(projections_of(module), float_projections(module), strict=True)
+    """Makes the module, which is on the meta device, the `Experts` of these weights, a list for each projection."""
+    names, empty = projections_of(module), float_projections(module)
+    if lacking := [name for name, weights in zip(names, stored, strict=True) if not weights]:
+        raise ValueError(
+            f"tgemm: the checkpoint lacks {lacking[0]} in a quantised form, which the other projection has"
+        )
+    if published.own_precision(stored[0][0].tensors):
+        return _fill_as_saved(module, stored[0][0].tensors, config, device)
+    shapes = [like.values.shape for like, _ in empty]
+    # A square matrix does not show which way it is stored, but a layer never has two.
+    is_turned = any(_is_turned(weights[0], shape) for weights, shape in zip(stored, shapes, strict=True))
+    layers = [
+        [read(*layer)[:2] for layer in _layers_of(name, weights, shape, is_turned)]
+        for name, weights, shape in zip(names, stored, shapes, strict=True)
     ]
-    if reader.rest:
-        raise ValueError(
-            f"tgemm: there are {sorted(reader.rest)[:3]} beside the experts' weights, which would be ignored"
-        )
-    if len(reader.precisions) != 1:
-        raise ValueError(
-            f"tgemm: one layer's experts are in {sorted(map(str, reader.precisions))}, expected one precision"
-        )
-    (found,) = reader.precisions
-    become_experts(module, format_named(found), projections, batch_invariant)
+    format = common_format({format for projection in layers for format, _ in projection})
+    if _orders_differ(layers[0], shapes[0][0]):
+        format = FLOATS
+    stacks = [_stack_of(format, layers.pop(0), shape[0], dtype) for shape in shapes]
+    projections = [Projection(stack, bias) for stack, (_, bias) in zip(stacks, empty, strict=True)]
+    become_experts(module, format, projections, config.batch_invariant)
 
 
-def _with_own_dtype(tensor: Tensor, own: Tensor | None) -> Tensor:
-    """e8m0 is saved as bytes."""
-    return tensor.view(own.dtype) if own is not None and tensor.dtype == torch.uint8 and own.itemsize == 1 else tensor
+def _fill_as_saved(module: Any, tensors: dict[str, Tensor], config: TgemmConfig, device: torch.device) -> None:
+    if config.precision not in (None, precision := published.own_precision(tensors)):
+        raise ValueError(f"tgemm: the experts were saved in {precision!r}, expected {config.precision!r}")
+    take_experts(module, precision, None, config.batch_invariant)
+    own, given = module.state_dict(), {}
+    for name, tensor in published.with_own_names(tensors).items():
+        is_e8m0 = name in own and tensor.dtype == torch.uint8 and own[name].itemsize == 1  # it is saved as bytes
+        given[name] = (tensor.view(own[name].dtype) if is_e8m0 else tensor).to(device, copy=True)
+    for name, weight in module.read(given, []).items():
+        if name not in module.weight_names:
+            raise ValueError(f"tgemm: there is {name} beside the experts' weights, which would be ignored")
+        module.store(name, weight)
 
 
-class _Reader:
-    """Takes what it reads out of `rest`."""
+def _values_of(weight: StoredWeight) -> Tensor:
+    published.require(weight.tensors, name := "weight_packed" if "weight_packed" in weight.tensors else "weight")
+    return weight.tensors[name]
 
-    def __init__(self, module: Any, tensors: dict[str, Tensor], read: ReadLinear, precision: str | None) -> None:
-        self.module, self.rest, self.read, self.precision = module, tensors, read, precision
-        self.precisions: set[str | None] = set()
 
-    def projection(self, name: str, empty: Projection) -> Projection:
-        like, bias = empty.weight.values, self.rest.pop(f"{name}_bias", None)
-        weight = self._from_blocks(name, like) if f"{name}_blocks" in self.rest else self._one_by_one(name, like)
-        if (bias is None) != (empty.bias is None) or (bias is not None and bias.shape != like.shape[:2]):
-            raise ValueError(f"tgemm: {name}_bias is missing, or is not the model's")
-        return Projection(weight, None if bias is None else bias.to(like.dtype))
+def _is_turned(weight: StoredWeight, shape: torch.Size) -> bool:
+    return not weight.key.endswith(".weight") and _values_of(weight).shape[1:2] != shape[1:2]
 
-    def _from_blocks(self, name: str, like: Tensor) -> Weight:
-        format = format_named(self.precision or "mxfp4_weight")
-        blocks, scales = self.rest.pop(f"{name}_blocks"), self.rest.pop(f"{name}_scales", None)
-        experts, rows, inputs = like.shape
-        if blocks.shape != (experts, rows, inputs // 32, 16) or scales is None or scales.shape != blocks.shape[:3]:
-            raise ValueError(
-                f"tgemm: {name}_blocks has shape {list(blocks.shape)}, expected {[experts, rows, inputs // 32, 16]} "
-                f"and {name}_scales with a byte for each block"
-            )
-        self.precisions.add(format.precision)
 
-        def weight_of(index: int) -> Weight:
-            own = {"weight_packed": blocks[index].flatten(1), "weight_scale": scales[index]}
-            return fitted(format, read_weight(format, own), like.dtype)
+def _layers_of(
+    name: str, weights: list[StoredWeight], shape: torch.Size, is_turned: bool
+) -> Iterator[tuple[dict[str, Tensor], Expected]]:
+    """Expert by expert, a gate before its up layer."""
+    experts, rows, inputs = shape
+    if not weights[0].key.endswith(".weight"):
+        key, tensors, _ = weights[0]
+        if _values_of(weights[0]).shape[:1] != (experts,):
+            raise ValueError(f"tgemm: {name} is {described(_values_of(weights[0]))}, expected {experts} experts")
+        for index in range(experts):
+            own = {each: x[index] if x.shape[:1] == (experts,) else x for each, x in tensors.items()}
+            own = {each: x.flatten(1) if x.dim() == 3 else x.t() if is_turned else x for each, x in own.items()}
+            yield own, Expected(rows, inputs, [key], [rows // 2] * 2 * (name == "gate_up_proj"))
+        return
+    by_path = {own_path(weight.key.removesuffix(".weight")): weight for weight in weights}
+    names = next((each for each in _LAYERS[name] if f"0.{each[0]}" in by_path), _LAYERS[name][-1])
+    for path in (f"{index}.{each}" for index in range(experts) for each in names):
+        if path not in by_path:
+            raise ValueError(f"tgemm: the checkpoint lacks the expert's layer {path}")
+        key, tensors, _ = by_path.pop(path)
+        if "bias" in tensors and tensors.pop("bias").any():
+            raise ValueError(f"tgemm: {path} has a bias, expected none")
+        yield tensors, Expected(rows // len(names), inputs, [key.removesuffix(".weight")])
+    if by_path:
+        raise ValueError(f"tgemm: there is {next(iter(by_path))} beside the experts' weights, which would be ignored")
 
-        return stacked(weight_of, experts)
 
-    def _one_by_one(self, name: str, like: Tensor) -> Weight:
-        experts, rows, inputs = like.shape
-        names = next((each for each in _LAYERS[name] if below(self.rest, f"0.{each[0]}.")), _LAYERS[name][-1])
-        original = torch.nn.Linear(inputs, rows // len(names), False, "meta", like.dtype)
-        by_layer: dict[str, dict[str, Tensor]] = {}
-        for key in list(self.rest):
-            path, _, tensor_name = key.rpartition(".")
-            if path.partition(".")[2] in names:
-                by_layer.setdefault(path, {})[tensor_name] = self.rest.pop(key)
+def _orders_differ(layers: list[tuple[Format, Weight]], experts: int) -> bool:
+    """Between a gate and its up layer, which then cannot be one weight."""
+    orders = [None if weight.input_order is None else weight.input_order.tolist() for _, weight in layers]
+    return len(layers) > experts and orders[::2] != orders[1::2]
 
-        def weight_of(index: int) -> Weight:
-            paths = [f"{index}.{each}" for each in names]
-            if lacking := [path for path in paths if path not in by_layer]:
-                raise ValueError(f"tgemm: the checkpoint lacks the expert's layer {lacking[0]}")
-            layers = [self.read(path, by_layer.pop(path), original) for path in paths]
-            if any(layer.bias is not None for layer in layers):
-                raise ValueError(f"tgemm: {paths[0]} has a bias, expected none")
-            self.precisions.update(layer.precision for layer in layers)
-            layer = Linear.join(*layers) if len(layers) == 2 else layers[0]  # type: ignore[arg-type]
-            return fitted(layer.format, layer.stored()[1].map(Tensor.detach), like.dtype)
 
-        weight = stacked(weight_of, experts)
-        self.rest.update({path: next(iter(tensors.values())) for path, tensors in by_layer.items()})
-        return weight
+def _stack_of(format: Format, layers: list[tuple[Format, Weight]], experts: int, dtype: torch.dtype) -> Weight:
+    weights = in_one_form(format, layers)
+    parts = len(weights) // experts
+
+    def weight_of(index: int) -> Weight:
+        own = [x if format.precision else Weight(x.values.to(dtype)) for x in weights[index * parts :][:parts]]
+        return fitted(format, format.join(*own) if parts == 2 else own[0], dtype)
+
+    return stacked(weight_of, experts)

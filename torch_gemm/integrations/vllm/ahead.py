@@ -16,10 +16,10 @@ import transformers
 from safetensors.torch import _TYPES
 from torch import Tensor
 
-from torch_gemm.checkpoints.reading import read_published
+from torch_gemm.checkpoints.layers import Expected, read_layer
 from torch_gemm.checkpoints.schemes import Scheme, scheme_of
 from torch_gemm.formats import FLOATS, FORMATS
-from torch_gemm.formats.base import Format, Weight, is_wide_float
+from torch_gemm.formats.base import Format, Weight, ceil_div, is_wide_float
 from torch_gemm.formats.stacks import fitted
 from torch_gemm.integrations.vllm.products import ACTIVATIONS, experts_run, linear_runs
 from torch_gemm.nn.functional import Projection
@@ -59,7 +59,7 @@ def runs_of(model: str, precision: str | None, device: str) -> list[Run]:
         raise ValueError(f"tgemm: {model} is quantised already, expected no --precision")
     text = config.get_text_config()
     dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    reader = _Reader(scheme_of(settings), settings or {}, FORMATS[precision], dtype, device)
+    reader = _Reader(scheme_of(settings), FORMATS[precision], dtype, device)
     layers = _layers_in(_stored_tensors(model) if settings else _float_tensors(config), text.hidden_size)
     return list(_runs(layers, reader, text))
 
@@ -96,8 +96,8 @@ def _layers_in(tensors: dict[str, Tensor], hidden: int) -> Layers:
 class _Reader:
     """Makes a weight that has a layer's form, and made-up values."""
 
-    def __init__(self, scheme: Scheme, settings: Any, wanted: Format, dtype: torch.dtype, device: str) -> None:
-        self.scheme, self.settings, self.wanted, self.dtype, self.device = scheme, settings, wanted, dtype, device
+    def __init__(self, scheme: Scheme, wanted: Format, dtype: torch.dtype, device: str) -> None:
+        self.scheme, self.wanted, self.dtype, self.device = scheme, wanted, dtype, device
 
     def joined(self, parts: Layers, stays_in_floats: bool = False) -> tuple[Format, Weight, Tensor | None]:
         formats, weights = zip(*(self._read(path, own, stays_in_floats) for path, own in parts.items()), strict=True)
@@ -118,13 +118,32 @@ class _Reader:
         unread = ("bias", "g_idx", "weight_g_idx", "weight_shape")
         is_packed = any(x.dtype == torch.int32 for x in shapes.values())
         tensors = {name: self._made_up(name, x, is_packed) for name, x in shapes.items() if name not in unread}
-        reading = {"group_size": None, "checkpoint_format": None} | self.scheme.reading_of(path, tensors, None)
-        format, weight = read_published(tensors, **reading)
+        expected = Expected(*self._shape_of(shapes), [path])
+        if "weight_packed" in tensors:
+            tensors["weight_shape"] = torch.tensor(expected[:2], device="cpu")
+        format, weight, _ = read_layer(tensors, expected, self.scheme, None)
         return format, format.fit(weight, self.dtype, gated=False)
 
+    def _shape_of(self, tensors: dict[str, Tensor]) -> tuple[int, int]:
+        """A packed weight's bits are those of the first of the config's groups that its scales fit."""
+        if "qweight" in tensors:
+            words, outputs = tensors["qweight"], tensors["scales"].size(1)
+            per_word = outputs // tensors["qzeros"].size(1)
+            return outputs, len(words) * (per_word if words.size(1) == outputs else 1)
+        values = tensors.get("weight_packed", tensors.get("weight", torch.empty(0, 0)))
+        if values.dtype != torch.int32:
+            return len(values), values.size(1) * (2 if values.dtype == torch.uint8 else 1)
+        sizes = [(32 * values.size(1) // group.bits, group.size) for group in self.scheme.groups]
+        columns = tensors["weight_scale"].size(-1)
+        return len(values), next((k for k, size in sizes if ceil_div(k, size or k) == columns), sizes[0][0])
+
+    def _symmetric_zeros(self) -> int:
+        """For GPTQ, as vLLM takes no other."""
+        version = self.scheme.checkpoint_format
+        return _GPTQ_SYMMETRIC[self.scheme.groups[0].bits] if version == "gptq" else 0
+
     def _made_up(self, name: str, like: Tensor, is_packed: bool) -> Tensor:
-        is_gptq = name == "qzeros" and self.settings["quant_method"] == "gptq"
-        value = _GPTQ_SYMMETRIC[self.settings["bits"]] if is_gptq else _SCALE if like.is_floating_point() else 0
+        value = self._symmetric_zeros() if name == "qzeros" else _SCALE if like.is_floating_point() else 0
         # vLLM loads the scales of integer groups into the model's type.
         dtype = self.dtype if is_wide_float(like) and is_packed else like.dtype
         return torch.full_like(like, value, dtype=dtype, device=self.device)

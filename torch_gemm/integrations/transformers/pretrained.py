@@ -4,9 +4,8 @@ import copy
 import os
 from typing import Any
 
-from torch_gemm.checkpoints.schemes import scheme_of
 from torch_gemm.convert.conversion import Filter
-from torch_gemm.formats import format_named
+from torch_gemm.integrations.config import TgemmConfig
 
 # transformers' arguments that say where a model's files are.
 _OF_THE_FILES = (
@@ -27,30 +26,21 @@ def from_pretrained(
     fuse: bool = True,
     **transformers_arguments: Any,
 ) -> Any:
-    """A converted model, of the class that its config names. The keywords are `convert`'s, and then transformers'.
-
-    Args:
-        precision: A float checkpoint is quantised to it, a layer at a time. A quantised one keeps its bits, and by
-            default runs in the precision that it was made for.
-    """
-    from torch_gemm.integrations.transformers.quantizer import Request
-
-    format_named(precision).checked_group_size(group_size)
+    """A converted model, of the class that its config names. The keywords are `TgemmConfig`'s, and transformers'."""
+    options: Any = {"filter": filter, "quantize_head": quantize_head, "batch_invariant": batch_invariant, "fuse": fuse}
+    request = TgemmConfig(precision, group_size=group_size, **options)
     if others := [name for name in _REFUSED if name in transformers_arguments]:
         raise ValueError(f"tgemm: from_pretrained was given {others[0]}, which it does not take")
     config, arguments = _config_of(name_or_path, transformers_arguments)
-    scheme = scheme_of(_take_quantization_config(config))
-    options = {"filter": filter, "quantize_head": quantize_head, "batch_invariant": batch_invariant, "fuse": fuse}
-    request = Request(scheme, arguments.get("key_mapping"), precision=precision, group_size=group_size, **options)
-
     wants_information = arguments.pop("output_loading_info", False)
     model, information = _class_of(config).from_pretrained(
         name_or_path, config=config, quantization_config=request, output_loading_info=True, **arguments
     )
-    if lacking := sorted({*information["missing_keys"], *(key for key, *_ in information["mismatched_keys"])}):
+    # The config names the very class that was saved, so nothing should be missing. Encoders often drop their pooler.
+    missing = {key for key in information["missing_keys"] if "pooler" not in key.split(".")}
+    if lacking := sorted({*missing, *(key for key, *_ in information["mismatched_keys"])}):
         more = f" and {len(lacking) - 3} more" * (len(lacking) > 3)
         raise ValueError(f"tgemm: {name_or_path} lacks {', '.join(lacking[:3])}{more}, which would be left random")
-    model.hf_quantizer.finish(model)
     return (model, information) if wants_information else model
 
 
@@ -64,13 +54,6 @@ def _config_of(name_or_path: str | os.PathLike[str], arguments: dict[str, Any]) 
     kept = {name: arguments.pop(name) for name in ("dtype", "torch_dtype") if name in arguments}
     config, unused = AutoConfig.from_pretrained(given, return_unused_kwargs=True, **arguments)
     return config, {name: value for name, value in arguments.items() if name in unused or name in _OF_THE_FILES} | kept
-
-
-def _take_quantization_config(config: Any) -> dict[str, Any] | None:
-    """So that transformers does not look for the publisher's package."""
-    found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
-    settings = found[0] or found[1]
-    return None if settings is None else dict(settings)
 
 
 def _class_of(config: Any) -> Any:
