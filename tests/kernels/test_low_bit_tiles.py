@@ -76,6 +76,16 @@ def test_a_hint_gets_its_tile(case):
     assert f"tile={rows}x{columns}," in case[0]
 
 
+@each("rows", [136, 144, 160])
+def test_promoted_integers_compile_at_every_height(rows):
+    """They take two instructions, each a multiple of 16 tokens wide."""
+    a, b = operands(rows, 104, 640, I8)
+    scales = {"scale_a": powers_of_two(rows, 5), "scale_b": powers_of_two(5, 104), "scale_block": 128}
+    plan = plan_of({"a": a, "b": b, "plan": f"sm90:tile={rows}x128,slices=1,swap=1", **scales})
+    assert plan.tile[0] % 32 == 0
+    assert plan.compile().cubin
+
+
 @needs_gpu
 @each("case", TILE_CASES)
 def test_every_tile_at_its_edges(case):

@@ -61,7 +61,8 @@ constexpr int kMostKTiles = 8;
 uint8_t height_step(const GemmSpec& kernel) {
   constexpr int kTallest = 256;
   const bool is_halved = kernel.promote && wgmma_tokens(kernel, kernel.tile.m) < kernel.tile.m;
-  return is_integer(kernel.a.type) || is_halved || kernel.tile.m == kTallest ? 16 : 8;
+  const int step = (is_integer(kernel.a.type) ? 16 : 8) * (is_halved ? 2 : 1);
+  return static_cast<uint8_t>(max(step, kernel.tile.m == kTallest ? 16 : 8));
 }
 
 // With few tokens, the staged epilogue is as quick.
