@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support import each, explain, gemm, needs_gpu
-from tests.support.small_models import assert_near, rows
+from tests.support.small_models import assert_near, rows, transformer
 from torch_gemm.__main__ import gemm_arguments, main
 from torch_gemm.tuning import tuning_file
 
@@ -28,6 +28,19 @@ def test_clearing_the_cache_removes_kernels_alone(capsys, tmp_path, monkeypatch)
     assert run(capsys, "cache").startswith("1 kernels")
     assert run(capsys, "cache clear").startswith("0 kernels")
     assert [path.name for path in tmp_path.iterdir()] == ["my.kernel"]
+
+
+@pytest.mark.exhaustive
+def test_warmup_fills_the_cache_from_a_config_alone(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("TGEMM_CACHE_DIR", str(tmp_path / "cache"))
+    model = transformer()
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    said = run(capsys, f"warmup {tmp_path} --precision int8_weight --max-tokens 1 --arch sm_90")
+    assert int(said.split()[0]) == len(list((tmp_path / "cache").iterdir())) > 1
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="without --arch needs a CUDA GPU"):
+        run(capsys, f"warmup {tmp_path}")
 
 
 BAD_PRECISIONS = [
