@@ -188,9 +188,10 @@ class Layer {
     at::Tensor out = new_tensor({x.sym_size(0), down.sym_size(2)}, x.scalar_type(), x);
     const at::Tensor ids = args_.ids.contiguous();
     const at::Tensor weights = args_.weights.contiguous();
+    const bool is_traced = x.is_meta() && !takes_cuda_path(x);
     const int64_t tokens =
-        x.is_meta() ? 0 : slice_tokens(x, ids, gate_up, down, gate_up.size(2), inputs_of(args_.down), false);
-    if (x.is_meta() || x.size(0) <= tokens) {
+        is_traced ? 0 : slice_tokens(x, ids, gate_up, down, gate_up.size(2), inputs_of(args_.down), false);
+    if (is_traced || x.size(0) <= tokens) {
       run_slice(x, {.ids = ids, .weights = weights, .out = out, .experts = experts_});
       return out;
     }

@@ -5,7 +5,7 @@ from tests.support import assert_same, each, finish, start_python
 from tests.support.small_models import PRECISIONS, GatedMlp, each_precision, rows
 from torch_gemm import calibrate, convert, warmup
 from torch_gemm.nn import Experts
-from torch_gemm.tuning.rehearsal import calls_of
+from torch_gemm.tuning.rehearsal import calls_of, prepare
 from torch_gemm.tuning.warmup import runs_of
 
 OPS = {
@@ -32,7 +32,7 @@ WITHOUT_A_GPU = """
 import torch, torch_gemm
 from tests.support.small_models import GatedMlp
 from torch_gemm.nn import Experts
-from torch_gemm.tuning.rehearsal import calls_of
+from torch_gemm.tuning.rehearsal import calls_of, prepare
 from torch_gemm.tuning.warmup import runs_of
 
 torch.set_default_device("meta")
@@ -59,6 +59,12 @@ def test_with_an_arch_it_fills_the_cache_without_a_gpu(tmp_path):
 def test_it_says_so_if_no_layer_is_on_a_gpu(caplog):
     warmup(Experts.from_float(torch.zeros(2, 64, 32), torch.zeros(2, 32, 32)), 8)
     assert "compiled nothing" in caplog.text
+
+
+def test_a_rehearsal_of_experts_slices_a_long_input_as_the_call_does():
+    layer = Experts.from_float(torch.zeros(4, 16, 8).bfloat16(), torch.zeros(4, 8, 8).bfloat16())
+    layer.top_k = 4
+    assert prepare(calls_of(runs_of(layer)), [70_001], "sm_90", shows_progress=False) >= 3
 
 
 def test_a_wrong_arch_is_refused_and_leaves_meta_tensors_as_they_were():
