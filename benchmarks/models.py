@@ -105,7 +105,7 @@ class Contender:
         layers = [
             layer
             for layer in model.modules()
-            if isinstance(layer, torch.nn.Linear)
+            if isinstance(layer, (torch.nn.Linear, torch_gemm.nn.Linear))
             or hasattr(layer, "nf")
             or isinstance(getattr(layer, "down_proj", None), Tensor)
         ]
