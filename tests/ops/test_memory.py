@@ -69,7 +69,8 @@ def use_after_each_round():
 
 @needs_gpu
 def test_changing_shapes_streams_and_threads():
-    output, _ = finish(start_python("CODE"))
+    code = "import json, tests.ops.test_memory as t; print(json.dumps(list(t.use_after_each_round())))"
+    output, _ = finish(start_python(code))
     print(output)
     host, allocated, reserved, kernels = zip(*json.loads(output), strict=True)
     assert host[-1] - host[0] < 2 << 20  # 21 bytes a call
