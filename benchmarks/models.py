@@ -1,6 +1,6 @@
 """Race models, converted or under our back end, against the originals in bfloat16, all compiled and in CUDA graphs.
 
-Each contender has a process of its own, so that all compile at once. They are then timed in turns.
+Each contender has a process of its own, so that several compile at once. They are then timed in turns.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from torch_gemm.formats import PRECISIONS
 from torch_gemm.tuning.timing import Replay, size_of
 
 ROUNDS = 9
+MOST_AT_ONCE = 12  # contenders, for the memory of an 80 GB card
 # Of the last hidden state, against the original's. Random weights amplify rounding more than trained ones.
 TOLERANCES = {"bfloat16": 0.05, "backend": 0.05, "fp8": 0.4, "fp8_block": 0.4, "int8": 0.1}
 # These are held against their own weights' values in PyTorch's matmul, since 4 bits' error would hide a kernel's.
@@ -153,6 +154,23 @@ def profile(workers: dict[str, ProcessPoolExecutor]) -> None:
         print(name, worker.submit(Contender.kernels).result(), sep="\n", flush=True)
 
 
+def race(variants: dict[str, list[str]], profiles: bool) -> None:
+    with ExitStack() as pools:
+        workers = {
+            name: {each: pools.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for each in own}
+            for name, own in variants.items()
+        }
+        pending = {
+            name: {each: worker.submit(Contender.prepare, CASES[name], each) for each, worker in own.items()}
+            for name, own in workers.items()
+        }
+        prepared = {name: {each: future.result() for each, future in own.items()} for name, own in pending.items()}
+        for name in variants:
+            report(name, workers[name], prepared[name])
+        if profiles:
+            profile({f"{name} {each}": worker for name in workers for each, worker in workers[name].items()})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
@@ -169,18 +187,13 @@ def main() -> None:
     variants = {name: [*CASES[name].originals, *(args.variants or CASES[name].bars)] for name in args.cases}
     if args.backend:
         variants = {name: ["original", "backend"] for name, case in CASES.items() if "backend" in case.bars}
-    workers = {
-        name: {each: ProcessPoolExecutor(1, get_context("spawn")) for each in variants[name]} for name in variants
-    }
-    pending = {
-        name: {each: worker.submit(Contender.prepare, CASES[name], each) for each, worker in workers[name].items()}
-        for name in variants
-    }
-    prepared = {name: {each: future.result() for each, future in pending[name].items()} for name in variants}
-    for name in variants:
-        report(name, workers[name], prepared[name])
-    if args.profile:
-        profile({f"{name} {each}": worker for name in workers for each, worker in workers[name].items()})
+    batch: dict[str, list[str]] = {}
+    for name, own in variants.items():
+        if batch and sum(map(len, batch.values())) + len(own) > MOST_AT_ONCE:
+            race(batch, args.profile)
+            batch = {}
+        batch[name] = own
+    race(batch, args.profile)
 
 
 if __name__ == "__main__":

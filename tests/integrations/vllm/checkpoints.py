@@ -19,7 +19,7 @@ import transformers
 from tests.support import BF16, E4M3
 from tests.support.publishers import WRITERS, by_auto_round, by_llmcompressor, by_modelopt, decoded, random_gptq
 from tests.support.small_models import mixture, transformer
-from torch_gemm import quantize
+from torch_gemm import convert, quantize
 
 SIZES = {"hidden_size": 256, "num_hidden_layers": 1, "head_dim": 128, "vocab_size": 128, "initializer_range": 0.05}
 QWEN2 = SIZES | {"head_dim": 64}  # vLLM takes it to be a share of the hidden size
@@ -108,6 +108,19 @@ CHECKPOINTS = {
 }
 
 
+# Those that we save, by their precisions.
+SAVED = ["fp8", "fp8_weight", "int8_weight", "int4_weight", "mxfp4_weight"]
+SAVED = {"llama": [*SAVED, "int8", "fp8_block"], "qwen3_moe": SAVED, "mixtral": ["int4_weight"]}
+
+
+def write_saved(original, precision, folder):
+    model = convert(copy.deepcopy(original), precision)
+    model.save_pretrained(folder, dequantize=True)
+    values = {name: x.float() for name, x in safetensors.torch.load_file(folder / "model.safetensors").items()}
+    model.save_pretrained(folder)
+    torch.save(values, folder / "values.pt")
+
+
 def values_of(format, tensors):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -128,6 +141,8 @@ def write_all(root):
         for name, parameter in original.named_parameters():
             if name.endswith("bias"):
                 parameter.data.normal_(0, 0.2)
+        for precision in SAVED.get(kind, ()):
+            write_saved(original, precision, root / f"{kind}-saved-{precision}")
         for format in [format for format in formats if not (root / f"{kind}-{format}").exists()]:
             with tempfile.TemporaryDirectory() as name:
                 copy.deepcopy(original).save_pretrained(floats := Path(name, "floats"))

@@ -82,6 +82,7 @@ def check(model, folder, tolerance=None):
     values = torch.load(folder / "values.pt")
     for name, layer in products_of(model).items():
         name = name[name.index("model.layers") :].replace(".attn.", ".self_attn.")
+        name = re.sub(r"experts\._shared_experts\..*\.", "shared_expert.", name)
         error = experts_error(layer, values) if isinstance(layer, RoutedExperts) else linear_error(name, layer, values)
         method = layer.quant_method
         assert error < (tolerance or (0.06 if method.format.granularity else 0.01)), (folder.name, name, error)

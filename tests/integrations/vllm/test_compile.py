@@ -93,5 +93,5 @@ def test_the_compile_cache_s_key_has_our_sources(monkeypatch):
         monkeypatch.setattr(fusion, "_hash_of_package", lambda sources=sources: sources)
         config = config_of(CHECKPOINTS / "llama-floats")
         with loaded(config):
-            keys.append(config.compute_hash())
+            keys.append(config.compute_hash() if hasattr(config, "compute_hash") else repr(config.compile_factors()))
     assert keys[0] == keys[1] != keys[2]

@@ -16,6 +16,12 @@ vllm = pytest.importorskip("vllm")
 pytestmark = [pytest.mark.gpu, needs_checkpoints]
 
 
+@pytest.fixture(autouse=True)
+def with_the_checkpoint_s_own_scales(monkeypatch):
+    """Otherwise vLLM quantises fp8 blocks anew, to scales that are powers of two."""
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")
+
+
 @contextlib.contextmanager
 def engine(name, quantization, enforce_eager=True, **options):
     from vllm.distributed import cleanup_dist_env_and_memory

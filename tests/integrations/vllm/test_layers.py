@@ -40,6 +40,13 @@ def test_a_checkpoint_keeps_its_values_and_is_held_once(name):
         assert held < 1.15 * (CHECKPOINTS / name / "model.safetensors").stat().st_size
 
 
+@each("name", sorted(folder.name for folder in CHECKPOINTS.glob("*-saved-*")))
+def test_a_folder_that_we_saved_passes_vllm_s_loader(name):
+    with loaded(config_of(CHECKPOINTS / name)) as model:
+        assert precisions_of(model) == {name.rpartition("-")[2]}
+        check(model, CHECKPOINTS / name)
+
+
 @each("name", ["llama-floats", "qwen2-floats", "llama-w4a16"])
 def test_the_head_is_ours(name):
     with loaded(config_of(CHECKPOINTS / name)) as model:
@@ -214,4 +221,5 @@ def test_warmup_foresees_the_engine_s_calls_from_shapes_alone(case, monkeypatch)
     monkeypatch.setattr(engine.Engine, "warm_up", lambda self, form, runs: needed.update(forms(runs)))
     with loaded(config_of(CHECKPOINTS / name, f"tgemm_{precision}".rstrip("_"), dtype="auto")):
         assert needed
-    assert needed - forms(runs_of(str(CHECKPOINTS / name), precision or None, "cpu")) == set()
+    foreseen = forms(runs_of(str(CHECKPOINTS / name), precision or None, "cpu"))
+    assert needed <= foreseen, (needed - foreseen, foreseen - needed)

@@ -15,10 +15,12 @@ from torch_gemm.integrations.vllm.products import ACTIVATIONS, experts_run
 from torch_gemm.integrations.vllm.weights import PROCESSED, Place, Source, load_shared_tensors_once
 from torch_gemm.nn.functional import Projection, experts
 
-_FLOATS, _GPT_OSS = "UnquantizedFusedMoEMethod", "GptOssMxfp4MoEMethod"
+_FLOATS = "UnquantizedFusedMoEMethod"
+# vLLM pads these for its own kernels. Ours need only whole groups on each rank.
+_UNPADDED = ("GptOssMxfp4MoEMethod", "PackedMxfp4MoEMethod")
 # The methods whose tensors we know.
 _KNOWN = (
-    *(_FLOATS, _GPT_OSS, "AutoGPTQMoEMethod", "AutoAWQMoEMethod", "Fp8MoEMethod"),
+    *(_FLOATS, *_UNPADDED, "AutoGPTQMoEMethod", "AutoAWQMoEMethod", "Fp8MoEMethod"),
     *(f"CompressedTensors{name}MoEMethod" for name in ("WNA16", "WNA16Marlin", "W8A8Fp8", "W8A8Int8")),
     *(f"CompressedTensorsW4A4{name}MoEMethod" for name in ("Mxfp4", "Nvfp4")),
     *("ModelOptFp8MoEMethod", "ModelOptNvFp4FusedMoE"),
@@ -70,8 +72,7 @@ class TgemmExpertsMethod(FusedMoEMethodBase):
         return None
 
     def maybe_roundup_sizes(self, hidden: int, inner: int, *rest: Any) -> Any:
-        """vLLM pads gpt-oss for its own kernels. Ours need only whole groups on each rank."""
-        if self.source.kind == _GPT_OSS:
+        if self.source.kind in _UNPADDED:
             return hidden, inner + -inner % _MX_GROUP
         return self.own.maybe_roundup_sizes(hidden, inner, *rest)
 
@@ -94,7 +95,7 @@ class TgemmExpertsMethod(FusedMoEMethodBase):
             if read[0][0] is not read[1][0]:
                 raise ValueError(f"tgemm: its projections are {read[0][0].precision} and {read[1][0].precision}")
         except ValueError as error:
-            if self.uses_meta_device or self.places[0].form or self.source.kind == _GPT_OSS:
+            if self.uses_meta_device or self.places[0].form or self.source.kind in _UNPADDED:
                 raise ValueError(f"{error}, in {self.prefix}") from None
             report_left(self.prefix, str(error).removeprefix("tgemm: "))
             layer.quant_method = self.own

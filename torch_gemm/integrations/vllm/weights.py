@@ -58,7 +58,8 @@ class Source(NamedTuple):
         if type(method).__name__ == "CompressedTensorsLinearMethod":
             method = layer.scheme
         elif type(method).__name__ == "INCLinearMethod":
-            method = getattr(method.scheme, "inner_method", method.scheme)
+            inner = (getattr(method.scheme, name, None) for name in ("inner_method", "linear_method"))
+            method = next(filter(None, inner), method.scheme)
         is_apart = type(method).__name__.startswith(("AutoGPTQ", "AutoAWQ"))
         return cls(type(method).__name__, method.quant_config if is_apart else method)
 
