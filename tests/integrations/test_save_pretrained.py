@@ -121,7 +121,7 @@ def settings_in(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
-@each("precision", ["fp8", "fp8_weight", "int8_weight", "int4_weight", "mxfp4_weight"])
+@each("precision", ["fp8", "int8_weight", "int4_weight", "mxfp4_weight"])
 @each("kind", ["qwen3_moe", "mixtral"])
 def test_experts_are_written_one_by_one(kind, precision, tmp_path):
     pytest.importorskip("compressed_tensors")

@@ -72,11 +72,11 @@ def with_scale_in(dtype: torch.dtype, layer: Written) -> Written:
 
 
 def opens_as_an_expert(layer: Written) -> bool:
-    """transformers decodes experts apart from other layers, and knows fewer schemes there."""
+    """transformers and vLLM decode experts apart from other layers, and know fewer schemes there."""
     weights = layer.scheme["weights"]
     if "weight_packed" in layer.tensors:
         return layer.tensors.keys() <= {"weight_packed", "weight_scale", "weight_shape"}
-    return (weights["type"], weights["strategy"]) == ("float", "channel")
+    return (weights["type"], weights["strategy"]) == ("float", "channel") and "input_activations" in layer.scheme
 
 
 def has_one_scheme(schemes: Iterable[Settings]) -> bool:

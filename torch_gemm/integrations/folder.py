@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import Embedding, Module
 
 from torch_gemm.checkpoints import compressed_tensors, published
 from torch_gemm.checkpoints.schemes import FOLDER_VERSION, OWN_METHOD, Settings
@@ -13,7 +14,7 @@ from torch_gemm.checkpoints.state_dicts import VERSION, tensors_of
 from torch_gemm.formats.base import Weight
 from torch_gemm.formats.stacks import expert_of
 from torch_gemm.nn.experts import Experts
-from torch_gemm.nn.halves import Half
+from torch_gemm.nn.halves import Half, JoinedLinear
 from torch_gemm.nn.linear import LinearFromConv1D, LinearLayer
 
 
@@ -161,9 +162,7 @@ class Folder:
         for path, own_tensors in tensors.items():
             self._add(path, own_tensors)
         self.tensors |= unused
-        in_floats = [
-            path for path, layer in modules.items() if isinstance(layer, torch.nn.Linear) and path not in schemes
-        ]
+        in_floats = [path for path, module in modules.items() if _looks_linear(module) and path not in schemes]
         # transformers goes by the model's names, and vLLM by the folder's.
         schemes |= {reader.stored(path): scheme for path, scheme in schemes.items()}
         self.settings = compressed_tensors.config_of(schemes, sorted({*in_floats, *map(reader.stored, in_floats)}))
@@ -183,6 +182,12 @@ def _single_experts(path: str, experts: Experts, reader: Reader) -> Iterator[tup
             whole = expert_of(stack, index)
             for part, layer in enumerate(own):
                 yield f"{path}.{index}.{layer}", path, experts, whole.half(bool(part)) if len(own) == 2 else whole
+
+
+def _looks_linear(module: Module) -> bool:
+    """vLLM has a linear layer where transformers has a router."""
+    weight = getattr(module, "weight", None)
+    return isinstance(weight, Tensor) and weight.dim() == 2 and not isinstance(module, (Embedding, JoinedLinear))
 
 
 def _require_whole(path: str, is_away: bool) -> None:

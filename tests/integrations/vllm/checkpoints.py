@@ -109,8 +109,8 @@ CHECKPOINTS = {
 
 
 # Those that we save, by their precisions.
-SAVED = ["fp8", "fp8_weight", "int8_weight", "int4_weight", "mxfp4_weight"]
-SAVED = {"llama": [*SAVED, "int8", "fp8_block"], "qwen3_moe": SAVED, "mixtral": ["int4_weight"]}
+SAVED = ["fp8", "int8_weight", "int4_weight", "mxfp4_weight"]
+SAVED = {"llama": [*SAVED, "fp8_weight", "int8", "fp8_block"], "qwen3_moe": SAVED, "mixtral": ["int4_weight"]}
 
 
 def write_saved(original, precision, folder):

@@ -63,7 +63,7 @@ class TgemmExpertsMethod(FusedMoEMethodBase):
         super().__init__(own.moe)
         self.engine, self.prefix, self.own, self.source = engine, prefix, own, source
         self.format, self.places = wanted, (Place("w13_"), Place("w2_"))
-        self.uses_meta_device = wanted.precision is not None
+        self.uses_meta_device, self.has_bias = wanted.precision is not None, False
 
     def uses_weight_scale_2_pattern(self) -> Any:
         return self.own.uses_weight_scale_2_pattern()
@@ -100,6 +100,12 @@ class TgemmExpertsMethod(FusedMoEMethodBase):
             report_left(self.prefix, str(error).removeprefix("tgemm: "))
             layer.quant_method = self.own
             return self.own.process_weights_after_loading(layer)  # type: ignore[no-any-return]
+        # vLLM gives GPTQ's experts biases of zeros, in case the checkpoint has any.
+        biases = (getattr(layer, f"{place.prefix}bias", None) for place in self.places)
+        has_bias = self.moe.has_bias or any(bias is not None and bool(bias.any()) for bias in biases)
+        if self.places[0].form and has_bias > self.has_bias:
+            raise RuntimeError(f"tgemm: the reloaded experts of {self.prefix} have biases, and the first had none")
+        self.has_bias |= has_bias
         self.format, self.activation = read[0][0], ACTIVATIONS[layer.activation.value]
         for place, (format, weight) in zip(self.places, read, strict=True):
             place.store(layer, format.laid_out(weight, gated=place is self.places[0]))
@@ -128,7 +134,8 @@ class TgemmExpertsMethod(FusedMoEMethodBase):
 
     def _projections(self, layer: Any) -> tuple[Projection, Projection]:
         gate_up, down = (
-            Projection(each.weight(layer), getattr(layer, f"{each.prefix}bias", None)) for each in self.places
+            Projection(each.weight(layer), getattr(layer, f"{each.prefix}bias", None) if self.has_bias else None)
+            for each in self.places
         )
         return gate_up, down
 
