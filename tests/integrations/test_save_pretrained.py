@@ -214,6 +214,18 @@ def test_what_was_loaded_and_not_used_is_written_back(write, is_own, tmp_path):
         assert not transformers.AutoModel.from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]
 
 
+@each("kind", ["llama", "mixtral"])
+def test_a_checkpoint_that_quantises_its_kv_cache_alone_keeps_that(kind, tmp_path):
+    transformer(kind).save_pretrained(tmp_path)
+    cache = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+    tensors = tensors_in(tmp_path) | {"model.layers.0.self_attn.k_scale": torch.rand(1)}
+    rewrite(tmp_path, tensors, quant_method="compressed-tensors", kv_cache_scheme=cache)
+    for _ in range(2):
+        from_pretrained(tmp_path).save_pretrained(tmp_path)
+        torch.testing.assert_close(tensors_in(tmp_path), tensors, rtol=0, atol=0)
+        assert settings_in(tmp_path)["kv_cache_scheme"] == cache
+
+
 @each("step", ["writing", "moving"])
 def test_an_interrupted_save_leaves_the_old_folder_or_none(step, tmp_path, monkeypatch):
     (old := transformer()).save_pretrained(tmp_path, max_shard_size="200KB")

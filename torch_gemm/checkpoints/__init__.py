@@ -1,5 +1,6 @@
 """Between a checkpoint's tensors and a `Weight`. Nothing here imports a model library.
 
-`reading` takes any layout, through `published` and `groups`, and `schemes` says what a config adds to it. `state_dicts`
-is our own form, and `compressed_tensors` writes that package's.
+`reading` takes the usual layouts, through `published` and `groups`. `layers` adds the rarer ones, given a layer's shape
+and what `schemes` finds in a config, and `mixtures` brings experts to one form. `state_dicts` is our own form, and
+`compressed_tensors` writes that package's.
 """

@@ -88,7 +88,7 @@ def config_of(schemes: dict[str, Settings], in_floats: list[str]) -> Settings:
     groups: list[Settings] = []
     for scheme in schemes.values():
         groups += [] if scheme in groups else [scheme]
-    formats = {group["format"] for group in groups}
+    formats = {group["format"] for group in groups} or {"dense"}
     # transformers finds the experts' group by a pattern.
     named = {f"re:.*{_EXPERT}.*" if re.search(_EXPERT, path) else path: scheme for path, scheme in schemes.items()}
     targets = [[target for target, scheme in named.items() if scheme == group] for group in groups]

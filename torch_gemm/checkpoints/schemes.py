@@ -166,7 +166,7 @@ def _fp8(settings: Settings) -> Scheme:
 
 
 def _modelopt(settings: Settings) -> Scheme:
-    if "SVD" in (algorithm := _get(settings, "quant_algo", str)):
+    if "SVD" in (algorithm := _get(settings, "quant_algo", str, "")):
         raise ValueError(f"tgemm: the checkpoint's quant_algo is {algorithm!r}, expected one without low-rank factors")
     cache = settings.get("kv_cache_scheme")
     return Scheme(kv_cache_scheme={"strategy": "tensor"} | cache if isinstance(cache, dict) else None)

@@ -17,6 +17,8 @@ from torch_gemm.nn.experts import Experts
 from torch_gemm.nn.halves import Half, JoinedLinear
 from torch_gemm.nn.linear import LinearFromConv1D, LinearLayer
 
+_STATIC = ("input_scale", "input_zero_point", "input_global_scale")
+
 
 @dataclass
 class Unused:
@@ -69,14 +71,18 @@ class Folder:
                 self._take_linear(path, layer)
             elif isinstance(layer, Experts) and layer.precision:
                 self._take_experts(path, layer)
-        if dequantize or not (self.parts or self.experts):
+        if dequantize or not (self.parts or self.experts or unused.tensors):
             self._add_floats()
         elif not (reader and self._add_compressed_tensors(reader)):
             self._add_own()
 
     @property
-    def is_own(self) -> bool:
-        return self.settings is not None and self.settings["quant_method"] == OWN_METHOD
+    def has_own_tensors(self) -> bool:
+        return (
+            bool(self.parts or self.experts)
+            and self.settings is not None
+            and self.settings["quant_method"] == OWN_METHOD
+        )
 
     def _take_linear(self, path: str, layer: LinearLayer) -> None:
         halves: list[Any] = [(part, half.is_up) for part, half in self.halves if half.joined is layer]
@@ -131,13 +137,12 @@ class Folder:
     def _add_compressed_tensors(self, reader: Reader) -> bool:
         """Only if that format can say every layer, in a way that transformers and vLLM open."""
         modules = dict(self.model.named_modules(remove_duplicate=False))
-        has_float_experts = any(
-            reader.is_rearranged(f"{path}.{name}") for path, module in modules.items() if path not in self.experts
-            for name, _ in module.named_parameters(recurse=False)
-        )  # fmt: skip
-        if has_float_experts or any(
-            part.is_conv1d or reader.is_rearranged(f"{part.path}.weight") for part in self.parts
-        ):
+        others = {path: module for path, module in modules.items() if path not in self.experts}
+        names = [
+            f"{path}.{name}" for path, module in others.items() for name, _ in module.named_parameters(recurse=False)
+        ]
+        names += [f"{part.path}.weight" for part in self.parts]
+        if any(map(reader.is_rearranged, names)) or any(part.is_conv1d for part in self.parts):
             return False
         layers = [(part.path, part.path, part.layer, part.weight) for part in self.parts]
         for path, experts in self.experts.items():
@@ -157,6 +162,8 @@ class Folder:
             tensors[path], schemes[path] = compressed_tensors.with_scale_in(layer.input_dtype, written)
         if not compressed_tensors.has_one_scheme(schemes[path] for path, owner, *_ in layers if path != owner):
             return False
+        if any(key.endswith(_STATIC) for key in unused):  # those of a layer that is floats by now
+            return False
         if reader.needs_weight([path for path in tensors.keys() & modules if "weight" not in tensors[path]]):
             return False
         for path, own_tensors in tensors.items():
@@ -169,9 +176,6 @@ class Folder:
         if self.unused.kv_cache_scheme:
             self.settings["kv_cache_scheme"] = self.unused.kv_cache_scheme
         return True
-
-
-_STATIC = ("input_scale", "input_zero_point", "input_global_scale")
 
 
 def _single_experts(path: str, experts: Experts, reader: Reader) -> Iterator[tuple[str, str, Any, Weight]]:

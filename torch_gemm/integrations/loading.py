@@ -62,7 +62,8 @@ class Loading:
         self._keep_unused(name_of, paths)
         if self.stored and config.group_size is not None:
             raise ValueError("tgemm: group_size is given, but a quantised checkpoint keeps its own groups")
-        if not self.stored and (self.scheme.groups or self.scheme.method not in (None, "compressed-tensors")):
+        # A checkpoint may quantise its KV cache alone.
+        if not self.stored and (self.scheme.groups or (self.scheme.method and not self.unused_keys)):
             raise ValueError(f"tgemm: the config's quant_method is {self.scheme.method!r}, but no weight is quantised")
         self.is_quantized, self.dequantized = bool(self.stored), list[str]()
 
@@ -198,6 +199,8 @@ class Loading:
             raise ValueError(f"tgemm: {name} is sharded. Load the model without a TgemmConfig, and then convert it")
         try:
             yield
+        except torch.OutOfMemoryError:
+            raise
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"{error} (loading {path})") from None
 

@@ -78,12 +78,14 @@ class TgemmQuantizer(HfQuantizer):
 
 
 def _side_file(name_or_path: str, files: list[str], name: str) -> str | None:
-    """The weights of a model from the hub lie in a folder that is named after its commit."""
-    folder = Path(files[0]).parent
-    if (folder / name).exists() or Path(name_or_path).is_dir():
-        return str(folder / name) if (folder / name).exists() else None
+    """Of a model from the hub only the weights have been fetched, to `cache/repository/snapshots/commit/subfolder`."""
+    file = Path(files[0]).with_name(name)
+    snapshot = next((folder for folder in file.parents if folder.parent.name == "snapshots"), None)
+    if file.exists() or snapshot is None or Path(name_or_path).is_dir():
+        return str(file) if file.exists() else None
     quiet = {f"_raise_exceptions_for_{each}": False for each in ("gated_repo", "missing_entries", "connection_errors")}
-    return cached_file(name_or_path, name, revision=folder.name, cache_dir=folder.parents[2], **quiet)
+    where = {"revision": snapshot.name, "cache_dir": snapshot.parents[2]}
+    return cached_file(name_or_path, str(file.relative_to(snapshot)), **where, **quiet)
 
 
 class _Names:

@@ -68,7 +68,7 @@ def set_up_to_save(model: Any, folder: Folder) -> Iterator[dict[str, Any]]:
     if folder.settings:
         model.config.quantization_config = folder.settings
     try:
-        yield {"save_original_format": False} if folder.is_own else {}
+        yield {"save_original_format": False} if folder.has_own_tensors else {}
     finally:
         for (holder, state), name in zip(before, ("hf_quantizer", "quantization_config"), strict=True):
             vars(holder).pop(name, None)

@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from torch_gemm.formats import PRECISIONS
-
-NAME = "tgemm"
-# The precision that each name asks for.
-NAMES: dict[str, str | None] = {NAME: None} | {f"{NAME}_{precision}": precision for precision in PRECISIONS}
+from torch_gemm.integrations.vllm.names import NAMES
 
 
 def register() -> None:

@@ -10,10 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import huggingface_hub
 import torch
-import transformers
-from safetensors.torch import _TYPES
 from torch import Tensor
 
 from torch_gemm.checkpoints.layers import Expected, read_layer
@@ -21,6 +18,7 @@ from torch_gemm.checkpoints.schemes import Scheme, scheme_of
 from torch_gemm.formats import FLOATS, FORMATS
 from torch_gemm.formats.base import Format, Weight, ceil_div, is_wide_float
 from torch_gemm.formats.stacks import fitted
+from torch_gemm.integrations.transformers.shapes import config_and_tensors
 from torch_gemm.integrations.vllm.products import ACTIVATIONS, experts_run, linear_runs
 from torch_gemm.nn.functional import Projection
 from torch_gemm.tuning.rehearsal import Run, calls_of, prepare, token_counts
@@ -53,30 +51,15 @@ def warm_up(model: str, precision: str | None, max_tokens: int, arch: str | None
 
 
 def runs_of(model: str, precision: str | None, device: str) -> list[Run]:
-    config = transformers.AutoConfig.from_pretrained(model)
+    config, tensors = config_and_tensors(model)
     settings = getattr(config, "quantization_config", None)
     if settings and precision:
         raise ValueError(f"tgemm: {model} is quantised already, expected no --precision")
     text = config.get_text_config()
     dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
     reader = _Reader(scheme_of(settings), FORMATS[precision], dtype, device)
-    layers = _layers_in(_stored_tensors(model) if settings else _float_tensors(config), text.hidden_size)
+    layers = _layers_in(tensors, text.hidden_size)
     return list(_runs(layers, reader, text))
-
-
-def _stored_tensors(model: str) -> dict[str, Tensor]:
-    hub = huggingface_hub
-    files = (hub.get_local_safetensors_metadata if os.path.isdir(model) else hub.get_safetensors_metadata)(model)
-    types = _TYPES | {"F8_E8M0": torch.uint8}
-    entries = (entry for file in files.files_metadata.values() for entry in file.tensors.items())
-    return {name: torch.empty(entry.shape, dtype=types[entry.dtype], device="meta") for name, entry in entries}
-
-
-def _float_tensors(config: Any) -> dict[str, Tensor]:
-    with torch.device("meta"):
-        model = getattr(transformers, config.architectures[0])(config)
-    flipped = {f"{path}.weight" for path, layer in model.named_modules() if isinstance(layer, transformers.Conv1D)}
-    return {name: x.t() if name in flipped else x for name, x in model.state_dict().items()}
 
 
 def _layers_in(tensors: dict[str, Tensor], hidden: int) -> Layers:

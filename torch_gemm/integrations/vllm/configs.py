@@ -15,8 +15,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from torch_gemm.formats import FLOATS, FORMATS
 from torch_gemm.formats.base import Format
-from torch_gemm.integrations.vllm import NAME, NAMES, experts, linear
+from torch_gemm.integrations.vllm import experts, linear
 from torch_gemm.integrations.vllm.engine import Engine
+from torch_gemm.integrations.vllm.names import NAME, NAMES
 
 _OWN_METHOD = "tgemm_takes_over_from"
 

@@ -10,8 +10,8 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from torch_gemm.integrations.vllm import NAME
 from torch_gemm.integrations.vllm.fusion import SwigluPass
+from torch_gemm.integrations.vllm.names import NAME
 from torch_gemm.tuning.rehearsal import Run, calls_of, prepare, token_counts
 
 logger = init_logger("vllm.tgemm")
