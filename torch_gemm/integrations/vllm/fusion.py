@@ -10,7 +10,6 @@ import torch
 from torch import fx
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 
-import torch_gemm
 from torch_gemm.compile.activations import activations_in
 from torch_gemm.compile.nodes import CASTS, adding_before, name_of, passes_on, value_of
 from torch_gemm.compile.products import Product, product_at
@@ -75,6 +74,6 @@ def _is_swiglu(tail: Tail) -> bool:
 
 @cache
 def _hash_of_package() -> str:
-    sources = sorted(Path(torch_gemm.__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     key: str = InductorPass.hash_source(*(path.read_text(encoding="utf-8") for path in sources))
     return key
