@@ -203,7 +203,8 @@ def test_each_float_weight_is_freed_before_the_next_is_read(tmp_path, monkeypatc
     assert alive == [0] * 14
 
 
-def test_a_float_gate_and_up_are_freed_before_the_next_are_joined(tmp_path, monkeypatch):
+@each("precision", [None, "fp8"])
+def test_a_gate_and_up_are_freed_before_the_next_are_joined(precision, tmp_path, monkeypatch):
     transformer().save_pretrained(tmp_path)
     halves, alive, join = [], [], Linear.join
 
@@ -213,7 +214,7 @@ def test_a_float_gate_and_up_are_freed_before_the_next_are_joined(tmp_path, monk
         return join(gate, up, activation)
 
     monkeypatch.setattr(Linear, "join", counting)
-    from_pretrained(tmp_path)
+    from_pretrained(tmp_path, precision)
     assert alive == [0, 0]
 
 

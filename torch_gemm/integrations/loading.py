@@ -18,6 +18,7 @@ from torch_gemm.checkpoints import published
 from torch_gemm.checkpoints.layers import Expected, Read, dequantized, read_layer
 from torch_gemm.convert import report
 from torch_gemm.convert.conversion import Conversion
+from torch_gemm.convert.fusion import fuse_mlps
 from torch_gemm.formats import format_named
 from torch_gemm.formats.stacks import quantized_stack
 from torch_gemm.integrations.checkpoint import Checkpoint, StoredWeight
@@ -217,9 +218,8 @@ class Loading:
             if isinstance(layer, Experts) and len({layer.stored(name)[0] for name in layer.weight_names}) > 1:
                 raise ValueError(f"tgemm: the checkpoint lacks one of the projections of {path}")
 
-        quantized = [x for x in model.parameters() if isinstance(x, QuantizedWeight)]
-        precisions, taken = sorted({x.precision for x in quantized}), sum(x.numel() for x in quantized)
-        del quantized  # so that a gate and its up layer are freed once they are joined
+        sizes = [(x.precision, x.numel()) for x in model.parameters() if isinstance(x, QuantizedWeight)]
+        precisions, taken = sorted(dict(sizes)), sum(size for _, size in sizes)
         precision = None if self.is_quantized else config.precision
         rest = Conversion(model, config.batch_invariant, config.group_size)
         rest.choose_layers(precision, config.filter, config.quantize_head)
@@ -232,7 +232,10 @@ class Loading:
             paths = [path for layer in in_floats for path in rest.paths[layer] if path not in self.dequantized]
             log.left |= {reason: own for reason, own in ((_IN_FLOATS, paths), (_DEQUANTIZED, self.dequantized)) if own}
             del in_floats
-        rest.finish(config.fuse)
+        rest.finish(fuse=False)
+        del rest  # it holds each gate and its up layer, which are to be freed as they are joined
+        if config.fuse:
+            fuse_mlps(model)
         attach_saver(model, self.unused)
         log.log(" and ".join(precisions) or precision)
 

@@ -27,15 +27,13 @@ def engine(name, quantization, enforce_eager=True, **options):
     from vllm.distributed import cleanup_dist_env_and_memory
 
     limits = {"max_model_len": 32, "max_num_batched_tokens": 64, "max_num_seqs": 4, "dtype": "bfloat16"}
-    llm = offline_engine(
-        str(CHECKPOINTS / name), 1 << 24, quantization=quantization, enforce_eager=enforce_eager, **limits, **options
-    )
-    try:
+    options |= {"quantization": quantization, "enforce_eager": enforce_eager}
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.compiler.reset)
+        undo.callback(cleanup_dist_env_and_memory)  # also after a failed start, which would fail the next
+        llm = offline_engine(str(CHECKPOINTS / name), 1 << 24, **limits, **options)
+        undo.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
-        torch.compiler.reset()
 
 
 def log_probabilities(llm, **options):
@@ -50,11 +48,11 @@ def log_probabilities(llm, **options):
     return torch.tensor([[step[token].logprob for token, step in each] for each in steps])
 
 
-def assert_agree(ours, theirs, precision):
+def assert_agree(ours, theirs, precision, tolerance=None):
     """As a share of their spread. With 8-bit inputs, the two round to different steps."""
     error = float((ours - theirs).abs().mean() / theirs.std())
     print(f"log-probabilities differ by {error:.4f} of their spread")
-    assert error < (0.12 if precision in ("fp8", "fp8_block", "int8") else 0.03)
+    assert error < (tolerance or (0.12 if precision in ("fp8", "fp8_block", "int8") else 0.03))
 
 
 def of_vllm(name, **options):
@@ -79,9 +77,10 @@ def test_log_probabilities_agree_with_vllm_s_own(name):
 @each("precision", ["fp12_weight", "fp8"])
 @each("name", ["qwen2-floats", "qwen3_moe-floats"])
 def test_quantised_as_it_loads(name, precision):
+    """Against the floats, so in fp8 the weights' rounding counts too, and the routes that it changes."""
     with engine(name, f"tgemm_{precision}") as llm:
         ours = log_probabilities(llm)
-    assert_agree(ours, of_vllm(name), precision)
+    assert_agree(ours, of_vllm(name), precision, 0.2 if precision == "fp8" else None)
 
 
 def test_it_wakes_from_sleep_as_it_was():
