@@ -1,6 +1,7 @@
 """SwiGLU under vLLM's own compiler back end, on the CPU."""
 
 import torch
+from torch._inductor.utils import fresh_cache
 
 from tests.integrations.vllm.cases import CHECKPOINTS, needs_checkpoints
 from tests.integrations.vllm.hopper import config_of, loaded
@@ -32,7 +33,8 @@ def compiled_calls(name, function, monkeypatch, quantization="tgemm"):
     monkeypatch.setattr(fusion.SwigluPass, "__call__", watched)
     monkeypatch.setattr(engine.Engine, "warm_up", lambda self, form, runs: warmed.extend(calls_of(runs)))
     config = config_of(CHECKPOINTS / name, quantization)
-    with loaded(config) as model:
+    # Inductor runs no pass on a graph that an earlier run left in its cache.
+    with fresh_cache(), loaded(config) as model:
         mlp = next(module for path, module in model.named_modules() if path.endswith(".mlp"))
 
         @support_torch_compile
