@@ -26,6 +26,7 @@ T __shfl_xor_sync(unsigned mask, T value, int lanes);
 template <class T>
 T __shfl_up_sync(unsigned mask, T value, int lanes);
 unsigned __ballot_sync(unsigned mask, bool predicate);
+bool __any_sync(unsigned mask, bool predicate);
 int __popc(unsigned value);
 unsigned __reduce_max_sync(unsigned mask, unsigned value);
 uint64_t __cvta_generic_to_shared(const void* pointer);
@@ -68,6 +69,7 @@ T pow(T x, T y);
 float fabs(float x);
 double exp2(double x);
 double erfc(double x);
+bool isfinite(double x);
 bool isinf(double x);
 bool isnan(double x);
 template <class T>
@@ -80,6 +82,7 @@ void* memcpy(void* to, const void* from, uint64_t bytes);
 #include "kernels/passes/quantize.cuh"
 #include "kernels/passes/reduce.cuh"
 #include "kernels/passes/repack.cuh"
+#include "kernels/passes/split.cuh"
 #include "kernels/sm90/kernel.cuh"
 #include "kernels/thin/kernel.cuh"
 
@@ -183,6 +186,15 @@ constexpr GemmSpec of_several_heights(Type operand) {
   return spec;
 }
 
+constexpr GemmSpec of_terms() {
+  GemmSpec spec = spec_of(Family::sm90, Type::f32, kPlain);
+  spec.tile = {.m = 128, .n = 128, .k = kTermRun, .warps_n = 8};
+  spec.a.mma_type = spec.b.mma_type = Type::bf16;
+  spec.a.terms = kTerms;
+  spec.swapped = spec.promote = true;
+  return spec;
+}
+
 constexpr GemmSpec thin(Type operand, EpilogueSpec epilogue, Major of_b, SplitMode split_mode = SplitMode::none) {
   GemmSpec spec = spec_of(Family::thin, operand, epilogue, split_mode);
   spec.tile = {.m = 4, .n = static_cast<int16_t>(kQuad * epilogue.halves()), .k = 4, .slices = 32};
@@ -198,6 +210,8 @@ void instantiate() {
   MultistageGemm<grouped(spec_of(Family::sm80, Type::bf16, kPlain), false)>::run({});
   order_pairs<OrderSpec{false}>({});
   combine_pairs<CombineSpec{Type::bf16, 8}>({});
+  Sm90Gemm<of_terms(), Instruction>::run({});
+  split<SplitSpec{false}>({});
   Sm90Gemm<of_several_heights(Type::bf16), Instruction>::run({});
   Sm90Gemm<low_bit_spec(Family::sm90, Type::bf16, kMxfp4), Instruction>::run({});
   Sm90Gemm<low_bit_spec(Family::sm90, Type::e4m3, kWithZeros), Instruction>::run({});

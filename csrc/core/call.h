@@ -22,7 +22,8 @@ struct Matrix {
   int64_t column_stride = 0;
   // Of an interleaved tensor, whose K (or N, in the output and c) comes in runs of kRunUnits.
   std::optional<int64_t> run_stride;
-  bool padded = false;  // rows of K go on with zeros to a whole vector
+  bool padded = false;    // rows of K go on with zeros to a whole vector
+  bool in_terms = false;  // float32 that a pass has split
 };
 
 struct BatchDim {
@@ -32,7 +33,13 @@ struct BatchDim {
 
 constexpr int64_t kMaxIndex = (1L << 31) - 1;
 
+// A product whose workspaces need more than this runs as several launches, each on some of the rows or matrices.
+constexpr int64_t kWorkspaceLimit = 256L << 20;
+
 constexpr int kNarrowestTile = 16;  // in columns of the output
+
+// Of a row of float32 values, in whole runs.
+constexpr int64_t term_bytes(int64_t values) { return round_up(values, kTermRun) * kTerms * bytes_of(Type::bf16); }
 
 // What makes a call a grouped product. Its one batch dimension is then b's matrices, which no row meets two of.
 struct Grouping {
@@ -82,10 +89,10 @@ struct Call {
   BatchShape batch_shape() const;
   EpilogueParams epilogue_params() const;
 
- private:
   // Slices start on a multiple of this many rows, which keeps an M-major operand aligned.
   static constexpr int64_t kSliceRows = 8;
 
+ private:
   bool batch_continues_rows() const;
 };
 
@@ -95,7 +102,11 @@ struct GemmCall : Call {
   int64_t group = 0;  // the values of K that share a low-bit weight's scale and zero point, if not all do
 
   // The length of an operand's rows of K, as its strides count it.
-  int64_t k_units(Slot operand) const { return units_of(tensors[operand].type, k); }
+  int64_t k_units(Slot operand) const { return units_along_k(operand, k); }
+  int64_t units_along_k(Slot operand, int64_t values) const {
+    return tensors[operand].in_terms ? term_bytes(values) / bytes_of(Type::f32)
+                                     : units_of(tensors[operand].type, values);
+  }
   int64_t k_bytes(Slot operand) const { return k_units(operand) * bytes_of(tensors[operand].type); }
 };
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "core/call.h"
 #include "core/messages.h"
 
 namespace tgemm {
@@ -62,11 +63,14 @@ Operands class_of(Type a, Type b) {
 // Why the family cannot run the call on any GPU, or null if it can.
 const char* obstacle(Family family, const Needs& needs, const Request& request) {
   if (!takes(family, needs.a, needs.b)) return "has no instructions for these operands";
-  if (needs.a == Type::f32 && !is_scalar(family) && !request.tf32) {
+  if (needs.a == Type::f32 && request.tf32) {
+    if (needs.gathers && family == Family::sm90) return "gathers no float32 rows, as only TMA rounds them";
+  } else if (needs.a == Type::f32 && family == Family::sm90) {
+    if (request.family != family) return "multiplies float32 as terms only where plan text names it";
+    if (needs.least_term_bytes > kWorkspaceLimit) return "would need more than 256 MiB for the bfloat16 terms of a";
+  } else if (needs.a == Type::f32 && !is_scalar(family)) {
     return "multiplies float32 as TF32, and PyTorch's matmul precision setting does not allow that";
   }
-  if (needs.gathers && needs.a == Type::f32 && family == Family::sm90)
-    return "gathers no float32 rows, as only TMA rounds them";
   const bool thin = family == Family::thin;
   if (needs.interleaved && (family == Family::sm90 || thin)) return "takes no interleaved tensors";
   if (needs.block_scales && (family == Family::wmma || thin)) return "takes no block scales";

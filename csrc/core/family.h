@@ -14,6 +14,7 @@ struct Needs {
   bool grouped = false;
   bool gathers = false;
   bool quantizes = false;
+  int64_t least_term_bytes = 0;  // of as few rows of a as a launch can take
 };
 
 // Whether the family has instructions for these operands, on some GPU.

@@ -38,9 +38,13 @@ constexpr bool is_short(std::span<const MenuEntry> menu) {
 // only so that the rows of a come in steps of 8.
 enum class Swap : uint8_t { no, any_weight, dense };
 
+// A kind that stands by is tried if the others have no plan, or lack the tile that plan text names.
+enum class Standing : uint8_t { stays_out, competes, stands_by };
+
 struct KernelKind {
   const char* name;
   bool (*serves)(Family family);
+  Standing (*standing)(const Problem& problem);  // in a problem of a family that it serves
   std::span<const MenuEntry> (*menu)();
   std::span<const MenuEntry> (*grouped_menu)();
   Swap swap;

@@ -62,7 +62,8 @@ Needs needs_of(const GemmCall& call) {
           .block_scales = call.block_scales.any(),
           .grouped = call.grouping.has_value(),
           .gathers = call.gathers(),
-          .quantizes = call.epilogue.quantize};
+          .quantizes = call.epilogue.quantize,
+          .least_term_bytes = (call.grouping ? call.m : Call::kSliceRows) * term_bytes(call.k)};
 }
 
 int64_t repacked_bytes(const GemmCall& call, Slot slot, const std::optional<OperandSpec>& direct) {

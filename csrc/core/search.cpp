@@ -66,30 +66,17 @@ class Search {
         mode_(available_mode(request_, splits_, device)) {}
 
   std::vector<Plan> run() && {
-    const KernelKind& plain = kind_of(problem_.family);
-    const KernelKind& swapped = kind_of(problem_.family, Swap::any_weight);
-    const bool names_tile = request_.tile_m != 0;
-    const bool is_free = !request_.swapped && !names_tile;
-    if (&swapped == &plain || !problem_.can_swap() || !(is_free || problem_.swaps())) {
-      try_menu(plain);
-    } else if (is_low_bit(problem_.a.type, problem_.b.type)) {
-      try_menu(swapped);
-    } else if (problem_.grouped) {
-      try_menu(swapped);
-      // With a handful of rows in a group, only swapped operands waste no math, and no room in the stages.
-      constexpr int64_t kHandful = 4;
-      if (is_free && (plans_.empty() || problem_.m > kHandful * problem_.matrices)) try_menu(plain);
-    } else {
-      if (is_free) try_menu(plain);
-      if (!is_free || swaps_unasked()) try_menu(kind_of(problem_.family, Swap::dense));
-      if ((names_tile && nearest_ > 0) || plans_.empty()) try_menu(swapped);
-    }
+    try_kinds(Standing::competes);
+    if (plans_.empty() || (request_.tile_m != 0 && nearest_ > 0)) try_kinds(Standing::stands_by);
     return std::move(plans_);
   }
 
  private:
-  // A caller who fixes the split gets the tiles that have every mode.
-  bool swaps_unasked() const { return request_.splits <= 1 && mode_ == SplitMode::none && request_.consumers == 0; }
+  void try_kinds(Standing standing) {
+    for (const KernelKind& kind : kernel_kinds()) {
+      if (kind.serves(problem_.family) && kind.standing(problem_) == standing) try_menu(kind);
+    }
+  }
 
   void try_menu(const KernelKind& kind) {
     kind_ = &kind;
@@ -132,6 +119,7 @@ class Search {
                    .split_mode = mode,
                    .block_scales = problem_.block_scales,
                    .epilogue = mode == SplitMode::batched ? no_epilogue : epilogue_};
+    if (draft.a.type == Type::f32 && !is_scalar(draft.family)) draft.a.mma_type = draft.b.mma_type = Type::tf32;
     if (draft.epilogue.quantize && draft.out_columns() % kScaleBlock != 0) return std::nullopt;
     if (draft.block_scales.b) draft.block_scales.segment = scale_segment(draft, problem_);
     return kind_->configure(draft, problem_, device_);

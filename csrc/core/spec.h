@@ -46,22 +46,23 @@ struct Tile {
 
 // An operand as it lies in global memory, and as the instructions take it.
 struct OperandSpec {
-#define TGEMM_OPERAND_FIELDS(X)                                           \
-  X(Type, type, Type::none)                                               \
-  X(Type, mma_type, type)                                                 \
-  X(Major, major, Major::k)                                               \
-  X(uint8_t, copy_bytes, kVectorBytes)                                    \
-  X(bool, gathered, false) /* its rows go through a RowMap */             \
-  X(bool, interleaved, false)                                             \
-  X(Type, scale, Type::none) /* of each group of a low-bit weight */      \
-  X(Type, zero, Type::none)                                               \
-  X(Major, scale_major, Major::k) /* mn only in whole, aligned vectors */ \
-  X(Major, zero_major, Major::k)                                          \
+#define TGEMM_OPERAND_FIELDS(X)                                                           \
+  X(Type, type, Type::none)                                                               \
+  X(Type, mma_type, type)                                                                 \
+  X(uint8_t, terms, 1) /* if more, a pass has split each value into these, of mma_type */ \
+  X(Major, major, Major::k)                                                               \
+  X(uint8_t, copy_bytes, kVectorBytes)                                                    \
+  X(bool, gathered, false) /* its rows go through a RowMap */                             \
+  X(bool, interleaved, false)                                                             \
+  X(Type, scale, Type::none) /* of each group of a low-bit weight */                      \
+  X(Type, zero, Type::none)                                                               \
+  X(Major, scale_major, Major::k) /* mn only in whole, aligned vectors */                 \
+  X(Major, zero_major, Major::k)                                                          \
   X(uint8_t, group, kScaleBlock) /* values of K. A group above 128 is read as several of 128. */
   TGEMM_SPEC(OperandSpec, TGEMM_OPERAND_FIELDS)
 
-  constexpr int bytes(int values) const { return values * bits_of(type) / 8; }
-  constexpr bool is_widened() const { return mma_type != type; }
+  constexpr int bytes(int values) const { return values * (terms > 1 ? terms * bits_of(mma_type) : bits_of(type)) / 8; }
+  constexpr bool is_widened() const { return bits_of(mma_type) > bits_of(type); }
   constexpr bool has_groups() const { return scale != Type::none || zero != Type::none; }
 };
 
@@ -83,6 +84,7 @@ struct GemmSpec {
   TGEMM_SPEC(GemmSpec, TGEMM_GEMM_FIELDS)
 
   constexpr int k_tile() const { return k_tile_of(a.type, b.type); }
+  constexpr bool multiplies_terms() const { return a.terms > 1; }
   constexpr int out_columns() const { return tile.n / epilogue.halves(); }
   constexpr bool varies_by_launch() const { return fewest_rows != 0; }
   constexpr int lowest_tile() const { return grouped ? row_step : varies_by_launch() ? fewest_rows : tile.m; }

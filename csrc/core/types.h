@@ -24,6 +24,7 @@ enum class Encoding : uint8_t { none, floating, power_of_two, signed_integer, un
   X(none, 0, 1, none, "", "")                      \
   X(f64, 64, 1, floating, "float64", "f64")        \
   X(f32, 32, 1, floating, "float32", "f32")        \
+  X(tf32, 32, 1, floating, "", "tf32")             \
   X(f16, 16, 1, floating, "float16", "f16")        \
   X(bf16, 16, 1, floating, "bfloat16", "bf16")     \
   X(e4m3, 8, 1, floating, "float8_e4m3fn", "e4m3") \
@@ -115,6 +116,8 @@ constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
 constexpr int kVectorBytes = 16;
 constexpr int kCacheLine = 128;
 constexpr int kScaleBlock = 128;  // values that share a block scale
+constexpr int kTerms = 3;         // of bfloat16, that add up to a float32
+constexpr int kTermRun = 32;      // values of K whose terms lie together
 constexpr int kRunUnits = 32;     // the last dimension of an interleaved tensor
 
 template <class T, class U>

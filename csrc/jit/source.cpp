@@ -22,9 +22,12 @@ std::string label_of(const GemmSpec& spec) {
   const Tile& tile = spec.tile;
   return str("tgemm_", name_of(spec.family), spec.grouped ? "_grouped_" : "_", name_of(spec.a.type),
              is_low_bit(spec.a.type, spec.b.type) ? "_" + name_of(spec.b.type) : "",
-             spec.block_scales.any() ? "_blocks_" : "_", tile.m, "x", tile.n, tile.consumers == 2 ? "_pingpong" : "",
-             spec.swapped ? "_swapped" : "", tile.slices > 1 ? "_sliced" : "",
-             spec.split_mode == SplitMode::none ? "" : "_" + name_of(spec.split_mode), label_of(spec.epilogue));
+             spec.block_scales.any()   ? "_blocks_"
+             : spec.multiplies_terms() ? "_terms_"
+                                       : "_",
+             tile.m, "x", tile.n, tile.consumers == 2 ? "_pingpong" : "", spec.swapped ? "_swapped" : "",
+             tile.slices > 1 ? "_sliced" : "", spec.split_mode == SplitMode::none ? "" : "_" + name_of(spec.split_mode),
+             label_of(spec.epilogue));
 }
 
 }  // namespace tgemm

@@ -7,9 +7,6 @@
 namespace tgemm {
 namespace {
 
-// A split that needs more than this runs as several launches, each on some of the rows or matrices.
-constexpr int64_t kWorkspaceLimit = 256L << 20;
-
 bool uses_workspace(const Plan& plan) {
   return plan.kernel.split_mode == SplitMode::serial || plan.kernel.split_mode == SplitMode::batched;
 }
@@ -109,8 +106,10 @@ void run_groups(Stream& stream, const GemmCall& call, const Plan& plan, const Gr
 void run_plan(Stream& stream, const GemmCall& whole, const Plan& plan) {
   if (whole.grouping) return run_groups(stream, whole, plan, *whole.grouping);
   const auto too_big = [&](const GemmCall& call) {
+    const int64_t partials = uses_workspace(plan) ? WorkspaceShape(call, plan).bytes : 0;
+    const int64_t terms = plan.kernel.multiplies_terms() ? call.along(kA).matrices() * call.m * term_bytes(call.k) : 0;
     return tiles_of(call, plan).units(plan.cluster, plan.splits) > kMaxIndex / kMaxCluster ||
-           (uses_workspace(plan) && WorkspaceShape(call, plan).bytes > kWorkspaceLimit);
+           partials + terms > kWorkspaceLimit;
   };
   for_each_slice(whole, too_big, [&](const GemmCall& call) {
     const GemmParams params = params_of(call, plan, stream.facts());

@@ -58,6 +58,7 @@ Plan look_up(Problem problem, const std::string& gpu, const DeviceFacts& device)
     std::optional<Request> tuned = tuning().find(problem, gpu);
     // A problem's text leaves out the pitches, on which the thin kernel's taking part depends.
     if (tuned && (tuned->family != Family::thin || problem.thin)) {
+      tuned->tf32 = request.tf32;
       tuned->fast_accum = request.fast_accum;
       problem.request = *tuned;
     }

@@ -16,8 +16,8 @@ inline std::string name_of(at::ScalarType dtype) { return std::string(c10::getDt
 inline at::ScalarType dtype_of(Type type) {
   static const auto dtypes = [] {
     std::array<at::ScalarType, kTypeNames.size()> by_type{};
-    by_type.fill(at::kByte);
-    by_type[static_cast<size_t>(Type::none)] = at::ScalarType::Undefined;
+    for (size_t i = 0; i < by_type.size(); ++i)
+      by_type[i] = is_packed(static_cast<Type>(i)) ? at::kByte : at::ScalarType::Undefined;
     for (const auto& [name, dtype] : c10::getStringToDtypeMap()) {
       const std::optional<Type> own = named<Type>(name, kPublicTypeNames);
       if (own && own != Type::none && !is_packed(*own)) by_type[static_cast<size_t>(*own)] = dtype;

@@ -55,6 +55,7 @@ void compile_for(int architecture) {
       swapped.request = {.tile_m = entry.tile.m, .tile_n = entry.tile.n, .swapped = true, .splits = 1};
       compile_plan(swapped, architecture);
     }
+    compile_plan(plain_problem(family, Type::f32), architecture);
   }
   Problem thin = plain_problem(Family::thin, Type::f32);
   thin.a.copy_bytes = thin.b.copy_bytes = kVectorBytes;

@@ -24,8 +24,12 @@ void for_each_tile(tgemm::Problem problem, int architecture, Visit visit) {
   using namespace tgemm;
   for (const MenuEntry& entry : kind_of(problem.family, problem.swaps() ? Swap::any_weight : Swap::no).menu()) {
     const Tile& tile = entry.tile;
-    problem.request = {
-        .tile_m = tile.m, .tile_n = tile.n, .consumers = tile.consumers, .slices = tile.slices, .splits = 1};
+    problem.request = {.tile_m = tile.m,
+                       .tile_n = tile.n,
+                       .consumers = tile.consumers,
+                       .slices = tile.slices,
+                       .splits = 1,
+                       .tf32 = true};
     const Plan plan = make_plan(problem, typical_device(architecture));
     if (plan.kernel.tile.m == tile.m && plan.kernel.tile.n == tile.n) visit(plan);
   }

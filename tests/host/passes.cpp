@@ -1,4 +1,4 @@
-// Compiles the kernels that no plan exposes: reduce, repack, cast, quantize, and those around a layer of experts.
+// Compiles the kernels that no plan exposes: reduce, repack, split, cast, quantize, and those around experts.
 #include "clean_compile.h"
 
 using namespace tgemm;
@@ -25,6 +25,7 @@ void compile_passes(int architecture) {
     clean(OrderSpec{flag});
     clean(CombineSpec{flag ? Type::bf16 : Type::f64, static_cast<uint8_t>(flag ? 8 : 1)});
     clean(RepackSpec{1, flag});
+    if (architecture == 90) clean(SplitSpec{flag});
     clean(RepackSpec{8, flag});
     clean(QuantizeSpec{Type::bf16, Type::e4m3, QuantizePass::block, flag});
     clean(QuantizeSpec{Type::f16, Type::i8, QuantizePass::tile, flag});

@@ -194,7 +194,7 @@ def test_tf32_follows_pytorch_s_setting():
     with tf32():
         assert [plan_on(architecture, "f32").family for architecture in (75, 86, 90)] == ["simt", "sm80", "sm90"]
     with pytest.raises(RuntimeError, match="TF32"):
-        plan_on(90, "f32", plan="sm90")
+        plan_on(90, "f32", plan="sm80")
 
 
 def test_few_rows_slice_k_among_warps_unless_bits_must_not_depend_on_m():

@@ -26,7 +26,7 @@ namespace tgemm::ptx {
 
 template <Type kA, Type kB, class Accum>
 TGEMM_DEVICE void mma_16x8(Accum* accumulators, const uint32_t* a, const uint32_t* b) {
-  if constexpr (kA == Type::f32) {
+  if constexpr (kA == Type::tf32) {
     TGEMM_FLOAT_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
   } else if constexpr (kA == Type::f16) {
     TGEMM_FLOAT_MMA("m16n8k16.row.col.f32.f16.f16.f32");

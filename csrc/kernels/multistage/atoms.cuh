@@ -109,7 +109,7 @@ struct MmaAtom {
   template <StageLayout kLayout, bool kIsB>
   TGEMM_DEVICE static Fragment load(int offset) {
     Fragment fragment = ptx::ldmatrix<kLayout.major == Major::mn>(shared_address(shared_memory) + offset);
-    if constexpr (kA == Type::f32) {
+    if constexpr (kA == Type::tf32) {
 #pragma unroll
       for (uint32_t& bits : fragment.at) bits = ptx::round_to_tf32(bits);
     }

@@ -28,7 +28,8 @@ static_assert(is_short(kMenu), "every kernel is a compile that a user waits for"
 
 constexpr int kMostWarps = 8;
 constexpr int kMostStages = 4;
-constexpr int kSmallestStage = 64;  // bytes of K for each slice: two fragments, to load one behind the other's math
+constexpr int kLongestChain = 4096;  // of float32 FMAs into one sum
+constexpr int kSmallestStage = 64;   // bytes of K for each slice: two fragments, to load one behind the other's math
 
 // A newer GPU that has dropped an instruction gets a sequence of others, which needs registers.
 bool is_emulated(const GemmSpec& kernel, int architecture) {
@@ -130,10 +131,14 @@ std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const 
   if (tile.thread_accumulators() > best_accumulators && tile.warps() < kMostWarps) tile.warps_n *= 2;
   if (tile.thread_accumulators() > most_accumulators) return std::nullopt;
 
-  // One long chain of float32 additions loses more bits than cuBLAS, which splits a small output's K finely. Small
-  // tiles have the registers to promote each k-tile. Like slices, that changes the order of the sum.
-  const bool exact_float = draft.family == Family::simt && draft.a.type == Type::f32;
-  if (exact_float && tile.thread_accumulators() <= 64 && !problem.request.batch_invariant) draft.promote = true;
+  // One long chain of float32 additions loses more bits than cuBLAS, which splits a deep K or a small output's. Small
+  // tiles have the registers to promote each k-tile. That changes the order of the sum, unless no other tile may run.
+  if (draft.family == Family::simt && draft.a.type == Type::f32) {
+    const bool is_deep = problem.k > kLongestChain;
+    const bool has_room = tile.thread_accumulators() <= 64;
+    if (is_deep && !has_room) return std::nullopt;
+    draft.promote = has_room && (is_deep || !problem.request.batch_invariant);
+  }
 
   // Where registers leave room for two CTAs on an SM, shared memory should too.
   const int share = device.shared_bytes_for(tile.warps() < kMostWarps ? 2 : 1);

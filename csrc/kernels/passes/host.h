@@ -15,6 +15,9 @@ void run_tail_reduce(Stream& stream, const GemmSpec& spec, const GemmParams& gem
 // Copies those of a and b that the kernel cannot read as they lie, and points `call` at the copies, which it returns.
 std::array<Workspace, 2> repack_operands(Stream& stream, GemmCall& call, const GemmSpec& kernel);
 
+// Points `call` at the bfloat16 terms of its float32 a, which it returns. It no longer gathers: the pass has.
+Workspace split_into_terms(Stream& stream, GemmCall& call);
+
 // The matrices in one slot of a call.
 struct CastCall {
   Slot slot;
@@ -48,6 +51,7 @@ std::string name_of(QuantizePass pass);
 
 Source source_of(const ReduceSpec& spec);
 Source source_of(const RepackSpec& spec);
+Source source_of(const SplitSpec& spec);
 Source source_of(const CastSpec& spec);
 Source source_of(const QuantizeSpec& spec);
 Source source_of(const OrderSpec& spec);

@@ -179,7 +179,7 @@ std::array<Workspace, 2> repack_operands(Stream& stream, GemmCall& call, const G
     const std::optional<OperandSpec> direct = direct_layout(call, slot, kernel.family);
     return direct && direct->major == major ? Copy() : replace_by_copy(stream, call, slot);
   };
-  Copy a = copy(kA, kernel.a.major);
+  Copy a = kernel.multiplies_terms() ? Copy() : copy(kA, kernel.a.major);
   Copy b = copy(kB, kernel.b.major);
   if (a.spec == b.spec) {
     launch_copies(stream, a, b);
@@ -188,6 +188,31 @@ std::array<Workspace, 2> repack_operands(Stream& stream, GemmCall& call, const G
     launch_copies(stream, b, {});
   }
   return {std::move(a.memory), std::move(b.memory)};
+}
+
+Workspace split_into_terms(Stream& stream, GemmCall& call) {
+  const Call own = call.along(kA);
+  Matrix& a = call.tensors[kA];
+  const int64_t runs = ceil_div(call.k, kTermRun);
+  const int64_t threads = own.matrices() * call.m * runs * kSplitRunLanes;
+  Workspace terms = stream.workspace(own.matrices() * call.m * term_bytes(call.k));
+  SplitParams params{.source = own.view(kA),
+                     .target = terms.get(),
+                     .batch = own.batch_shape(),
+                     .a_rows = call.epilogue_params().a_rows,
+                     .rows = Divisor::of(call.m),
+                     .runs = Divisor::of(runs),
+                     .columns = static_cast<uint32_t>(call.k),
+                     .threads = static_cast<uint32_t>(threads),
+                     .in_vectors = a.column_stride == 1 && own.rows_aligned(kA, kVectorBytes)};
+  const SplitSpec spec{call.m > 1 && a.row_stride < a.column_stride};
+  launch(stream, spec, {ceil_div(threads, kSplitThreads), kSplitThreads}, &params);
+
+  a = {.address = reinterpret_cast<uintptr_t>(terms.get()), .type = a.type, .column_stride = 1, .in_terms = true};
+  a.row_stride = call.k_units(kA);
+  call.stack(kA, kA, call.m * a.row_stride);
+  if (call.grouping) call.grouping->a_rows.reset();
+  return terms;
 }
 
 Workspace run_cast(Stream& stream, Call& call, const CastCall& cast) {

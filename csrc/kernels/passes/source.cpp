@@ -28,6 +28,16 @@ Source source_of(const RepackSpec& spec) {
       .source();
 }
 
+Source source_of(const SplitSpec& spec) {
+  return Entry{.name = spec.runs_across_rows ? "tgemm_split_transposing" : "tgemm_split",
+               .header = "kernels/passes/split.cuh",
+               .params = "SplitParams",
+               .spec = "SplitSpec" + code_of(spec),
+               .launch_bounds = "kSplitThreads",
+               .body = "split<kKernel>"}
+      .source();
+}
+
 Source source_of(const CastSpec& spec) {
   return Entry{.name = str("tgemm_cast_", name_of(spec.source)),
                .header = "kernels/passes/cast.cuh",

@@ -1,4 +1,4 @@
-// Descriptions and arguments of the memory-bound kernels: reduce, repack, cast, quantize, and those of experts.
+// Descriptions and arguments of the memory-bound kernels: reduce, repack, split, cast, quantize and the experts'.
 #pragma once
 
 #include "device/epilogue/spec.h"
@@ -52,6 +52,28 @@ struct RepackJob {
 struct RepackParams {
   RepackJob jobs[2];
   uint32_t first_job_ctas;
+};
+
+// A thread takes kSplitValues, which give a vector of each term.
+constexpr int kSplitThreads = 256;
+constexpr int kSplitValues = kVectorBytes / bytes_of(Type::bf16);
+constexpr int kSplitRunLanes = kTermRun / kSplitValues;
+
+struct SplitSpec {
+#define TGEMM_SPLIT_FIELDS(X) X(bool, runs_across_rows, false) /* the source's rows lie closer than its columns */
+  TGEMM_SPEC(SplitSpec, TGEMM_SPLIT_FIELDS)
+};
+
+struct SplitParams {
+  View source;
+  void* target;  // [matrices, rows, runs, terms, kTermRun]
+  BatchShape batch;
+  RowMap a_rows;
+  Divisor rows;
+  Divisor runs;
+  uint32_t columns;
+  uint32_t threads;
+  bool in_vectors;  // the source's rows are contiguous and aligned
 };
 
 constexpr int kCastThreads = 256;

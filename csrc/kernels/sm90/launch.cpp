@@ -40,7 +40,7 @@ TensorMap encode(const Call& call, const GemmSpec& spec, Slot slot, const Lines&
   const std::array<cuuint32_t, kRank> steps{1, line_step, 1, 1, 1};
 
   // wgmma would cut a float32's last bits off. This type makes TMA round them.
-  const bool tf32 = slot != kOut && call.tensors[slot].type == Type::f32;
+  const bool tf32 = slot != kOut && spec.a.mma_type == Type::tf32;
   CUtensorMap map;
   driver().cuTensorMapEncodeTiled(
       &map, tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : kTypeBySize.at(std::countr_zero(size)), kRank,
@@ -122,7 +122,7 @@ class OperandSetup {
     int64_t plane_stride = 0;
     if (splits > 1) {
       planes = splits;
-      plane_stride = units_of(spec_.type, split_k) * operand_.k_stride;
+      plane_stride = call_.units_along_k(slot_, split_k) * operand_.k_stride;
       rows *= halves_;
     } else if (alternates()) {
       rows *= halves_;
@@ -140,7 +140,7 @@ class OperandSetup {
     const int64_t in_time = std::llround(device.bytes_per_microsecond / static_cast<double>(stage_bytes));
     const int64_t stages =
         std::clamp<int64_t>(in_time, 1, min<int64_t>(kernel.stages / 2, ceil_div(split_k / kernel.tile.k, 2)));
-    const int64_t units = units_of(spec_.type, min(stages * kernel.tile.k, call_.k - (splits - 1) * split_k));
+    const int64_t units = call_.units_along_k(slot_, min(stages * kernel.tile.k, call_.k - (splits - 1) * split_k));
     const int64_t size = bytes_of(spec_.type);
     const bool k_major = spec_.major == Major::k;
     const int64_t runs = k_major ? rows : units;

@@ -103,6 +103,7 @@ class Pipeline {
   TGEMM_DEVICE uint32_t stage() const { return stage_; }
   TGEMM_DEVICE uint32_t a_tile() const { return shared_address(shared_memory) + stage_ * kStageBytes; }
   TGEMM_DEVICE uint32_t b_tile() const { return a_tile() + kABytes; }
+  TGEMM_DEVICE int a_offset() const { return stage_ * kStageBytes; }
   TGEMM_DEVICE int b_offset() const { return stage_ * kStageBytes + kABytes; }
 
   TGEMM_DEVICE ScaleTable<kSpec> scales() const { return ScaleTable<kSpec>(kScales + stage_ * kScaleBytes); }

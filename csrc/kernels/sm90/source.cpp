@@ -6,13 +6,9 @@
 namespace tgemm::sm90 {
 namespace {
 
-std::string operand_name(const OperandSpec& operand) {
-  return operand.mma_type == Type::f32 ? "tf32" : ptx_name_of(operand.mma_type);
-}
-
 // wgmma names each of up to 128 accumulator registers, and its last operands depend on the type.
 std::string wgmma_wrapper(const GemmSpec& spec, int columns) {
-  const Type operand = spec.a.type;
+  const Type operand = spec.a.mma_type;
   const bool integer = is_integer(operand);
   const int count = columns / 2;
   std::string registers;
@@ -23,8 +19,8 @@ std::string wgmma_wrapper(const GemmSpec& spec, int columns) {
   }
   const std::string instruction =
       str("wgmma.mma_async.sync.aligned.m64n", 2 * count, "k", kWgmmaKBytes / bytes_of(operand), ".",
-          ptx_name_of(accumulator_type(operand)), ".", operand_name(spec.swapped ? spec.b : spec.a), ".",
-          operand_name(spec.swapped ? spec.a : spec.b));
+          ptx_name_of(accumulator_type(operand)), ".", ptx_name_of((spec.swapped ? spec.b : spec.a).mma_type), ".",
+          ptx_name_of((spec.swapped ? spec.a : spec.b).mma_type));
   // The first operand is four registers, which cannot be transposed, or a descriptor.
   const int first = count + 2;
   const std::string a =

@@ -38,6 +38,7 @@ constexpr int mma_rows(const Tile& tile) { return tile.warp_rows() / kSubtileRow
 
 // A promoted sum needs registers of its own, so the widest tile takes several instructions across.
 constexpr int wgmma_tokens(const GemmSpec& spec, int tokens) {
+  if (spec.multiplies_terms()) return min(tokens, 64);  // their sums have corrections too
   // ptxas fits an instruction into the registers of the launch, of which three consumer warpgroups have only 128.
   const int widest = spec.promote ? 128 : consumer_warpgroups(spec.tile) > 2 ? 192 : 256;
   return tokens > widest ? tokens / 2 : tokens;

@@ -22,20 +22,20 @@ struct TileAddress {
   }
 };
 
-// Describes a tile as TMA's 128-byte swizzle leaves it. Addresses and distances count 16 bytes.
-template <Major kMajor>
+// Describes a tile as TMA's swizzle of kRowBytes, 128 or 64, leaves it. Addresses and distances count 16 bytes.
+template <Major kMajor, int kRowBytes = kSwizzleBytes>
 struct Descriptor {
-  static constexpr int kInstructions = kSwizzleBytes / kWgmmaKBytes;
+  static constexpr int kInstructions = kRowBytes / kWgmmaKBytes;
 
-  // K-major: rows of 128 bytes of K. MN-major: boxes of 64 values of K, each a row of 64 elements of M or N.
+  // K-major: rows of K. MN-major: boxes of 64 values of K, each a row of 64 elements of M or N.
   static constexpr uint64_t kToNextBox = kMajor == Major::k ? 1 : mn_major_box(Type::f16) * kSwizzleBytes / 16;
-  static constexpr uint64_t kToNextEightRows = 8 * kSwizzleBytes / 16;
-  static constexpr uint64_t kSwizzle128 = 1;
+  static constexpr uint64_t kToNextEightRows = 8 * kRowBytes / 16;
+  static constexpr uint64_t kSwizzle = kRowBytes == kSwizzleBytes ? 1 : 2;
   static constexpr uint32_t kToNextInstruction = kMajor == Major::k ? 32 / 16 : 16 * kSwizzleBytes / 16;
 
   TGEMM_DEVICE static uint64_t of(TileAddress tile, int instruction) {
     const uint32_t low = tile.vectors + (kToNextBox << 16) + instruction * kToNextInstruction;
-    return low | kToNextEightRows << 32 | kSwizzle128 << 62;
+    return low | kToNextEightRows << 32 | kSwizzle << 62;
   }
 };
 

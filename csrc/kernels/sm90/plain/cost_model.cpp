@@ -42,7 +42,8 @@ class Model : CostModel<Sm90Costs> {
   double math_cycles() const {
     const double of_type = bits_of(kernel_.a.type) == 8 ? costs_.byte_math : 1;
     const double tokens = kernel_.swapped ? costs_.swapped_math * tile_.m + costs_.tokens_per_wgmma : tile_.m;
-    return tokens * tile_.n / 32 * of_type / device_.tensor_rate;
+    constexpr double kOfTerms = 7 / 2.0;  // products, each with half the bytes of a k-tile
+    return tokens * tile_.n / 32 * (kernel_.multiplies_terms() ? kOfTerms : of_type) / device_.tensor_rate;
   }
 
   // Idle SMs lend their power to the others.
@@ -65,8 +66,11 @@ class Model : CostModel<Sm90Costs> {
                             costs_.promotion_per_column * width + block_scaling_cycles();
     const double to_registers = kernel_.swapped ? costs_.weights_to_registers * swapped_mmas(tile_) : 0;
     const double in_place = costs_.issue + costs_.issue_per_column * second;
-    const double warpgroup =
-        to_registers + (kernel_.promote ? (kernel_.swapped ? 1 : mma_rows(tile_)) * across * promoted : in_place);
+    const double of_values = kernel_.promote ? (kernel_.swapped ? 1 : mma_rows(tile_)) * across * promoted : in_place;
+    // With terms, a warpgroup waits twice for each round of tokens.
+    const double of_terms = math_cycles() * kWgmmaRows / tile_.n + 2 * across * (promoted - 2 * width) + to_registers;
+    const double warpgroup = (to_registers + (kernel_.multiplies_terms() ? of_terms : of_values)) /
+                             (kernel_.multiplies_terms() ? tile_.slices : 1);
     const double latency = (costs_.load_latency + (multicasts() ? costs_.multicast_latency : 0)) / (kernel_.stages - 1);
     const auto misaligned = [&](double rows, int alignment, uint32_t receivers) {
       return receivers > 1 ? 0 : rows * (row_cost(alignment) - 1) * costs_.per_misaligned_load;

@@ -74,6 +74,15 @@ bool fits_in_registers(const GemmSpec& kernel) {
 
 bool serves(Family family) { return family == Family::sm90; }
 
+Standing standing(const Problem& problem) {
+  if (multiplies_terms(problem)) return Standing::stays_out;
+  if (!may_swap(problem)) return Standing::competes;
+  if (!is_free_to_swap(problem) || is_low_bit(problem.a.type, problem.b.type)) return Standing::stays_out;
+  // With a handful of rows in a group, only swapped operands waste no math, and no room in the stages.
+  constexpr int64_t kHandful = 4;
+  return problem.grouped && problem.m <= kHandful * problem.matrices ? Standing::stands_by : Standing::competes;
+}
+
 std::span<const MenuEntry> menu() { return kMenu; }
 
 std::span<const MenuEntry> grouped_menu() { return kGroupedMenu; }

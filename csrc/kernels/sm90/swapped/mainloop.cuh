@@ -4,6 +4,7 @@
 
 #include "kernels/sm90/swapped/epilogue.cuh"
 #include "kernels/sm90/swapped/weight_reader.cuh"
+#include "kernels/sm90/terms/product.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace tgemm {
@@ -29,8 +30,12 @@ class SwappedMainloop {
     own.advance(slice_);
     pipeline_.skip(stages.end - stages.first);
     clear(accumulator);
-    const uint32_t tokens = kSpec.grouped ? __shfl_sync(~0U, work.row_end - work.row, 0) : params_.schedule.tile_rows;
-    multiply_tokens<kSpec.lowest_tile()>(accumulator, tokens, own, stages.first + slice_, stages.end);
+    if constexpr (kSpec.multiplies_terms()) {
+      multiply_terms(accumulator, work, own, stages.first + slice_, stages.end);
+    } else {
+      const uint32_t tokens = kSpec.grouped ? __shfl_sync(~0U, work.row_end - work.row, 0) : params_.schedule.tile_rows;
+      multiply_tokens<kSpec.lowest_tile()>(accumulator, tokens, own, stages.first + slice_, stages.end);
+    }
   }
 
   TGEMM_DEVICE auto epilogue(const Accumulator& accumulator, const Sm90Params& params) const {
@@ -182,6 +187,19 @@ class SwappedMainloop {
       if (kSpec.block_scales.a) release(at.stage());
       at.advance(kSlices);
     }
+  }
+
+  TGEMM_DEVICE void multiply_terms(Accumulator& accumulator, const WorkTile& work, Pipeline<kSpec> at, uint32_t first,
+                                   uint32_t end) {
+    TermProduct<kSpec, Instruction> product(accumulator[0], weight_, params_, work);
+#pragma unroll 1
+    for (uint32_t stage = first; stage < end; stage += kSlices) {
+      at.wait_until_full();
+      product.add_stage(at, first_tokens_.after(at.stage(), kStageBytes));
+      release(at.stage());
+      at.advance(kSlices);
+    }
+    product.finish();
   }
 
   template <class Partial, int kCount>

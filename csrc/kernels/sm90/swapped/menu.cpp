@@ -85,6 +85,19 @@ bool fits_in_registers(const GemmSpec& kernel) {
 
 }  // namespace
 
+Standing swapped_standing(const Problem& problem) {
+  if (!may_swap(problem)) return Standing::stays_out;
+  return is_low_bit(problem.a.type, problem.b.type) || problem.grouped ? Standing::competes : Standing::stands_by;
+}
+
+Standing swapped_dense_standing(const Problem& problem) {
+  const Request& request = problem.request;
+  // A caller who fixes the split gets the tiles that have every mode.
+  const bool wants_plain = request.splits > 1 || request.split_mode != SplitMode::none || request.consumers != 0;
+  const bool competes = may_swap(problem) && !is_low_bit(problem.a.type, problem.b.type);
+  return competes && !(wants_plain && is_free_to_swap(problem)) ? Standing::competes : Standing::stays_out;
+}
+
 std::span<const MenuEntry> swapped_menu() { return kMenu; }
 
 std::span<const MenuEntry> swapped_grouped_menu() { return kGroupedMenu; }

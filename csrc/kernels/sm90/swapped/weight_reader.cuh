@@ -26,7 +26,7 @@ struct WeightRows {
 template <GemmSpec kSpec>
 class WeightReader {
   static constexpr OperandSpec kWeight = kSpec.b;
-  static constexpr bool kDense = kWeight.type == kWeight.mma_type;
+  static constexpr bool kDense = !is_low_bit(kSpec.a.type, kWeight.type);
   static constexpr bool kFp12 = kWeight.type == Type::e4m7;
   static constexpr bool kByMatrices = kDense || kFp12;  // ldmatrix gives each lane its own words
   static constexpr bool kMx = !kDense && kWeight.mma_type == Type::e5m2;
@@ -36,7 +36,7 @@ class WeightReader {
   using Rows = WeightRows<kSpec>;
 
  public:
-  static constexpr int kMmaK = 8 * kWgmmaKBytes / bits_of(kWeight.mma_type);
+  static constexpr int kMmaK = 8 * kWgmmaKBytes / bits_of(kSpec.a.type);
   static constexpr int kBlockMmas = kScaleBlock / kMmaK;
   static constexpr float kUnbias = Convert::kUnbias;
   static constexpr bool kHasRemainder = Convert::kHasRemainder;
@@ -86,14 +86,17 @@ class WeightReader {
     }
   }
 
+  TGEMM_DEVICE Bytes16 dense(const Pipeline<kSpec>& at, int mma, uint32_t base, int index) const {
+    if constexpr (kWeight.major == Major::mn) return transposed(at, mma, base + index);
+    else return ptx::ldmatrix<false>(shared_address(shared_memory) + offset_of(at, mma, base, index));
+  }
+
   // In the order of K.
   template <int kCount>
   TGEMM_DEVICE Bytes16 fragment(const Fetched (&fetched)[kCount], const Pipeline<kSpec>& at, int mma, uint32_t base,
                                 int index) {
-    if constexpr (kWeight.major == Major::mn) {
-      return transposed(at, mma, base + index);
-    } else if constexpr (kDense) {
-      return ptx::ldmatrix<false>(shared_address(shared_memory) + offset_of(at, mma, base, index));
+    if constexpr (kDense) {
+      return dense(at, mma, base, index);
     } else {
       Bytes16 fragment;
 #pragma unroll

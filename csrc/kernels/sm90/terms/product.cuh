@@ -1,0 +1,216 @@
+// float32 as products of bfloat16 terms, for the swapped mainloop. The weight is split in registers, and the tokens
+// arrive split. A stage is one run of K.
+#pragma once
+
+#include "device/layout/terms.cuh"
+#include "device/ptx/mma.cuh"
+#include "kernels/sm90/swapped/weight_reader.cuh"
+#include "kernels/sm90/wgmma.cuh"
+
+namespace tgemm {
+
+// One warpgroup's sums of one tile. Each is kept as a leading part and a correction, so its error does not grow with K.
+template <GemmSpec kSpec, class Instruction>
+class TermProduct {
+ public:
+  static constexpr int kSums = kSpec.tile.m / 2;
+
+  TGEMM_DEVICE TermProduct(float (&sums)[kSums], WeightReader<kSpec>& weight, const GemmParams& params,
+                           const WorkTile& work)
+      : sums_(sums), weight_(weight), tokens_(__shfl_sync(~0U, static_cast<int>(work.row_end - work.row), 0)) {
+    constexpr int kOutColumns = kSpec.out_columns();
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower)
+      has_row_[lower] = work.column + weight.row(0, lower) % kOutColumns < params.epilogue.n;
+  }
+
+  // `tokens` is where the stage starts.
+  TGEMM_DEVICE void add_stage(const Pipeline<kSpec>& at, TileAddress tokens) {
+    Bytes16 weights[kTerms][kMmas];
+    const bool is_outside = split_weight(weights, at);
+    const bool is_irregular = __any_sync(~0U, is_outside || has_verbatim_token(at));
+
+    uint32_t left_out[kRounds]{};
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (round > 0 && round * kRoundTokens >= tokens_) break;
+      left_out[round] =
+          add_round(round * kRoundSums, weights, tokens.after(round * kRoundTokens, kRowBytes), is_irregular);
+    }
+    if (is_irregular) add_in_float64(at, left_out);
+  }
+
+  TGEMM_DEVICE void finish() {
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums_[i] += corrections_[i];
+  }
+
+ private:
+  static constexpr int kRoundTokens = wgmma_columns(kSpec);
+  static constexpr int kRoundSums = kRoundTokens / 2;
+  static constexpr int kRounds = kSums / kRoundSums;
+  static constexpr int kRowBytes = kTermRun * bytes_of(Type::bf16);  // of one term
+  static constexpr int kTermBytes = kSpec.tile.m * kRowBytes;
+  static constexpr int kMmas = kRowBytes / kWgmmaKBytes;     // along K
+  static constexpr int kVectors = kRowBytes / kVectorBytes;  // each is as much of K as a fragment of float32
+  using Layout = StagingLayout<16, kRowBytes>;
+  using Partial = float[kRoundSums];
+  using Weights = Bytes16[kTerms][kMmas];
+  static_assert(kSpec.tile.k == kTermRun && swapped_mmas(kSpec.tile) == 1 && kRoundSums <= 32);
+
+  // Of a vector's 8 values of K, a lane has two in its upper row and two in its lower one.
+  TGEMM_DEVICE float weight_at(const Bytes16& fragment, int lower, int index) const {
+    return bit_cast<float>(fragment.at[2 * index + lower]);
+  }
+
+  // A row with a value outside the TermRange gets NaN as its high term. Returns whether the lane has such a value.
+  TGEMM_DEVICE bool split_weight(Weights& weights, const Pipeline<kSpec>& at) const {
+    TermRange ranges[2];
+#pragma unroll
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Bytes16 fragment = weight_.dense(at, 0, 0, vector);
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        const float first = weight_at(fragment, lower, 0);
+        const float second = weight_at(fragment, lower, 1);
+        ranges[lower].add(first);
+        ranges[lower].add(second);
+        const TermPair pair = TermPair::split(first, second);
+#pragma unroll
+        for (int term = 0; term < kTerms; ++term)
+          weights[term][vector / 2].at[vector % 2 * 2 + lower] = pair.words[term];
+      }
+    }
+    bool is_outside = false;
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      // Past the operand's edge, the stage holds whatever it held before.
+      if (!has_row_[lower] || ranges[lower].holds_all()) continue;
+      weights[kHigh][0].at[lower] = TermPair::kNaN;
+      is_outside = true;
+    }
+    return is_outside;
+  }
+
+  // Each of a verbatim run's high words is NaN, so lanes read those that lie in different banks.
+  TGEMM_DEVICE bool has_verbatim_token(const Pipeline<kSpec>& at) const {
+    constexpr int kTokens = kSpec.tile.m;
+    const uint8_t* const own = shared_memory + at.a_offset() + lane_index() * kRowBytes + lane_index() / 2 * 4;
+    bool found = false;
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kWarpThreads) {
+      if (first + lane_index() < min(tokens_, kTokens))
+        found |= *reinterpret_cast<const uint32_t*>(own + first * kRowBytes) == TermPair::kNaN;
+    }
+    return found;
+  }
+
+  TGEMM_DEVICE static void start(Partial& partial, const Weights& weights, TileAddress tokens, Term of_weight,
+                                 Term of_tokens, bool accumulate = true) {
+#pragma unroll
+    for (int i = 0; i < kMmas; ++i) {
+      const uint64_t descriptor = Descriptor<Major::k, kRowBytes>::of(tokens.after(of_tokens, kTermBytes), i);
+      Instruction::start(partial, weights[of_weight][i], descriptor, accumulate || i > 0);
+    }
+  }
+
+  template <class Start>
+  TGEMM_DEVICE static void run(Partial& partial, Start start_all) {
+    ptx::wgmma_fence();
+    start_all();
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::fence_operand(partial);
+  }
+
+  // Returns a bit for each.
+  TGEMM_DEVICE static uint32_t clear_nans(Partial& partial) {
+    uint32_t found = 0;
+#pragma unroll
+    for (int i = 0; i < kRoundSums; ++i) {
+      if (!isnan(partial[i])) continue;
+      found |= 1U << i;
+      partial[i] = 0;
+    }
+    return found;
+  }
+
+  // Tensor cores truncate each sum. So the high terms are multiplied twice: for an estimate, which goes into the
+  // leading part, and again on top of the negative of what went in, which leaves a small number with all the lost bits.
+  // Returns a bit for each sum that a NaN term has spoilt, and that is left as it was.
+  TGEMM_DEVICE uint32_t add_round(int first, Weights& weights, TileAddress tokens, bool is_irregular) {
+    Partial partial;
+    ptx::fence_operand(weights);
+    run(partial, [&] { start(partial, weights, tokens, kHigh, kHigh, false); });
+
+    const uint32_t left_out = is_irregular ? clear_nans(partial) : 0;
+#pragma unroll
+    for (int i = 0; i < kRoundSums; ++i) {
+      float& sum = sums_[first + i];
+      partial[i] = sum - (sum + partial[i]);
+      sum -= partial[i];
+    }
+
+    ptx::fence_operand(partial);
+    run(partial, [&] {
+      start(partial, weights, tokens, kHigh, kHigh);
+      start(partial, weights, tokens, kHigh, kLow);
+      start(partial, weights, tokens, kLow, kHigh);
+      start(partial, weights, tokens, kMiddle, kMiddle);
+      start(partial, weights, tokens, kHigh, kMiddle);
+      start(partial, weights, tokens, kMiddle, kHigh);
+    });
+    if (is_irregular) clear_nans(partial);
+#pragma unroll
+    for (int i = 0; i < kRoundSums; ++i) corrections_[first + i] += partial[i];
+    return left_out;
+  }
+
+  // The sums that were left out. float64 has the range for any product of float32, and IEEE's infinities and NaN.
+  TGEMM_DEVICE void add_in_float64(const Pipeline<kSpec>& at, const uint32_t (&left_out)[kRounds]) {
+    double weights[kVectors][2][2];
+#pragma unroll
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Bytes16 fragment = weight_.dense(at, 0, 0, vector);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) weights[vector][i / 2][i % 2] = weight_at(fragment, i % 2, i / 2);
+    }
+    const uint32_t own = at.a_tile() + Layout::byte_offset(lane_index() % 8, lane_index() / 8 * kVectorBytes);
+#pragma unroll
+    for (int first = 0; first < kSums; first += 4) {
+      const uint32_t wanted = (left_out[first / kRoundSums] >> first % kRoundSums) % 16;
+      if (!__any_sync(~0U, wanted != 0)) continue;
+      Bytes16 terms[kTerms];
+#pragma unroll
+      for (int term = 0; term < kTerms; ++term)
+        terms[term] = ptx::ldmatrix<false>(own + term * kTermBytes + first / 4 * kGroupColumns * kRowBytes);
+      double exact[4]{};
+#pragma unroll
+      for (int i = 0; i < 2 * kVectors; ++i) {
+        const TermPair pair{{terms[kHigh].at[i / 2], terms[kMiddle].at[i / 2], terms[kLow].at[i / 2]}};
+        ptx::mma_16x8_f64(exact, weights[i / 2][i % 2], pair.value(i % 2));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if ((wanted >> i) % 2 == 1) add_compensated(first + i, static_cast<float>(exact[i]));
+      }
+    }
+  }
+
+  // The leading part stays finite, so an infinity or a NaN is kept in the correction.
+  TGEMM_DEVICE void add_compensated(int index, float value) {
+    float& correction = corrections_[index];
+    const float sum = sums_[index] + value;
+    const float lost = value - (sum - sums_[index]);
+    correction += !isfinite(correction) ? value : !isfinite(sum) ? sum : isfinite(lost) ? lost : 0;
+    if (isfinite(sum)) sums_[index] = sum;
+  }
+
+  float (&sums_)[kSums];
+  float corrections_[kSums]{};
+  const WeightReader<kSpec>& weight_;
+  int tokens_;  // from the tile's first to the operand's last
+  bool has_row_[2]{};
+};
+
+}  // namespace tgemm
