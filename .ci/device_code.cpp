@@ -78,6 +78,7 @@ void* memcpy(void* to, const void* from, uint64_t bytes);
 
 #include "kernels/multistage/kernel.cuh"
 #include "kernels/passes/cast.cuh"
+#include "kernels/passes/merge.cuh"
 #include "kernels/passes/pairs.cuh"
 #include "kernels/passes/quantize.cuh"
 #include "kernels/passes/reduce.cuh"
@@ -111,9 +112,11 @@ struct tgemm::Program {
     visit(EpilogueInput<kC, Type::bf16, kSpec.halving(), 0>{}, 0);
   }
 
+  static constexpr SinkKind kSinks[] = {kSpec.quantize ? SinkKind::quantize : SinkKind::store, SinkKind::logsumexp,
+                                        SinkKind::min, SinkKind::amax};
   template <class Element>
-  static Value<kSpec> output(const EpilogueParams& params, const Row& row, const Column& column,
-                             const Element& element);
+  static Outputs<kSpec> outputs(const EpilogueParams& params, const Row& row, const Column& column,
+                                const Element& element);
   static int32_t out_zero(const Row& row);
 };
 
@@ -136,6 +139,7 @@ constexpr EpilogueSpec kEveryBroadcast{.accumulator = Type::i32,
 
 constexpr EpilogueSpec kQuantizing{
     .accumulator = Type::f32, .out = Type::e4m3, .out_scale = Type::f32, .quantize = true};
+constexpr EpilogueSpec kReducing{.accumulator = Type::f32, .out = Type::bf16, .reductions = 3};
 constexpr EpilogueSpec kDouble{.accumulator = Type::f64, .out = Type::f64};
 
 constexpr GemmSpec spec_of(Family family, Type operand, EpilogueSpec epilogue, SplitMode split_mode = SplitMode::none) {
@@ -228,6 +232,10 @@ void instantiate() {
   MultistageGemm<spec_of(Family::sm80, Type::e4m3, kQuantizing)>::run({});
   MultistageGemm<spec_of(Family::sm80, Type::f64, kDouble)>::run({});
   reduce<ReduceSpec{kEveryBroadcast}>({});
+  reduce<ReduceSpec{kReducing}>({});
+  Sm90Gemm<spec_of(Family::sm90, Type::bf16, kReducing), Instruction>::run({});
+  RowMerger<MergeSpec{Type::f32, SinkKind::min}>::run({});
+  RowMerger<MergeSpec{Type::f64, SinkKind::logsumexp}>::run({});
   cast<CastSpec{Type::bf16}>({});
   repack<RepackSpec{2, true}>({});
   quantize<QuantizeSpec{Type::bf16, Type::i8, QuantizePass::row, true}>({});

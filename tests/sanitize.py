@@ -23,6 +23,10 @@ def halved(y, tile, row):
     return (y[..., ::2] - y[..., 1::2]) * row + tile
 
 
+def reduced(y):
+    return y, -y, y.max(-1), y.sum(-1)
+
+
 def experts(x, ids, weights, gate_up, down):
     return torch_gemm.nn.Experts.from_float(gate_up, down, activation=lambda y: y[..., ::2].clamp(max=1))(
         x, ids, weights
@@ -69,9 +73,14 @@ def calls(tool):
     for plan in ("sm90:tile=128x128", "sm90:tile=64x128,swap=1", "sm80:tile=64x64"):
         program = {"epilogue": halved, "epilogue_args": (whole(70, n), whole(70, 1)), "out_dtype": F32}
         yield gemm, layer(F16, n=2 * n) | program | {"plan": plan, "split_k": 1}
+        yield gemm, layer(F16) | {"epilogue": reduced, "plan": plan, "split_k": 1}
         groups = {"b": whole(4, n, 400, dtype=F16).mT, "offsets": torch.tensor([0, 131, 132, 190], dtype=torch.int32)}
         yield torch_gemm.grouped_gemm, layer(F16, 200) | groups | {"plan": plan}
         yield torch_gemm.grouped_gemm, layer(F16) | groups | {"a_rows": torch.randint(-1, 71, (200,)), "plan": plan}
+    for plan in ("sm90:tile=128x128", "sm90:tile=32x64,slices=3"):
+        in_terms = layer(F32) | {"plan": plan, "split_k": 1}
+        in_terms["a"][3, 40] = in_terms["b"][300, 7] = torch.inf
+        yield gemm, in_terms
     # The row of a pair without an expert is never written, yet it is loaded, and then dropped.
     ids = (0, 8) if tool == "initcheck" else (-1, 9)
     for tokens in (1, 90):

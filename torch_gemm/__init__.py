@@ -71,7 +71,7 @@ def _register_sharding_rules(dtensors: ModuleType) -> None:
     def run_on_shards(_: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return importlib.import_module("torch_gemm.distributed.rules").run_on_shards(op, args, kwargs)
 
-    for name in ("gemm", "gemm_quant", "quantize"):
+    for name in ("gemm", "_gemm_results", "gemm_quant", "quantize"):
         torch.library.register_torch_dispatch(f"tgemm::{name}", dtensors.DTensor, run_on_shards)
 
 

@@ -114,7 +114,8 @@ class CostModel {
     const double read = a_bytes * cost(waves_.a, problem_.a_alignment, plan_.cluster.m > plan_.cluster.n) +
                         b_bytes * cost(waves_.b, problem_.b_alignment, plan_.cluster.n > plan_.cluster.m) +
                         drift * max(0.0, l2_bytes() - a_bytes - b_bytes);
-    const double out_bytes = products() * bits_of(problem_.epilogue.out) / 8 / problem_.epilogue.halves();
+    const double out_bytes =
+        products() * problem_.epilogue.stores * bits_of(problem_.epilogue.out) / 8 / problem_.epilogue.halves();
     const double written = (costs_.out_byte_weight + scattering) * out_bytes;
     // SMs reach memory in twos.
     const double twos = device_.multiprocessors() / 2.0;

@@ -11,16 +11,18 @@ class Builder {
   explicit Builder(const EpilogueSpec& spec) : spec_(spec) {}
 
   Dataflow build() && {
-    int y =
+    flow_.sinks =
         spec_.user.any()
             ? inline_program(program_of(spec_.user.id),
                              [&](ColumnChoice columns) { return spec_.user_halves ? activated(columns) : activated(); })
-            : activated();
-    if (spec_.out_scale != Type::none && !spec_.quantize) {
+            : std::vector{Sink{SinkKind::store, activated()}};
+    Sink& first = flow_.sinks.front();
+    if (spec_.quantize) {
+      first.kind = SinkKind::quantize;
+    } else if (spec_.out_scale != Type::none) {
       const int scale = load(kOutScale, spec_.out_scale, spec_.out_scale_by_column ? Extent::column : Extent::row);
-      y = apply(Opcode::mul, {y, hoisted(Opcode::reciprocal, {scale})});
+      first.value = apply(Opcode::mul, {first.value, hoisted(Opcode::reciprocal, {scale})});
     }
-    flow_.result = y;
     if (spec_.out_zero) flow_.out_zero = load_integer(kOutZero, Extent::row);
     return std::move(flow_);
   }
@@ -95,7 +97,7 @@ class Builder {
   }
 
   int activated(ColumnChoice columns) {
-    return inline_program(program_of(spec_.activation), [&](ColumnChoice /*all*/) { return affine(columns); });
+    return inline_program(program_of(spec_.activation), [&](ColumnChoice /*all*/) { return affine(columns); })[0].value;
   }
 
   int activated() {
@@ -111,7 +113,7 @@ class Builder {
   }
 
   // A statement that is halved later becomes a step for each half.
-  int inline_program(const Program& program, const ValueOfY& y) {
+  std::vector<Sink> inline_program(const Program& program, const ValueOfY& y) {
     std::map<std::pair<int, ColumnChoice>, int> known;
     std::map<ColumnChoice, int> of_y;
     const std::function<int(int, ColumnChoice)> step_of = [&](int at, ColumnChoice columns) {
@@ -136,7 +138,9 @@ class Builder {
           return step = apply(cheapest(opcode), statement.operands);
       }
     };
-    return step_of(static_cast<int>(program.statements.size()) - 1, {});
+    std::vector<Sink> sinks = program.sinks;
+    for (Sink& sink : sinks) sink.value = step_of(sink.value, {});
+    return sinks;
   }
 
   const EpilogueSpec& spec_;
@@ -165,13 +169,31 @@ int most_alive(const Dataflow& flow) {
   return most;
 }
 
+// About how many instructions it takes for an element.
+int cost_of(SinkKind kind) {
+  if (kind == SinkKind::store || kind == SinkKind::quantize) return 0;
+  return kind == SinkKind::logsumexp ? 7 : has_index(kind) ? 5 : 2;
+}
+
+// What a lane holds of two rows, beside the first store's results. A logsumexp holds the values of a block, which take
+// the place of their accumulators, but only for one.
+int registers_of(const std::vector<Sink>& sinks) {
+  int registers = 0;
+  int held = 0;
+  for (const Sink& sink : sinks) {
+    if (sink.kind == SinkKind::logsumexp) registers += held++ > 0 ? kScaleBlock / 2 : 16;
+    else if (cost_of(sink.kind) > 0 || &sink != sinks.data()) registers += 16;
+  }
+  return registers;
+}
+
 uint8_t saturated(size_t count) { return static_cast<uint8_t>(min<size_t>(count, UINT8_MAX)); }
 
 }  // namespace
 
 std::vector<int> Dataflow::inputs(Extent extent) const {
   std::vector<bool> taken(steps.size());
-  taken[result] = true;
+  for (const Sink& sink : sinks) taken[sink.value] = true;
   if (out_zero) taken[*out_zero] = true;
   for (const Step& step : steps) {
     for (int i = 0; step.extent == Extent::tile && i < facts_of(step.opcode).operands; ++i)
@@ -201,13 +223,14 @@ EpilogueSpec with_needs(EpilogueSpec spec) {
   constexpr int kHeavyStep = 10;
   int cost = 0;
   for (const Step& step : flow.steps) cost += step.extent == Extent::tile ? facts_of(step.opcode).cost : 0;
+  for (const Sink& sink : flow.sinks) cost += cost_of(sink.kind);
   const bool heavy_activation = spec.activation != Activation::none && spec.activation != Activation::relu;
   needs.heavy_steps =
       saturated((spec.user.any() ? (cost + kHeavyStep / 2) / kHeavyStep : int{heavy_activation}) + int{spec.quantize});
   if (spec.user.any()) {
     // Two rows and two columns are in flight, and the compiler interleaves more of a long function.
     const int words = 2 * (most_alive(flow) + needs.row_words + needs.column_words + needs.tile_inputs);
-    needs.registers = saturated(min(words + cost / 8, kMostProgramRegisters));
+    needs.registers = saturated(min(words + cost / 8 + registers_of(flow.sinks), kMostProgramRegisters));
   }
   return spec;
 }

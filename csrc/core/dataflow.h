@@ -1,5 +1,5 @@
 // A whole epilogue as data: `gemm`'s own arithmetic, its activation and the caller's program, as the steps from the
-// sums of one output element to its value. The JIT prints these steps, and the CPU runs them.
+// sums of one output element to its sinks. The JIT prints these steps, and the CPU runs them.
 #pragma once
 
 #include "core/program.h"
@@ -26,7 +26,7 @@ struct Step : Statement {
 
 struct Dataflow {
   std::vector<Step> steps;  // each is needed
-  int result = 0;
+  std::vector<Sink> sinks;
   std::optional<int> out_zero;
 
   // The steps by row, or by column, that the element's function takes, or else its loads of tiles.

@@ -75,7 +75,8 @@ const char* obstacle(Family family, const Needs& needs, const Request& request) 
   if (needs.interleaved && (family == Family::sm90 || thin)) return "takes no interleaved tensors";
   if (needs.block_scales && (family == Family::wmma || thin)) return "takes no block scales";
   if (thin && needs.grouped) return "takes no groups";
-  if (thin && needs.quantizes) return "has no tile as wide as the blocks that gemm_quant scales";
+  if (thin && needs.whole_blocks)
+    return "has no tile as wide as the blocks that gemm_quant scales and a reduction takes";
   if (thin && request.split_mode != SplitMode::none && request.split_mode != SplitMode::batched)
     return "splits K in the mode 'batched' alone";
   return nullptr;

@@ -13,7 +13,7 @@ struct Needs {
   bool block_scales = false;
   bool grouped = false;
   bool gathers = false;
-  bool quantizes = false;
+  bool whole_blocks = false;
   int64_t least_term_bytes = 0;  // of as few rows of a as a launch can take
 };
 

@@ -12,7 +12,7 @@ namespace tgemm {
 class Stream;
 
 // Some tiles can be the best only for one kind of problem.
-enum class Niche : uint8_t { any, promoted, quantizing, low_bit };
+enum class Niche : uint8_t { any, promoted, whole_blocks, low_bit };
 
 // A tile, and the split modes that the planner tries on it unasked. Each is a kernel to compile.
 struct MenuEntry {
@@ -27,7 +27,7 @@ struct MenuEntry {
 constexpr bool is_short(std::span<const MenuEntry> menu) {
   int kernels = 1;  // reduce
   for (const MenuEntry& entry : menu) {
-    if (entry.niche != Niche::quantizing)
+    if (entry.niche != Niche::whole_blocks)
       kernels += int{entry.niche != Niche::promoted} + int{entry.cluster} + int{entry.batched};
   }
   // Tiles for promoted sums do not count unsplit: on those problems they stand in for others that cannot run there.

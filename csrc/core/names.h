@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/types.h"
+#include "device/epilogue/spec.h"
 
 namespace tgemm {
 
@@ -21,6 +21,7 @@ inline constexpr std::array kPublicTypeNames{TGEMM_TYPES(TGEMM_PUBLIC_NAME)};
 inline constexpr std::array kPtxTypeNames{TGEMM_TYPES(TGEMM_PTX_NAME)};
 inline constexpr std::array kActivationNames{TGEMM_ACTIVATIONS(TGEMM_NAME)};
 inline constexpr std::array kGatedActivationNames{TGEMM_ACTIVATIONS(TGEMM_GATED_NAME)};
+inline constexpr std::array kSinkNames{TGEMM_SINK_KINDS(TGEMM_NAME)};
 inline constexpr std::array kSplitModeNames{"none", "serial", "batched", "cluster"};
 inline constexpr std::array kMajorNames{"k", "mn"};
 inline constexpr std::array kFamilyNames{"simt", "dp4a", "wmma", "sm70", "sm75", "sm80", "sm90", "thin"};
@@ -29,6 +30,7 @@ inline std::string name_of(Type type) { return kTypeNames.at(static_cast<size_t>
 inline std::string public_name_of(Type type) { return kPublicTypeNames.at(static_cast<size_t>(type)); }
 inline std::string ptx_name_of(Type type) { return kPtxTypeNames.at(static_cast<size_t>(type)); }
 inline std::string name_of(Activation activation) { return kActivationNames.at(static_cast<size_t>(activation)); }
+inline std::string name_of(SinkKind kind) { return kSinkNames.at(static_cast<size_t>(kind)); }
 inline std::string name_of(SplitMode mode) { return kSplitModeNames.at(static_cast<size_t>(mode)); }
 inline std::string name_of(Major major) { return kMajorNames.at(static_cast<size_t>(major)); }
 inline std::string name_of(Family family) { return kFamilyNames.at(static_cast<size_t>(family)); }

@@ -13,7 +13,8 @@ constexpr int64_t kTmaStrideLimit = 1L << 40;
 
 bool out_takes_tma(const Call& call) {
   const Lines lines = out_lines(call);
-  return tma_addresses(call, kOut, lines) && lines.length * bytes_of(call.epilogue.out) % kVectorBytes == 0;
+  return call.epilogue.stores > 0 && tma_addresses(call, kOut, lines) &&
+         lines.length * bytes_of(call.epilogue.out) % kVectorBytes == 0;
 }
 
 OperandSpec repacked_layout(Type type, Family family) {
@@ -62,7 +63,7 @@ Needs needs_of(const GemmCall& call) {
           .block_scales = call.block_scales.any(),
           .grouped = call.grouping.has_value(),
           .gathers = call.gathers(),
-          .quantizes = call.epilogue.quantize,
+          .whole_blocks = call.epilogue.needs_whole_blocks(),
           .least_term_bytes = (call.grouping ? call.m : Call::kSliceRows) * term_bytes(call.k)};
 }
 

@@ -96,6 +96,7 @@ std::string to_text(const Problem& problem) {
     text += str(" epilogue=", int{needs.heavy_steps}, "/", int{needs.tile_bytes},
                 epilogue.alternating ? "/alternating" : "");
   }
+  if (!epilogue.only_fills_out()) text += str(" sinks=", int{epilogue.stores}, "/", int{epilogue.reductions});
   if (problem.grouped) text += " grouped";
   return text;
 }

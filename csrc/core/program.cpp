@@ -19,7 +19,6 @@ constexpr std::array kOpcodes{TGEMM_OPCODES(TGEMM_OPCODE_FACTS)};
 constexpr std::array kPublicNames{TGEMM_OPERATIONS(TGEMM_NAME) TGEMM_HALVINGS(TGEMM_NAME) TGEMM_LEAVES(TGEMM_NAME)};
 constexpr std::array kActivationTexts{TGEMM_ACTIVATIONS(TGEMM_ACTIVATION_TEXT)};
 
-constexpr std::string_view kVersion = "v1";
 constexpr size_t kMaxText = 1 << 15;
 
 Halving halving_of(Opcode opcode) {
@@ -32,14 +31,23 @@ class Parser {
   Program parse(std::string_view text) && {
     if (text.size() > kMaxText) fail("epilogue has ", text.size(), " characters, expected at most ", kMaxText);
     auto [version, rest] = cut(text, ';');
-    if (version != kVersion || !rest) {
-      fail("epilogue starts with '", printable(version), "', expected '", kVersion,
-           ";' and statements. A later version needs a later torch_gemm");
+    const bool lists_sinks = version == "v2";
+    if ((version != "v1" && !lists_sinks) || !rest) {
+      fail("epilogue starts with '", printable(version),
+           "', expected 'v1;' or 'v2;' and statements. A later version needs a later torch_gemm");
     }
     while (rest) {
+      std::string_view name;
       std::tie(statement_, rest) = cut(*rest, ';');
-      program_.statements.push_back(read_statement());
+      std::tie(name, words_) = cut(statement_, ' ');
+      const std::optional<SinkKind> kind = named<SinkKind>(name, kSinkNames);
+      if (lists_sinks && kind && kind != SinkKind::quantize) program_.sinks.push_back(read_sink(*kind));
+      else program_.statements.push_back(read_statement(name));
+      if (words_) refuse("fewer operands");
+      ++position_;
     }
+    if (!lists_sinks) program_.sinks.push_back({SinkKind::store, position_ - 1});
+    if (program_.sinks.empty()) fail("epilogue of version 2 has no sink, expected 1 to ", kMaxSinks);
     find_widths();
     return std::move(program_);
   }
@@ -47,8 +55,7 @@ class Parser {
  private:
   template <class... Words>
   [[noreturn]] void refuse(const Words&... expected) const {
-    fail("epilogue has '", printable(statement_), "' as statement ", program_.statements.size(), ", expected ",
-         expected...);
+    fail("epilogue has '", printable(statement_), "' as statement ", position_, ", expected ", expected...);
   }
 
   template <class Number>
@@ -64,14 +71,27 @@ class Parser {
     return *index;
   }
 
-  Statement read_statement() {
-    std::string_view name;
-    std::tie(name, words_) = cut(statement_, ' ');
+  Sink read_sink(SinkKind kind) {
+    const std::vector<Sink>& earlier = program_.sinks;
+    if (earlier.size() == kMaxSinks) refuse("at most ", kMaxSinks, " sinks");
+    if (kind == SinkKind::store && !earlier.empty() && earlier.back().kind != kind) refuse("stores before reductions");
+    const int value = read_index(program_.statements.size(), "an earlier statement");
+    // Any other value has a shape of its own, over which PyTorch would reduce it.
+    if (kind != SinkKind::store && !is_of_y_[value]) refuse("the reduction of a value that is made from y");
+    return {kind, value};
+  }
+
+  Statement read_statement(std::string_view name) {
+    if (!program_.sinks.empty()) refuse("only sinks behind the first");
     const std::optional<Opcode> opcode = named<Opcode>(name, kPublicNames);
     if (!opcode) refuse("a known operation");
     Statement statement{*opcode};
-    for (int i = 0; i < facts_of(*opcode).operands; ++i)
+    bool is_of_y = opcode == Opcode::y;
+    for (int i = 0; i < facts_of(*opcode).operands; ++i) {
       statement.operands.at(i) = read_index(program_.statements.size(), "an earlier statement");
+      is_of_y |= is_of_y_[statement.operands.at(i)];
+    }
+    is_of_y_.push_back(is_of_y);
     if (opcode == Opcode::tensor) {
       statement.index = read_index(kMaxEpilogueTensors, "a tensor");
       program_.tensors = max(program_.tensors, statement.index + 1);
@@ -85,18 +105,17 @@ class Parser {
     } else if (opcode != Opcode::y && ++operations_ > kMaxOperations) {
       refuse("at most ", kMaxOperations, " operations");
     }
-    if (words_) refuse("fewer operands");
     return statement;
   }
 
-  // From the result backwards, as a tensor has whatever width the value has that it meets.
+  // From the sinks backwards, as a tensor has whatever width the value has that it meets.
   void find_widths() {
     struct Use {
       bool before_halving, after_halving;
     };
     const std::vector<Statement>& statements = program_.statements;
     std::vector<Use> uses(statements.size());
-    uses.back().after_halving = true;
+    for (const Sink& sink : program_.sinks) uses[sink.value].after_halving = true;
     bool whole_y = false;
     for (size_t at = statements.size(); at-- > 0;) {
       const Statement& statement = statements[at];
@@ -126,6 +145,8 @@ class Parser {
   Program program_;
   std::string_view statement_;
   std::optional<std::string_view> words_;
+  std::vector<bool> is_of_y_;  // of each statement
+  int position_ = 0;
   int operations_ = 0;
 };
 

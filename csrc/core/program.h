@@ -88,9 +88,15 @@ struct Statement {
   double constant = 0;
 };
 
-// A function of y. Its result is the last statement.
+struct Sink {
+  SinkKind kind;
+  int value;  // a statement, or in a Dataflow a step
+};
+
+// A function of y.
 struct Program {
   std::vector<Statement> statements;
+  std::vector<Sink> sinks;  // the stores come first
   Halving halving = Halving::none;
   int tensors = 0;
   int numbers = 0;

@@ -83,7 +83,7 @@ class Search {
     const bool hinted = request_.tile_m != 0;
     const bool wants_tail = request_.tail_splits > 1 && splits_ == 0;
     for (const MenuEntry& entry : problem_.grouped ? kind.grouped_menu() : kind.menu()) {
-      const bool for_others = entry.niche == Niche::quantizing && !problem_.epilogue.quantize;
+      const bool for_others = entry.niche == Niche::whole_blocks && !epilogue_.needs_whole_blocks();
       if (for_others && !hinted) continue;
       if (entry.niche == Niche::low_bit &&
           !(is_low_bit(problem_.a.type, problem_.b.type) && problem_.family == Family::sm80))
@@ -97,10 +97,14 @@ class Search {
     }
   }
 
+  // They would be larger than the output that an epilogue without stores has spared.
+  bool may_write_partial_sums() const { return epilogue_.stores > 0; }
+
   bool may_split(const MenuEntry& entry, SplitMode mode) const {
     if (mode_ != SplitMode::none) return mode == mode_;
     // Serial split-K is batched split-K with one CTA doing all of a tile's adding, so it runs only on request.
     if (mode == SplitMode::serial || (mode == SplitMode::cluster && !device_.has_clusters())) return false;
+    if (mode == SplitMode::batched && splits_ == 0 && !may_write_partial_sums()) return false;
     return request_.tile_m != 0 || (mode == SplitMode::cluster ? entry.cluster : entry.batched);
   }
 
@@ -120,7 +124,7 @@ class Search {
                    .block_scales = problem_.block_scales,
                    .epilogue = mode == SplitMode::batched ? no_epilogue : epilogue_};
     if (draft.a.type == Type::f32 && !is_scalar(draft.family)) draft.a.mma_type = draft.b.mma_type = Type::tf32;
-    if (draft.epilogue.quantize && draft.out_columns() % kScaleBlock != 0) return std::nullopt;
+    if (draft.epilogue.needs_whole_blocks() && draft.out_columns() % kScaleBlock != 0) return std::nullopt;
     if (draft.block_scales.b) draft.block_scales.segment = scale_segment(draft, problem_);
     return kind_->configure(draft, problem_, device_);
   }
@@ -192,6 +196,7 @@ class Search {
     const int64_t leftover = tiles.units(cluster, 1) % resident;
     if (leftover == 0 || request_.batch_invariant || problem_.grouped) return {1};
     if (request_.tail_splits != 0) return {static_cast<int>(min<int64_t>(request_.tail_splits, k_tiles_))};
+    if (!may_write_partial_sums()) return {1};
     // With no whole wave at all, that is the other modes' work.
     if (splits_ != 0 || mode_ != SplitMode::none || leftover == tiles.units(cluster, 1)) return {1};
     // After many waves the last is a small share, and at the power limit its idle SMs lend their power to the others.

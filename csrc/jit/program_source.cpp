@@ -13,7 +13,7 @@ class Printer {
 
   std::string print() const {
     return str("template <EpilogueSpec kSpec> struct tgemm::Program {\n",  //
-               broadcasts("Row", Extent::row), broadcasts("Column", Extent::column), tile_inputs(), output(),
+               broadcasts("Row", Extent::row), broadcasts("Column", Extent::column), tile_inputs(), outputs(),
                "  TGEMM_DEVICE static int32_t out_zero(const Row& row) { return ",
                flow_.out_zero ? str("row.v", *flow_.out_zero) : "0", "; }\n};\n");
   }
@@ -86,11 +86,17 @@ class Printer {
                "  template <class Visit> TGEMM_DEVICE static void for_each_tile_input(Visit visit) {", visits, " }\n");
   }
 
-  std::string output() const {
-    return str(
-        "  template <class Element> TGEMM_DEVICE static Value<kSpec> output(const EpilogueParams& params, "
-        "const Row& row, const Column& column, const Element& element) {\n",
-        steps(Extent::tile), "    return ", value(flow_.result, Extent::tile), ";\n  }\n");
+  std::string outputs() const {
+    std::string kinds;
+    std::string values;
+    for (const Sink& sink : flow_.sinks) {
+      kinds += str("SinkKind::", name_of(sink.kind), ", ");
+      values += str(value(sink.value, Extent::tile), ", ");
+    }
+    return str("  static constexpr SinkKind kSinks[] = {", kinds, "};\n",
+               "  template <class Element> TGEMM_DEVICE static Outputs<kSpec> outputs(const EpilogueParams& params, "
+               "const Row& row, const Column& column, const Element& element) {\n",
+               steps(Extent::tile), "    return {{", values, "}};\n  }\n");
   }
 
   const EpilogueSpec& spec_;

@@ -15,7 +15,7 @@ std::string label_of(const EpilogueSpec& spec) {
   if (spec.out == Type::none) return "";
   const std::string activation = spec.activation == Activation::none ? "" : "_" + name_of(spec.activation);
   return str(spec.gated ? "_gated" : "", activation, spec.user.any() ? "_program" : "", "_to_", name_of(spec.out),
-             spec.quantize ? "_blocks" : "");
+             spec.quantize ? "_blocks" : "", spec.reductions > 0 ? "_reducing" : "");
 }
 
 std::string label_of(const GemmSpec& spec) {

@@ -1,6 +1,7 @@
 #include "runtime/gemm.h"
 
 #include "core/operands.h"
+#include "core/program.h"
 #include "kernels/passes/host.h"
 #include "runtime/graphs.h"
 #include "runtime/launch.h"
@@ -62,12 +63,52 @@ void run_epilogue_alone(Stream& stream, const Call& call) {
   run_reduce(stream, reduce);
 }
 
+// Of a reduction, for one block of a row: a value, and perhaps its column.
+int64_t words_of_partial(const Call& call, int sink) {
+  return has_index(program_of(call.epilogue.user.id).sinks[sink].kind) ? 2 : 1;
+}
+
+int64_t bytes_of_partials(const Call& call, int sink) {
+  return call.matrices() * call.m * ceil_div(call.out_columns(), kScaleBlock) * words_of_partial(call, sink) *
+         bytes_of(call.tensors[sink_slot(sink)].type);
+}
+
+// The product's kernel leaves a partial result for each block of a row, and a pass for each reduction merges them.
+void run_with_reductions(Stream& stream, const GemmCall& whole, const Request& request) {
+  constexpr int64_t kSmallWorkspace = 1 << 20;
+  const EpilogueSpec& spec = whole.epilogue;
+  const int64_t tenth_of_output = whole.matrices() * whole.m * whole.n * bytes_of(Type::bf16) / 10;
+  const auto too_big = [&](const Call& call) {
+    int64_t bytes = 0;
+    for (int sink = spec.stores; sink < spec.sinks(); ++sink) bytes += bytes_of_partials(call, sink);
+    return call.batch.size() > kBatchDims || call.matrices() * call.m > kMaxIndex ||
+           bytes >= std::clamp(tenth_of_output, kSmallWorkspace, kWorkspaceLimit);
+  };
+  for_each_slice(whole, too_big, [&](const GemmCall& call) {
+    GemmCall into_partials = call;
+    std::array<Workspace, kMaxSinks> partials;
+    for (int sink = spec.stores; sink < spec.sinks(); ++sink) {
+      const Slot slot = sink_slot(sink);
+      const int64_t words = words_of_partial(call, sink);
+      const int64_t pitch = ceil_div(call.out_columns(), kScaleBlock) * words;
+      partials.at(sink) = stream.workspace(bytes_of_partials(call, sink));
+      into_partials.tensors[slot] = {reinterpret_cast<uintptr_t>(partials.at(sink).get()), call.tensors[slot].type,
+                                     pitch, words};
+      into_partials.stack(slot, slot, call.m * pitch);
+    }
+    if (call.n > 0 && call.k > 0) run_matrices(stream, into_partials, request);
+    else if (call.n > 0) run_epilogue_alone(stream, into_partials);
+    for (int sink = spec.stores; sink < spec.sinks(); ++sink) run_merge(stream, call, into_partials, sink);
+  });
+}
+
 }  // namespace
 
 void run_gemm(Stream& stream, const GemmCall& whole, const Request& request) {
   if (!stream.rehearses()) note_captured_weight(stream.handle(), whole.tensors[kB].address);
   // Only a product's kernel finds the groups, and that of this family needs no tensor map of the empty operands.
   if (whole.grouping) return run_matrices(stream, whole, whole.k == 0 ? Request{.family = Family::simt} : request);
+  if (whole.epilogue.reductions > 0) return run_with_reductions(stream, whole, request);
   if (whole.k == 0) return run_epilogue_alone(stream, whole);
   const auto too_big = [](const Call& call) { return call.batch.size() > kBatchDims || call.matrices() > kMaxIndex; };
   for_each_slice(whole, too_big, [&](const GemmCall& call) { run_matrices(stream, call, request); });

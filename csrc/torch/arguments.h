@@ -8,12 +8,23 @@
 #include <optional>
 #include <string_view>
 
+#include "device/epilogue/spec.h"
+
 namespace tgemm {
 
 // gemm and the operators that vary its arguments, a bit each.
-enum GemmOp : uint8_t { kGemm = 1, kGemmOut = 2, kGemmQuant = 4, kGrouped = 8, kGroupedQuant = 16, kReduce = 32 };
+enum GemmOp : uint8_t {
+  kGemm = 1,
+  kGemmOut = 2,
+  kGemmQuant = 4,
+  kGrouped = 8,
+  kGroupedQuant = 16,
+  kReduce = 32,
+  kGemmResults = 64
+};
 
-constexpr unsigned kDense = kGemm | kGemmOut | kGemmQuant;
+constexpr unsigned kGemms = kGemm | kGemmResults;
+constexpr unsigned kDense = kGemms | kGemmOut | kGemmQuant;
 constexpr unsigned kByGroups = kGrouped | kGroupedQuant;
 constexpr unsigned kProducts = kDense | kByGroups;
 constexpr unsigned kEveryOp = kProducts | kReduce;
@@ -39,8 +50,8 @@ using Name = std::optional<std::string_view>;
   X(at::Tensor, scale_b, {}, "Tensor?", kEveryOp)                                      \
   X(at::Tensor, zero_a, {}, "Tensor?", kDense)                                         \
   X(at::Tensor, b_sums, {}, "Tensor?", kDense)                                         \
-  X(at::Tensor, out_scale, {}, "Tensor?", kGemm | kGemmOut | kReduce)                  \
-  X(at::Tensor, out_zero, {}, "Tensor?", kGemm | kGemmOut | kReduce)                   \
+  X(at::Tensor, out_scale, {}, "Tensor?", kGemms | kGemmOut | kReduce)                 \
+  X(at::Tensor, out_zero, {}, "Tensor?", kGemms | kGemmOut | kReduce)                  \
   X(at::Tensor, zero_b, {}, "Tensor?", kProducts)                                      \
   X(at::Tensor, scale_b2, {}, "Tensor?", kProducts)                                    \
   X(std::vector<at::Tensor>, epilogue_args, {}, "Tensor[]?", kEveryOp)                 \
@@ -51,8 +62,8 @@ using Name = std::optional<std::string_view>;
   X(Name, a_format, {}, "str?", kDense)                                                \
   X(Name, b_format, {}, "str?", kProducts)                                             \
   X(int64_t, scale_block, 0, "int", kProducts)                                         \
-  X(Name, out_format, {}, "str?", kGemm | kGemmOut | kReduce)                          \
-  X(int64_t, interleave, 0, "int", kGemm | kGemmOut)                                   \
+  X(Name, out_format, {}, "str?", kGemms | kGemmOut | kReduce)                         \
+  X(int64_t, interleave, 0, "int", kGemms | kGemmOut)                                  \
   X(std::optional<int64_t>, split_k, {}, "int?", kDense)                               \
   X(Name, split_k_mode, {}, "str?", kDense)                                            \
   X(bool, fast_accum, false, "bool", kProducts)                                        \
@@ -60,7 +71,7 @@ using Name = std::optional<std::string_view>;
   X(Name, plan, {}, "str?", kProducts)                                                 \
   X(Name, epilogue, {}, "str?", kEveryOp)                                              \
   X(std::vector<double>, epilogue_numbers, {}, "float[]?", kEveryOp)                   \
-  X(bool, autocast, true, "bool", kGemm | kGemmQuant)
+  X(bool, autocast, true, "bool", kGemms | kGemmQuant)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names that are being declared
 #define TGEMM_DECLARE_ARGUMENT(Field, name, initial, type, ops) Field name = initial;
@@ -74,6 +85,8 @@ struct GemmArguments {
   TGEMM_ARGUMENTS(TGEMM_DECLARE_ARGUMENT)
   // Unless it is 0, `offsets` has the matrix of each row instead, and so many rows take each row of a.
   int64_t repeats = 0;
+  // The tensors of an epilogue's sinks, in the order in which they are returned.
+  std::vector<std::pair<Slot, at::Tensor>> results;
 
   template <class Visit>
   void for_each_field(Visit&& visit) {

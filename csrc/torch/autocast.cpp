@@ -25,7 +25,7 @@ void cast_operands(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 template <c10::DeviceType kDevice>
 void register_casts(torch::Library& library) {
-  for (const char* op : {"gemm", "gemm_quant", "_explain", "_compile", "_candidates"}) {
+  for (const char* op : {"gemm", "_gemm_results", "gemm_quant", "_explain", "_compile", "_candidates"}) {
     library.impl(op, torch::CppFunction::makeFromBoxedFunction<&cast_operands<kDevice>>());
   }
 }

@@ -24,6 +24,10 @@ at::Tensor no_backward(const at::Tensor& grad, c10::SymIntArrayRef shape, at::Sc
 
 bool writes_first_argument(const c10::OperatorHandle& op) { return op.schema().returns().empty(); }
 
+bool returns_a_list(const c10::OperatorHandle& op) {
+  return !writes_first_argument(op) && op.schema().returns()[0].type()->kind() == c10::ListType::Kind;
+}
+
 void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const at::AutoDispatchBelowAutograd guard;
   op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
@@ -44,6 +48,7 @@ struct NoBackward : torch::autograd::Function<NoBackward> {
       context->mark_dirty({inputs[0]});
       return {inputs[0]};
     }
+    if (returns_a_list(*op)) return torch::jit::pop(*stack).toTensorVector();
     variable_list results(op->schema().returns().size());
     for (auto result = results.rbegin(); result != results.rend(); ++result)
       *result = torch::jit::pop(*stack).toTensor();
@@ -90,7 +95,8 @@ void forward_only(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch
   for_each_tensor([&](const at::Tensor& tensor) { inputs.push_back(tensor); });
   if (writes_first_argument(op)) torch::autograd::check_inplace(inputs[0], true);
   const variable_list results = NoBackward::apply(at::TensorList(inputs), &op, keys, stack);
-  if (!writes_first_argument(op)) stack->insert(stack->end(), results.begin(), results.end());
+  if (returns_a_list(op)) stack->emplace_back(results);
+  else if (!writes_first_argument(op)) stack->insert(stack->end(), results.begin(), results.end());
 }
 
 void bump_version_of_out(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -112,8 +118,8 @@ TORCH_LIBRARY_FRAGMENT(tgemm, library) {
 TORCH_LIBRARY_IMPL(tgemm, CompositeExplicitAutograd, library) { library.impl("_no_backward", &no_backward); }
 
 TORCH_LIBRARY_IMPL(tgemm, Autograd, library) {
-  for (const char* op : {"gemm", "gemm_out", "gemm_quant", "grouped_gemm", "reduce", "quantize", "_grouped_gemm_quant",
-                         "_linear", "_linear_quant", "_experts", "_combine"}) {
+  for (const char* op : {"gemm", "_gemm_results", "gemm_out", "gemm_quant", "grouped_gemm", "reduce", "quantize",
+                         "_grouped_gemm_quant", "_linear", "_linear_quant", "_experts", "_combine"}) {
     library.impl(op, torch::CppFunction::makeFromBoxedFunction<&forward_only>());
   }
 }

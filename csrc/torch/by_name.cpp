@@ -48,6 +48,7 @@ void define_twin(torch::Library& library, const std::string& op, std::string par
 
 TORCH_LIBRARY_FRAGMENT(tgemm, library) {
   define_twin(library, "gemm", gemm_parameters(kGemm), "Tensor");
+  define_twin(library, "_gemm_results", gemm_parameters(kGemmResults), "Tensor[]");
   define_twin(library, "gemm_quant", gemm_parameters(kGemmQuant), "(Tensor, Tensor)");
   define_twin(library, "grouped_gemm", gemm_parameters(kGrouped), "Tensor");
   define_twin(library, "_grouped_gemm_quant", gemm_parameters(kGroupedQuant), "(Tensor, Tensor)");

@@ -153,6 +153,24 @@ class EpilogueCheck {
       spec_.alternating = program.halving == Halving::alternating;
     }
     for (int i = 0; i < program.tensors; ++i) check_program_tensor(program, i);
+    check_sinks(program.sinks);
+  }
+
+  void check_sinks(const std::vector<Sink>& sinks) {
+    spec_.stores = 0;
+    for (const Sink& sink : sinks) ++(sink.kind == SinkKind::store ? spec_.stores : spec_.reductions);
+    if (spec_.only_fills_out()) return;
+    constexpr const char* kHasSinks = "the epilogue has several results or a reduction, expected ";
+    TGEMM_REQUIRE(args_.op != kGemmOut, kHasSinks, "no out");
+    TGEMM_REQUIRE(args_.op == kGemmResults, kHasSinks, "one pointwise result: only torch_gemm.gemm returns others");
+    TGEMM_REQUIRE(!args_.out_scale.defined() && !args_.out_zero.defined() && !args_.out_format && args_.interleave == 0,
+                  kHasSinks, "no out_scale, out_zero, out_format or interleave");
+    for (const Sink& sink : std::span(sinks).subspan(spec_.stores)) {
+      TGEMM_REQUIRE(product_.has_columns, "b is a vector, expected [..., K, N]: the epilogue reduces the columns");
+      TGEMM_REQUIRE(
+          adds_up(sink.kind) || sink.kind == SinkKind::logsumexp || !TORCH_GUARD_OR_FALSE(product_.n.sym_eq(0)),
+          "N is 0, expected a column for the epilogue's ", name_of(sink.kind));
+    }
   }
 
   void check_program_tensor(const Program& program, int index) {
@@ -332,6 +350,8 @@ class EpilogueCheck {
     } else if (dtype) {
       spec_.out = type_of(*dtype);
       TGEMM_REQUIRE(spec_.out != Type::none, "out_dtype is ", name_of(*dtype), ", expected ", kAnyDtype);
+    } else if (spec_.stores == 0) {
+      spec_.out = Type::f32;  // nothing has that type
     } else if (context_.default_out == Type::i32 && (args_.scale_a.defined() || args_.scale_b.defined())) {
       spec_.out = Type::bf16;
     } else {

@@ -122,16 +122,37 @@ at::Tensor group_maxima(const at::Tensor& magnitudes, Granularity granularity) {
   TORCH_INTERNAL_ASSERT(false);
 }
 
+void write_sink(SinkKind kind, int sink, const at::Tensor& y, const Views& views, const EpilogueSpec& spec) {
+  const at::Tensor& out = views[sink_slot(sink)];
+  switch (kind) {
+    case SinkKind::store: {
+      const at::Tensor values = convertible(y, spec.out, views[kOutZero]);
+      out.copy_(spec.interleaved ? values.unflatten(1, {-1, kRunUnits}).transpose(0, 1) : values);
+      break;
+    }
+    case SinkKind::quantize: quantize(y, out, views[kOutScale], Granularity::block); break;
+    case SinkKind::sum: out.copy_(y.sum(-1, true)); break;
+    case SinkKind::mean: out.copy_(y.mean(-1, true)); break;
+    case SinkKind::amax: out.copy_(y.amax(-1, true)); break;
+    case SinkKind::amin: out.copy_(y.amin(-1, true)); break;
+    case SinkKind::logsumexp: out.copy_(y.logsumexp(-1, true)); break;
+    case SinkKind::max:
+    case SinkKind::min: {
+      const auto [values, indices] = kind == SinkKind::max ? y.max(-1, true) : y.min(-1, true);
+      out.copy_(values);
+      views[indices_slot(sink)].copy_(indices);
+    }
+  }
+}
+
 void finish(const at::Tensor& sums, Views views, const Checked& checked) {
   const EpilogueSpec& spec = checked.epilogue;
-  const at::Tensor out = views[kOut];
-  if (spec.interleaved && spec.has_c()) views[kC] = deinterleaved(views[kC].expand_as(out));
+  if (spec.interleaved && spec.has_c()) views[kC] = deinterleaved(views[kC].expand_as(views[kOut]));
   at::DimVector shape(sums.sizes());
   shape.back() /= spec.halves();
-  const at::Tensor y = run_epilogue(sums, views, checked).expand(shape);
-  if (spec.quantize) return quantize(y, out, views[kOutScale], Granularity::block);
-  const at::Tensor values = convertible(y, spec.out, views[kOutZero]);
-  out.copy_(spec.interleaved ? values.unflatten(1, {-1, kRunUnits}).transpose(0, 1) : values);
+  int sink = 0;
+  for (const auto& [kind, y] : run_epilogue(sums, views, checked))
+    write_sink(kind, sink++, y.expand(shape), views, spec);
 }
 
 // Rows of zeros where `rows` names none.

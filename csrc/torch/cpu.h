@@ -10,8 +10,9 @@ void grouped_gemm(const GemmArguments& args, Views views, const Checked& checked
 void reduce(const at::Tensor& partials, const Views& views, const Checked& checked);
 void quantize(const at::Tensor& x, const at::Tensor& q, const at::Tensor& scale, Granularity granularity);
 
-// The outputs before they are rounded. They broadcast to the output's shape.
-at::Tensor run_epilogue(const at::Tensor& sums, const Views& views, const Checked& checked);
+// Each sink's kind, and its values before they are rounded. They broadcast to the output's shape.
+std::vector<std::pair<SinkKind, at::Tensor>> run_epilogue(const at::Tensor& sums, const Views& views,
+                                                          const Checked& checked);
 
 // Values that copy_ turns into `out` with just the one documented rounding.
 at::Tensor convertible(const at::Tensor& y, Type out, const at::Tensor& zero = {});

@@ -31,11 +31,12 @@ class Interpreter {
                      : checked.epilogue.accumulator == Type::f64 ? at::kDouble
                                                                  : at::kFloat) {}
 
-  at::Tensor run(const Dataflow& flow) const {
+  std::vector<std::pair<SinkKind, at::Tensor>> run(const Dataflow& flow) const {
     std::vector<size_t> last_use(flow.steps.size());
     for (size_t at = 0; at < flow.steps.size(); ++at) {
       for (int i = 0; i < facts_of(flow.steps[at].opcode).operands; ++i) last_use[flow.steps[at].operands.at(i)] = at;
     }
+    for (const Sink& sink : flow.sinks) last_use[sink.value] = flow.steps.size();
     std::vector<at::Tensor> values(flow.steps.size());
     for (size_t at = 0; at < flow.steps.size(); ++at) {
       const Step& step = flow.steps[at];
@@ -44,7 +45,9 @@ class Interpreter {
         if (last_use[step.operands.at(i)] == at) values[step.operands.at(i)].reset();
       }
     }
-    return values[flow.result];
+    std::vector<std::pair<SinkKind, at::Tensor>> outputs;
+    for (const Sink& sink : flow.sinks) outputs.emplace_back(sink.kind, values[sink.value]);
+    return outputs;
   }
 
  private:
@@ -119,7 +122,8 @@ class Interpreter {
 
 }  // namespace
 
-at::Tensor run_epilogue(const at::Tensor& sums, const Views& views, const Checked& checked) {
+std::vector<std::pair<SinkKind, at::Tensor>> run_epilogue(const at::Tensor& sums, const Views& views,
+                                                          const Checked& checked) {
   return Interpreter(sums, views, checked).run(dataflow_of(checked.epilogue));
 }
 

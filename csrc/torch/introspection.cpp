@@ -23,6 +23,7 @@ class Planning {
   explicit Planning(c10::ArrayRef<c10::IValue> values) {
     auto [args, arch, block_quantized, costs] = read_planning_arguments(values);
     costs_ = std::move(costs);
+    args.op = kGemmResults;
     if (block_quantized) turn_into_gemm_quant(args);
     if (args.offsets.defined()) turn_into_grouped_gemm(args);
     else TORCH_CHECK(!args.a_rows.defined(), "tgemm: a_rows is given, expected offsets too");
@@ -31,8 +32,7 @@ class Planning {
                 " and arch is None, expected CUDA tensors or an arch such as 'sm_90'");
     device_ = arch ? typical_device(parse_architecture("arch", std::string(*arch)))
                    : stream_.emplace(args.a.device()).facts();
-    const at::Tensor out =
-        at::empty_symint(checked.out_shape, at::dtype(dtype_of(checked.epilogue.out)).device(at::kMeta));
+    const at::Tensor out = add_results(args, checked, at::empty({}, at::kMeta));
     GemmCall call = Matrices(args, out, checked).gemm_call();
     if (const std::optional<GemmArguments> plain = with_plain_batch(args, out, call))
       call = Matrices(*plain, out, checked).gemm_call();

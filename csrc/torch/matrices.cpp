@@ -38,6 +38,7 @@ Matrices::Matrices(const GemmArguments& args, const at::Tensor& out, const Check
   set(kOutScale, args.out_scale);
   set(kOutZero, args.out_zero);
   for (size_t i = 0; i < args.epilogue_args.size(); ++i) set(tensor_slot(static_cast<int>(i)), args.epilogue_args[i]);
+  for (const auto& [slot, result] : args.results) set(slot, result);
   set(kA, args.a);
   set(kB, args.b);
   // The partials' leading dimension lies beyond the batch, so as a matrix they are the first of them.
@@ -48,7 +49,7 @@ Matrices::Matrices(const GemmArguments& args, const at::Tensor& out, const Check
 std::pair<int64_t, int64_t> Matrices::dimension(Slot slot, int64_t from_end) const {
   const at::Tensor& tensor = *tensors_[slot];
   if (slot == kB && is_interleaved(slot) && from_end < 2) from_end = 1 - from_end;  // it is [runs, N, K]
-  const bool like_result = slot == kOut || slot == kC || (slot >= kFirstTensor && slot < kA) ||
+  const bool like_result = slot == kOut || slot == kC || (slot >= kFirstTensor && slot < kA) || slot >= kFirstIndices ||
                            (slot == kOutScale && checked_.epilogue.quantize);
   const bool by_row = slot == kZeroA || (slot == kScaleA && !checked_.block_scales.a);
   const bool has_rows = slot == kA || like_result ? checked_.product.has_rows : slot != kBSums;
@@ -91,11 +92,12 @@ Call Matrices::call() const {
     const uintptr_t address = tensor.is_meta() ? tensor.storage_offset() * tensor.element_size()
                                                : reinterpret_cast<uintptr_t>(slot == kOut ? tensor.mutable_data_ptr()
                                                                                           : tensor.const_data_ptr());
-    const Type type = slot == kA                          ? checked_.a
-                      : slot == kB                        ? checked_.b
-                      : slot == kOut                      ? call.epilogue.out
-                      : tensor.scalar_type() == at::kBool ? Type::u8
-                                                          : scale_type_of(tensor.scalar_type());
+    const Type type = slot == kA                                 ? checked_.a
+                      : slot == kB                               ? checked_.b
+                      : slot == kOut && call.epilogue.stores > 0 ? call.epilogue.out
+                      : slot >= kFirstIndices                    ? Type::f64  // only its size counts
+                      : tensor.scalar_type() == at::kBool        ? Type::u8
+                                                                 : scale_type_of(tensor.scalar_type());
     call.tensors[slot] = {address, type, dimension(slot, 1).second, dimension(slot, 0).second};
     if (is_interleaved(slot)) call.tensors[slot].run_stride = dimension(slot, 2).second;
     int64_t from_end = 2;

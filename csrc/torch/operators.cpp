@@ -2,6 +2,7 @@
 
 #include <torch/library.h>
 
+#include "core/program.h"
 #include "kernels/passes/host.h"
 #include "runtime/gemm.h"
 #include "torch/cpu.h"
@@ -51,6 +52,16 @@ void gemm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   return_from(op, *stack, std::move(out));
 }
 
+void gemm_results(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  GemmArguments args = read_gemm_arguments(kGemmResults, arguments_of(op, *stack));
+  const Checked checked = check_gemm(args);
+  const at::Tensor first = add_results(args, checked, args.a);
+  if (has_work(args.results.back().second)) compute_gemm(args, checked, first);
+  std::vector<at::Tensor> results;
+  for (auto& [slot, result] : args.results) results.push_back(std::move(result));
+  return_from(op, *stack, std::move(results));
+}
+
 void gemm_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   GemmArguments args = read_gemm_arguments(kGemmOut, arguments_of(op, *stack));
   const Checked checked = check_gemm(args);
@@ -93,6 +104,7 @@ void quantize_on_cuda(const at::Tensor& x, at::Tensor& q, at::Tensor& scale, Gra
 
 void register_kernels(torch::Library& library) {
   library.impl("gemm", torch::CppFunction::makeFromBoxedFunction<&gemm<kGemm>>());
+  library.impl("_gemm_results", torch::CppFunction::makeFromBoxedFunction<&gemm_results>());
   library.impl("gemm_out", torch::CppFunction::makeFromBoxedFunction<&gemm_out>());
   library.impl("gemm_quant", torch::CppFunction::makeFromBoxedFunction<&gemm<kGemmQuant>>());
   library.impl("grouped_gemm", torch::CppFunction::makeFromBoxedFunction<&gemm<kGrouped>>());
@@ -102,6 +114,19 @@ void register_kernels(torch::Library& library) {
 }
 
 }  // namespace
+
+at::Tensor add_results(GemmArguments& args, const Checked& checked, const at::Tensor& like) {
+  const EpilogueSpec& spec = checked.epilogue;
+  for (int sink = 0; sink < spec.stores; ++sink) args.results.emplace_back(sink_slot(sink), new_output(checked, like));
+  for (int sink = spec.stores; sink < spec.sinks(); ++sink) {
+    const c10::SymDimVector shape = checked.product.with_columns(1);
+    const at::ScalarType real = spec.accumulator == Type::f64 ? at::kDouble : at::kFloat;
+    args.results.emplace_back(sink_slot(sink), new_tensor(shape, real, like));
+    if (has_index(program_of(spec.user.id).sinks[sink].kind))
+      args.results.emplace_back(indices_slot(sink), new_tensor(shape, at::kLong, like));
+  }
+  return args.results.front().second;
+}
 
 at::Tensor new_product(GemmArguments& args, const Regrouping& regroup) {
   const Checked checked = check_gemm(args);
@@ -129,6 +154,7 @@ std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, at::ScalarType 
 TORCH_LIBRARY(tgemm, library) {
   const std::vector tags{at::Tag::pt2_compliant_tag};
   library.def(("gemm(" + gemm_parameters(kGemm) + ") -> Tensor").c_str(), tags);
+  library.def(("_gemm_results(" + gemm_parameters(kGemmResults) + ") -> Tensor[]").c_str(), tags);
   library.def(("gemm_out(" + gemm_parameters(kGemmOut) + ") -> ()").c_str(), tags);
   library.def(("gemm_quant(" + gemm_parameters(kGemmQuant) + ") -> (Tensor, Tensor)").c_str(), tags);
   library.def(("grouped_gemm(" + gemm_parameters(kGrouped) + ") -> Tensor").c_str(), tags);

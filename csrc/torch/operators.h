@@ -28,6 +28,9 @@ using Regrouping = std::function<void(Grouping& grouping, const at::Tensor& out)
 // The result of any of the products but gemm_out. One that quantises leaves its scales in `args.out_scale`.
 at::Tensor new_product(GemmArguments& args, const Regrouping& regroup = {});
 
+// Fills in `args.results` with new tensors, and gives the first. A reduction keeps its dimension.
+at::Tensor add_results(GemmArguments& args, const Checked& checked, const at::Tensor& like);
+
 std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, at::ScalarType dtype, std::string_view granularity);
 
 }  // namespace tgemm

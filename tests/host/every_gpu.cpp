@@ -32,6 +32,12 @@ Problem with_long_program(Problem problem) {
   return problem;
 }
 
+Problem with_reductions(Problem problem) {
+  problem.epilogue.user = {program_named("v2;y;store 0;logsumexp 0;min 0")};
+  problem.epilogue.reductions = 2;
+  return problem;
+}
+
 void compile_plan(const Problem& problem, int architecture) {
   const Plan plan = make_plan(problem, typical_device(architecture));
   expect_clean(plan.kind->source(plan.kernel), architecture);
@@ -43,8 +49,8 @@ void compile_for(int architecture) {
     Problem dense = plain_problem(family, Type::f16);
     dense.m = rows;
     dense.epilogue.out = Type::f16;
-    for (const Problem& problem :
-         {with_int4_weight(dense), as_experts(dense), as_experts(with_int4_weight(dense)), with_long_program(dense)})
+    for (const Problem& problem : {with_int4_weight(dense), as_experts(dense), as_experts(with_int4_weight(dense)),
+                                   with_long_program(dense), with_reductions(dense)})
       compile_plan(problem, architecture);
     if (rows == 4) compile_plan(as_combining(with_int4_weight(dense)), architecture);
   }
@@ -63,6 +69,7 @@ void compile_for(int architecture) {
     thin.m = rows;
     compile_plan(thin, architecture);
   }
+  expect_clean(source_of(MergeSpec{Type::f32, SinkKind::min}), architecture);
   expect_clean(source_of(OrderSpec{false}), architecture);
   expect_clean(source_of(CombineSpec{Type::f16, 8}), architecture);
   for (const QuantizePass pass : {QuantizePass::short_row, QuantizePass::in_parts})

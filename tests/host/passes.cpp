@@ -1,4 +1,4 @@
-// Compiles the kernels that no plan exposes: reduce, repack, split, cast, quantize, and those around experts.
+// Compiles the passes, which no plan exposes.
 #include "clean_compile.h"
 
 using namespace tgemm;
@@ -20,6 +20,9 @@ void compile_passes(int architecture) {
                       .out_zero = true}});
   }
   clean(ReduceSpec{{.accumulator = Type::f32, .out = Type::e4m3, .gated = true, .quantize = true}});
+  for (const SinkKind kind : {SinkKind::mean, SinkKind::amin, SinkKind::max, SinkKind::logsumexp}) {
+    for (const Type type : {Type::f32, Type::f64}) clean(MergeSpec{type, kind});
+  }
   clean(CastSpec{Type::bf16});
   for (const bool flag : {false, true}) {
     clean(OrderSpec{flag});

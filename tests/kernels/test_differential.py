@@ -1,6 +1,7 @@
 """Seeded configurations of dense kernels, each on 50 random shapes, against float64."""
 
 import random
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -59,12 +60,13 @@ class Configuration:
     """Everything that selects a kernel."""
 
     families, gates, blocks, runs = FAMILIES, True, True, True
+    operands, allows_tf32 = FAMILY_OPERANDS, True
 
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.pools, self.options = {}, {}
         self.family = self.one_of(*self.families)
-        dtypes = self.one_of(*FAMILY_OPERANDS.get(self.family, THIN_OPERANDS))
+        dtypes = self.one_of(*self.operands.get(self.family, THIN_OPERANDS))
         self.dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes, dtypes)
         self.integers = not self.dtypes[0].is_floating_point
         older = self.integers and self.family in ("simt", "sm75", "sm80")
@@ -241,13 +243,55 @@ class WithProgram(Configuration):
         return arguments | {"epilogue_args": tensors}
 
 
-COUNTS = {Configuration: 400, SplitLastWave: 20, Thin: 20, Swapped: 20, WithProgram: 20}
+class Terms(Configuration):
+    families, operands, allows_tf32 = ("sm90",), MappingProxyType({"sm90": [F32]}), False
+
+    def draw_plan(self):
+        super().draw_plan()
+        tile = self.one_of(*torch.ops.tgemm._menu("sm90_terms"))
+        self.options["plan"] = f"sm90:{tile},cluster={self.one_of(*CLUSTERS)}"
+
+
+class WithSinks(WithProgram):
+    """Sums are of whole numbers, so that their order does not matter."""
+
+    blocks = False
+    RESULTS = (
+        lambda y: y,
+        lambda y: y.relu(),
+        lambda y: y.clamp(-99, 99).round().sum(-1),
+        lambda y: y.amin(-1),
+        lambda y: y.amax(-1),
+        lambda y: y.argmin(-1),
+        lambda y: y.clamp(max=9).argmax(-1),
+    )
+
+    def draw_output(self):
+        self.smooth, self.options["out_dtype"] = False, self.one_of(*DTYPES)
+
+    def draw_terms(self):
+        super().draw_terms()
+        self.pointwise = self.options["epilogue"]
+        self.results = self.random.sample(self.RESULTS, self.random.randint(1, 4))
+        self.options["epilogue"] = lambda *args: tuple(result(self.pointwise(*args)) for result in self.results)
+
+    def expected(self, arguments):
+        y = reference.gemm(**arguments | {"epilogue": self.pointwise, "out_dtype": F64})
+        for value in (result(y) for result in self.results):
+            if value.shape == y.shape:
+                yield reference.convert(value, self.options["out_dtype"])
+            else:
+                yield value.float() if value.is_floating_point() and self.dtypes[0] != F64 else value
+
+
+COUNTS = {Configuration: 400, SplitLastWave: 20, Thin: 20, Swapped: 20, WithProgram: 20, Terms: 20, WithSinks: 30}
 
 
 def compare(configuration, shape, actual):
     arguments = configuration.arguments(shape, "cpu")
-    if configuration.quantizes:
-        for own, expected in zip(actual, reference.gemm_quant(**arguments), strict=True):
+    if isinstance(actual, tuple):
+        results = reference.gemm_quant(**arguments) if configuration.quantizes else configuration.expected(arguments)
+        for own, expected in zip(actual, results, strict=True):
             assert_same(own.cpu(), expected)
     elif configuration.smooth:
         torch.testing.assert_close(actual.cpu(), reference.gemm(**arguments), rtol=1e-5, atol=1e-5)
@@ -258,7 +302,7 @@ def compare(configuration, shape, actual):
 def check_configuration(configuration, device, count):
     op = torch_gemm.gemm_quant if configuration.quantizes else torch_gemm.gemm
     shapes = [configuration.draw_shape() for _ in range(count)]
-    with tf32():
+    with tf32(configuration.allows_tf32):
         results = [op(**configuration.arguments(shape, device), split_k=parts) for shape, parts in shapes]
     for (shape, parts), actual in zip(shapes, results, strict=True):
         try:

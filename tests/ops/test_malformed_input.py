@@ -148,7 +148,7 @@ def described(call):
     result = outcome(call)
     if isinstance(result, str):
         return result
-    return [(tensor.shape, tensor.dtype) for tensor in (result if isinstance(result, tuple) else [result])]
+    return [(tensor.shape, tensor.dtype) for tensor in (result if isinstance(result, (tuple, list)) else [result])]
 
 
 OF_WEIGHTS = {
@@ -184,8 +184,18 @@ def spoiled_call_on_weights(seed, device):
     return described(lambda: (torch.ops.tgemm.grouped_gemm if groups else gemm)(**arguments))
 
 
+def spoiled_sinks(seed, device):
+    generator = random.Random(seed)
+    sinks = ["store 1", "store 2", "sum 1", "mean 0", "amin 2", "max 1", "logsumexp 0"] * 3 + ["sum 9", "neg 0", "max"]
+    first, second = generator.choice(["neg 0", "even 0", "constant 1"]), generator.choice(["exp 1", "add 0 1"])
+    text = ";".join(["v2;y", first, second, *generator.choices(sinks, k=generator.randint(0, 5))])
+    shapes = generator.choice([(4, 8), (8,), (2, 0, 8)]), generator.choice([(8, 6), (8, 6), (8, 3), (8, 0), (8,)])
+    a, b = (torch.zeros(shape, dtype=BF16, device=device) for shape in shapes)
+    return described(lambda: torch.ops.tgemm._gemm_results(a, b, epilogue=text))
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("spoiled", [spoiled_call, spoiled_call_on_weights])
+@pytest.mark.parametrize("spoiled", [spoiled_call, spoiled_call_on_weights, spoiled_sinks])
 def test_spoiled_calls_end_as_on_meta(device, spoiled):
     expected = {seed: spoiled(seed, "meta") for seed in range(10000)}
     refused = [seed for seed, result in expected.items() if isinstance(result, str)]

@@ -35,10 +35,18 @@ def grouped(a, weight, _):
     return torch_gemm.grouped_gemm(a, weight.t().expand(2, -1, -1), ends, plan="sm80:tile=16x64")
 
 
+def with_reductions(a, weight, _):
+    return torch_gemm.gemm(a, weight.t(), epilogue=lambda y: (y, y.argmax(-1)), plan=PLANS[0])[0]
+
+
+def in_terms(a, weight, _):
+    return gemm(a.float(), weight.float().t(), plan="sm90:tile=64x128,split_k=1")
+
+
 def one_call(generator, x):
     m, n, k = generator.randint(2, 64), 8 * generator.randint(2, 64), 8 * generator.randint(32, 63)
     offset = generator.randint(0, 1)  # an unaligned a is repacked
-    (call,) = generator.choices([dense, with_program, low_bit, grouped], [12, 1, 2, 2])
+    (call,) = generator.choices([dense, with_program, low_bit, grouped, with_reductions, in_terms], [12, 1, 2, 2, 1, 1])
     return call(x[:m, offset : k + offset], x[:n, :k], generator)
 
 

@@ -185,7 +185,7 @@ def too_long(y):
 @each(
     "case",
     [
-        (lambda y: y.sum(-1), "calls sum"),
+        (lambda y: y.cumsum(-1), "calls cumsum"),
         (lambda y: y - y.max(), "calls max, a reduction"),
         (lambda y: torch.max(y, 1), "calls max, a reduction"),
         (lambda y: F.softmax(y, -1), "calls softmax"),
@@ -250,7 +250,7 @@ def test_version_1_of_the_text_keeps_its_meaning(device):
     "case",
     [
         ("", "expected 'v1;'"),
-        ("v2;y", "A later version needs a later torch_gemm"),
+        ("v3;y", "A later version needs a later torch_gemm"),
         ("v1;y;", "a known operation"),
         ("v1;y;fma 0 0 0", "a known operation"),
         ("v1;y;add 0 1", "an earlier statement"),

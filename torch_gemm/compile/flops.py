@@ -8,7 +8,7 @@ import torch
 
 def register_flop_formulas(flop_counter: Any) -> None:
     register_flop_formula = flop_counter.register_flop_formula
-    register_flop_formula([torch.ops.tgemm.gemm, torch.ops.tgemm.gemm_quant])(_flops)
+    register_flop_formula([torch.ops.tgemm.gemm, torch.ops.tgemm._gemm_results, torch.ops.tgemm.gemm_quant])(_flops)
     register_flop_formula([torch.ops.tgemm.grouped_gemm, torch.ops.tgemm._grouped_gemm_quant])(_grouped_flops)
     register_flop_formula(torch.ops.tgemm._experts)(_flops_of_experts)
     register_flop_formula(torch.ops.tgemm.gemm_out)(lambda _, *shapes, **options: _flops(*shapes, **options))

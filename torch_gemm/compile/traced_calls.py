@@ -10,8 +10,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 
 _ops = torch.ops.tgemm
 
-_WITH_NUMBERS = ("gemm", "gemm_out", "gemm_quant", "grouped_gemm", "_grouped_gemm_quant", "reduce", "_experts")
-_WITH_A_DTYPE = ("gemm", "gemm_quant", "grouped_gemm", "_grouped_gemm_quant", "reduce", "quantize")
+_WITH_BOTH = ("gemm", "_gemm_results", "gemm_quant", "grouped_gemm", "_grouped_gemm_quant", "reduce")
+_WITH_NUMBERS = (*_WITH_BOTH, "gemm_out", "_experts")
+_WITH_A_DTYPE = (*_WITH_BOTH, "quantize")
 
 # For each graph that is being traced: the results of `quantize`, by its input and its other arguments.
 _quantized: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -31,7 +32,7 @@ def as_compiled(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
     Before PyTorch 2.13, AOTInductor hands a custom op another dtype than the one given (pytorch/pytorch#173562). There
     the call goes to the op's private twin, which takes the dtype's name.
     """
-    if op in (_ops.gemm.default, _ops.gemm_quant.default):
+    if op in (_ops.gemm.default, _ops._gemm_results.default, _ops.gemm_quant.default):
         kwargs = kwargs | {"autocast": False}
     inductor = sys.modules.get("torch._inductor.virtualized")
     if torch.__version__ >= "2.13" or not inductor or inductor.V.aot_compilation is not True:

@@ -31,6 +31,8 @@ _MAGNITUDE_COLUMNS = 16
 
 
 def run_on_shards(op: Any, args: Any, kwargs: Any) -> Any:
+    if op is ops._gemm_results.default:
+        raise RuntimeError("tgemm: the epilogue returns a tuple or a reduction, expected plain tensors, not DTensors")
     named = zip(op._schema.arguments, args, strict=False)
     arguments = {parameter.name: value for parameter, value in named} | kwargs
     arguments.pop("autocast", None)  # it has had its effect

@@ -88,15 +88,6 @@ def _hardsigmoid(op: Op, x: Any) -> Any:
     return _div(op, _clamp(op, op("add", x, 3), 0, 6), 6)
 
 
-def _pairwise(name: str, reduction: str) -> Op:
-    def pairwise(op: Op, x: Any, other: Any = None, *rest: Any, **options: Any) -> Any:
-        if other is None or _is_number(other) or rest or options:
-            raise unsupported(f"calls {reduction}, a reduction")
-        return op(name, x, other)
-
-    return pairwise
-
-
 def _primitive(name: str) -> Op:
     return lambda op, x: op(name, x)
 
@@ -131,8 +122,8 @@ ARITHMETIC: dict[str, Op] = {name: _primitive(name) for name in _UNARY} | {
     "square": lambda op, x: op("mul", x, x),
     "pow": _pow,
     "round": _round,
-    "minimum": _pairwise("minimum", "min"),
-    "maximum": _pairwise("maximum", "max"),
+    "minimum": lambda op, x, other: op("minimum", x, other),
+    "maximum": lambda op, x, other: op("maximum", x, other),
     "clamp": _clamp,
     "clamp_min": lambda op, x, min: _clamp(op, x, min),
     "clamp_max": lambda op, x, max: _clamp(op, x, None, max),

@@ -58,6 +58,9 @@ class Statements:
         """The last statement is the result, so an earlier one is said again."""
         return ";".join(["v1", *self.lines, *([] if result == len(self.lines) - 1 else [self.lines[result]])])
 
+    def text_with_sinks(self, sinks: list[str]) -> str:
+        return ";".join(["v2", *self.lines, *sinks])
+
 
 def _guarded(number: float) -> float:
     """A symbolic float as its value, on which Dynamo then guards: the text may hold it."""

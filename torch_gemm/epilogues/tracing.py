@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 
+from torch_gemm.epilogues.results import Layout, Result, WithIndices
 from torch_gemm.epilogues.statements import MAX_NUMBERS, Statements, UnsupportedError, unsupported
 from torch_gemm.epilogues.values import Value, value_of
 
@@ -24,6 +25,7 @@ class _Trace(NamedTuple):
     text: str
     tensors: list[Tensor]
     numbers: list[float]
+    layout: Layout | None
 
 
 class Epilogue:
@@ -47,19 +49,27 @@ class Epilogue:
 
 def epilogue_arguments(epilogue: EpilogueLike | None, args: Sequence[Any], operand: torch.dtype) -> dict[str, Any]:
     """`operand` is the type of `a`. Text takes its tensors and its numbers in the order of `args`."""
+    return arguments_and_layout(epilogue, args, operand)[0]
+
+
+def arguments_and_layout(
+    epilogue: EpilogueLike | None, args: Sequence[Any], operand: torch.dtype
+) -> tuple[dict[str, Any], Layout | None]:
+    """A function has a layout if it returns a tuple or a reduction."""
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"tgemm: epilogue_args is a {type(args).__name__}, expected a tuple of tensors and numbers")
     if epilogue is None:
         if args:
             raise RuntimeError("tgemm: epilogue_args is given, expected an epilogue too")
-        return {}
+        return {}, None
     # After a graph break, Dynamo would try to compile each function that tracing calls.
     is_hidden = not is_compiling() and _frame_compiler() is not None
     real = torch.float64 if operand == torch.float64 else torch.float32
     return (_hidden_from_dynamo if is_hidden else _arguments)(epilogue, args, real)
 
 
-def _arguments(epilogue: EpilogueLike, args: Sequence[Any], real: torch.dtype) -> dict[str, Any]:
+def _arguments(epilogue: EpilogueLike, args: Sequence[Any], real: torch.dtype) -> tuple[dict[str, Any], Layout | None]:
+    layout = None
     tensors: list[Tensor] = []
     numbers: list[float] = []
     kinds: list[Any] = [real]
@@ -74,21 +84,31 @@ def _arguments(epilogue: EpilogueLike, args: Sequence[Any], real: torch.dtype) -
     if not isinstance(epilogue, str):
         traces = epilogue._traces if isinstance(epilogue, Epilogue) else {}
         if (known := traces.get(tuple(kinds))) is None:
-            statements, text = trace(epilogue, args, real)
-            known = _Trace(text, statements.tensors[len(tensors) :], statements.numbers[len(numbers) :])
+            statements, text, layout = _trace(epilogue, args, real)
+            known = _Trace(text, statements.tensors[len(tensors) :], statements.numbers[len(numbers) :], layout)
             if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():  # or its tensors are fake
                 traces[tuple(kinds)] = known
-        epilogue = known.text
+        epilogue, layout = known.text, known.layout
         numbers += known.numbers
         for tensor in known.tensors:
             tensors.append(tensor.to(real) if tensor.dtype in _UNREAD_TYPES else tensor)
-    return {"epilogue": epilogue, "epilogue_args": tensors or None, "epilogue_numbers": numbers or None}
+    return {"epilogue": epilogue, "epilogue_args": tensors or None, "epilogue_numbers": numbers or None}, layout
 
 
 _hidden_from_dynamo = _disable_dynamo(_arguments)
 
 
 def trace(function: Callable[..., Any], args: Sequence[Any], real: torch.dtype) -> tuple[Statements, str]:
+    """Of a function that must have one pointwise result."""
+    statements, text, layout = _trace(function, args, real)
+    if layout is not None:
+        raise unsupported("returns a tuple or a reduction, as only that of gemm may")
+    return statements, text
+
+
+def _trace(
+    function: Callable[..., Any], args: Sequence[Any], real: torch.dtype
+) -> tuple[Statements, str, Layout | None]:
     if not callable(function):
         raise TypeError(f"tgemm: epilogue is a {type(function).__name__}, expected a function")
     if len([each for each in args if not isinstance(each, Tensor)]) > MAX_NUMBERS:
@@ -99,10 +119,20 @@ def trace(function: Callable[..., Any], args: Sequence[Any], real: torch.dtype) 
     # A tensor of the closure must not pass for an argument that happens to be the same this time.
     given, statements.tensors = statements.tensors, [None] * len(statements.tensors)
     result = function(y, *values)
-    if not isinstance(result, Value):
-        raise unsupported(f"returns a {type(result).__name__} that it did not make from its arguments")
     statements.tensors = given + statements.tensors[len(given) :]
-    return statements, statements.text(result.index)
+    if isinstance(result, Value):
+        return statements, statements.text(result.index), None
+    is_tuple = isinstance(result, tuple) and not isinstance(result, WithIndices)
+    layout = Layout([_as_result(each) for each in (result if is_tuple else [result])], is_tuple)
+    return statements, statements.text_with_sinks(list(layout.first_tensors)), layout
+
+
+def _as_result(returned: Any) -> Result | WithIndices:
+    if isinstance(returned, Value):
+        return Result("store", returned.index)
+    if not isinstance(returned, (Result, WithIndices)):
+        raise unsupported(f"returns a {type(returned).__name__} that it did not make from its arguments")
+    return returned
 
 
 def halving_of(function: Callable[..., Any]) -> str | None:

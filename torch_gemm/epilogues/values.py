@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_gemm.epilogues.pointwise import ALIASES, ARITHMETIC, BITWISE, COMPARISONS
+from torch_gemm.epilogues.results import REDUCTIONS, Result, reduction
 from torch_gemm.epilogues.statements import Statements, unsupported
 
 _ROUNDINGS = {
@@ -117,6 +118,8 @@ def value_of(statements: Statements, operand: Any, shares: bool = True) -> Value
     """Tensors arrive in the type that the kernel computes in."""
     if isinstance(operand, Value):
         return operand
+    if isinstance(operand, Result):
+        operand.refuse()
     if isinstance(operand, Tensor):
         dtype = torch.bool if operand.dtype == torch.bool else statements.real
         value = Value(statements, statements.tensor(operand, shares), dtype, weak=operand.dim() == 0)
@@ -132,9 +135,12 @@ def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's function or method of this name, where some argument is a `Value`."""
     in_place = bool(kwargs.pop("inplace", False)) or (name.endswith("_") and not name.endswith("__"))
     name = name.strip("_")
-    name = ALIASES.get(name, name)
     if "input" in kwargs and name != "where":
         args = (kwargs.pop("input"), *args)
+    is_pairwise = name in ("max", "min") and any(isinstance(x, (Value, Tensor)) for x in (*args[1:], *kwargs.values()))
+    if name in REDUCTIONS and not is_pairwise and isinstance(args[0], Value):
+        return reduction(name, args[0].index, args[1:], kwargs)
+    name = ALIASES.get(name, name)
     result = _pointwise(name, args, kwargs) if is_pointwise(name) else _structural(name, args, kwargs)
     if not in_place:
         return result

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gemm.epilogues.tracing import EpilogueLike, epilogue_arguments
+from torch_gemm.epilogues.tracing import EpilogueLike, arguments_and_layout, epilogue_arguments
 
 Arguments = dict[str, Any]
 
@@ -50,7 +50,7 @@ def gemm(
     out: Tensor | None = None,
     epilogue: EpilogueLike | None = None,
     epilogue_args: Sequence[Tensor | float] = (),
-) -> Tensor:
+) -> Tensor | Any:
     """`torch.matmul(a, b)` with a fused epilogue, rounded once.
 
         y      = activation(alpha * scale_a * scale_b * ((a - zero_a) @ b) + beta * c + bias)
@@ -88,7 +88,8 @@ def gemm(
         plan: A kernel family, or the text of a plan from `explain`.
         out: Write the result here, and return it. It may be `c` itself.
         epilogue: Pointwise PyTorch code, `f(y, *epilogue_args)`, that runs in the kernel after the activation.
-            It is traced at each call, unless it is an `Epilogue`.
+            It is traced at each call, unless it is an `Epilogue`. It may return a tuple of up to four results, which
+            `gemm` then does too, and a result may be a reduction along the columns.
         epilogue_args: Numbers, and tensors that broadcast to the values that they meet.
     """
     tensors = (a, b, c, bias, scale_a, scale_b, zero_a, b_sums, out_scale, out_zero, zero_b, scale_b2)
@@ -107,11 +108,13 @@ def gemm(
         "batch_invariant": batch_invariant,
         "plan": plan,
     }
-    options |= epilogue_arguments(epilogue, epilogue_args, a.dtype)
+    of_epilogue, layout = arguments_and_layout(epilogue, epilogue_args, a.dtype)
+    options |= of_epilogue
     if out is None:
         options["out_dtype"] = out_dtype
-        result: Tensor = torch.ops.tgemm.gemm.default(*tensors, **options)
-        return result
+        if layout is None:
+            return torch.ops.tgemm.gemm.default(*tensors, **options)
+        return layout.arranged(torch.ops.tgemm._gemm_results.default(*tensors, **options))
     if out_dtype not in (None, out.dtype):
         raise RuntimeError(f"tgemm: out_dtype is {out_dtype}, expected None or out's dtype, {out.dtype}")
     torch.ops.tgemm.gemm_out.default(out, *tensors, **options)

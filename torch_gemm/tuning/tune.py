@@ -21,7 +21,7 @@ from torch_gemm.tuning.tuning_file import check_plans_can_be_saved, save_plans
 _ops = torch.ops.tgemm
 
 # Without a quantising epilogue, and with one.
-_DENSE = _ops.gemm.default, _ops.gemm_quant.default
+_DENSE = _ops._gemm_results.default, _ops.gemm_quant.default
 _GROUPED = _ops.grouped_gemm.default, _ops._grouped_gemm_quant.default
 
 _MOST_CANDIDATES = 24
@@ -70,7 +70,7 @@ def contenders_for(arguments: Arguments, plans: list[str]) -> dict[str, Contende
     """For each plan, the call as a function of `a` and `b`, compiled."""
     rest = {name: value for name, value in arguments.items() if name not in ("a", "b", "block_quantized")}
     quantizes = bool(arguments.get("block_quantized"))
-    op: Contender = _GROUPED[quantizes] if "offsets" in arguments else _DENSE[quantizes]
+    op: Contender = (_GROUPED if "offsets" in arguments else _DENSE)[quantizes]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda plan: _ops._compile(**arguments | {"plan": plan}), plans))
     return {plan: partial(op, **rest | {"plan": plan}) for plan in plans}
@@ -113,7 +113,7 @@ class _Recorder(TorchDispatchMode):
         if any(map(is_dtensor, types)):
             return NotImplemented  # a DTensor comes back here as its local shard
         result = op(*args, **kwargs)
-        if op in (*_DENSE, *_GROUPED, _ops.gemm_out.default):
+        if op in (*_DENSE, *_GROUPED, _ops.gemm.default, _ops.gemm_out.default):
             self._note(arguments_by_name(op, args, kwargs) | {"block_quantized": op in (_DENSE[1], _GROUPED[1])})
         return result
 

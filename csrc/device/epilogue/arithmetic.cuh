@@ -21,24 +21,17 @@ struct Arithmetic : Program<kSpec> {
     Column column;
   };
 
-  // One output, before it is rounded to its type.
-  TGEMM_DEVICE static Value<kSpec> value(const EpilogueParams& params, const Row& row, const Element& element) {
-    return Function::output(params, row, element.column, element);
+  TGEMM_DEVICE static Outputs<kSpec> values(const EpilogueParams& params, const Row& row, const Element& element) {
+    return Function::outputs(params, row, element.column, element);
   }
 
-  // Two neighbouring outputs of a row. `column` is the first one's.
+  // Two neighbouring outputs of a row, for one of the stores. `column` is the first one's.
   TGEMM_DEVICE static PairBits<kSpec.out> pair(const EpilogueParams& params, const Row& row, uint32_t column,
-                                               const Element (&elements)[2]) {
-    const PairBits<kSpec.out> bits = convert_pair<kSpec.out, kSpec.out_zero>(
-        value(params, row, elements[0]), value(params, row, elements[1]), Function::out_zero(row));
+                                               const Outputs<kSpec> (&outputs)[2], int store) {
+    const PairBits<kSpec.out> bits =
+        convert_pair<kSpec.out, kSpec.out_zero>(outputs[0].at[store], outputs[1].at[store], Function::out_zero(row));
     if constexpr (bits_of(kSpec.out) == 4) return column + 1 < params.n ? bits : bits & 15;  // the spare nibble
     else return bits;
-  }
-
-  // An output whose block has yet to find its scale. Past the edge it is 0.
-  TGEMM_DEVICE static float unscaled(const EpilogueParams& params, const Row& row, uint32_t column,
-                                     const Element& element) {
-    return column < params.n ? static_cast<float>(value(params, row, element)) : 0;
   }
 };
 

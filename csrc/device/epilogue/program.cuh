@@ -21,10 +21,17 @@ using Broadcast = Select<kSpec.exact, int32_t, Real<kSpec>>;
 template <EpilogueSpec kSpec>
 using Value = Select<kSpec.exact, int64_t, Real<kSpec>>;
 
+// One element's value for each sink, before it is rounded.
+template <EpilogueSpec kSpec>
+struct Outputs {
+  Value<kSpec> at[kSpec.sinks()];
+};
+
 // jit/program_source.cpp defines it for each kernel, with:
 //   Row, Column                the values that are needed once a row or a column: kWords of them, which `load` finds
 //   for_each_tile_input(visit) calls visit(EpilogueInput, index) for each of kTileInputs
-//   output(params, row, column, element), and out_zero(row)
+//   kSinks                     the kind of each sink
+//   outputs(params, row, column, element), and out_zero(row)
 template <EpilogueSpec kSpec>
 struct Program;
 

@@ -7,9 +7,18 @@ namespace tgemm {
 
 constexpr int kMaxEpilogueTensors = 8;
 constexpr int kMaxEpilogueNumbers = 16;
+constexpr int kMaxSinks = 4;
+
+// Where an epilogue's values go. Stored text holds these names, and can have any but the last.
+#define TGEMM_SINK_KINDS(X) X(store) X(sum) X(mean) X(amax) X(amin) X(max) X(min) X(logsumexp) X(quantize)
+enum class SinkKind : uint8_t { TGEMM_SINK_KINDS(TGEMM_ENUMERATOR) };
+
+constexpr bool adds_up(SinkKind kind) { return kind == SinkKind::sum || kind == SinkKind::mean; }
+constexpr bool has_index(SinkKind kind) { return kind == SinkKind::max || kind == SinkKind::min; }
+constexpr bool seeks_least(SinkKind kind) { return kind == SinkKind::amin || kind == SinkKind::min; }
 
 // The tensors of a call. The epilogue has those before kA. For `gemm_quant`, kOutScale is written. kPartials is the
-// first of the partial sums that a reduce adds.
+// first of the partial sums that a reduce adds. The result of the first sink is kOut.
 enum Slot : uint8_t {
   kOut,
   kC,
@@ -22,14 +31,18 @@ enum Slot : uint8_t {
   kOutScale,
   kOutZero,
   kFirstTensor,  // of the caller's program
-  kA = kFirstTensor + kMaxEpilogueTensors,
+  kSecondSink = kFirstTensor + kMaxEpilogueTensors,
+  kA = kSecondSink + kMaxSinks - 1,
   kB,
   kZeroB,
   kPartials,
-  kSlots
+  kFirstIndices,  // of the sinks that have them
+  kSlots = kFirstIndices + kMaxSinks
 };
 
 constexpr Slot tensor_slot(int index) { return static_cast<Slot>(kFirstTensor + index); }
+constexpr Slot sink_slot(int index) { return index == 0 ? kOut : static_cast<Slot>(kSecondSink + index - 1); }
+constexpr Slot indices_slot(int sink) { return static_cast<Slot>(kFirstIndices + sink); }
 
 // What an epilogue's input changes with: nothing, the row, the column, or both.
 enum class Extent : uint8_t { scalar, row, column, tile };
@@ -107,6 +120,8 @@ struct EpilogueSpec {
   X(bool, out_zero, false)                                                           \
   X(bool, interleaved, false) /* out and c are runs of columns, viewed as a batch */ \
   X(bool, quantize, false)    /* each block of a row finds its out_scale */          \
+  X(uint8_t, stores, 1)       /* the first sinks, which are of the type `out` */     \
+  X(uint8_t, reductions, 0)   /* the others */                                       \
   X(UserProgram, user, {})                                                           \
   X(EpilogueNeeds, needs, {}) /* the planner fills it in */
   TGEMM_SPEC(EpilogueSpec, TGEMM_EPILOGUE_FIELDS)
@@ -115,6 +130,9 @@ struct EpilogueSpec {
   constexpr Halving halving() const {
     return alternating ? Halving::alternating : gated ? Halving::chunks : Halving::none;
   }
+  constexpr int sinks() const { return stores + reductions; }
+  constexpr bool only_fills_out() const { return stores == 1 && reductions == 0; }
+  constexpr bool needs_whole_blocks() const { return quantize || reductions > 0; }
   constexpr bool has_c() const { return c != Type::none; }
 
   // For a tile of the product.

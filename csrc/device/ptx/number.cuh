@@ -39,6 +39,14 @@ TGEMM_DEVICE float in_another_register(float sum) {
   return sum;
 }
 
+// Has the value worked out here. The compiler would otherwise put that off until its use, and hold all its inputs.
+template <class T>
+TGEMM_DEVICE void settle(T& value) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+d"(value));
+  else if constexpr (static_cast<T>(0.5) == 0) asm volatile("" : "+r"(value));
+  else asm volatile("" : "+f"(value));
+}
+
 TGEMM_DEVICE float f16_to_float(uint16_t bits) {
   float value = 0;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

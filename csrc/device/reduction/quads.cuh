@@ -63,6 +63,7 @@ TGEMM_DEVICE void finish_rows(const OutTile<kSpec>& tile, uint32_t first_row, co
   const EpilogueParams& params = tile.params.epilogue;
   constexpr EpilogueSpec kEpilogue = kSpec.epilogue;
   constexpr int kHalves = kEpilogue.halves();
+  constexpr bool kInBlocks = kEpilogue.needs_whole_blocks();
   constexpr int kThreads = kSpec.tile.threads();
   constexpr uint32_t kRowQuads = kSpec.out_columns() / kQuad;
   constexpr int kVectors = kHalves * sizeof(Quad<kEpilogue>) / kVectorBytes;  // for each quad of the output
@@ -89,7 +90,7 @@ TGEMM_DEVICE void finish_rows(const OutTile<kSpec>& tile, uint32_t first_row, co
       const uint32_t quad = first + i * stride;
       const uint32_t row = quad / kRowQuads;
       const uint32_t column = quad % kRowQuads * kQuad;
-      if (quad >= quads || (!kEpilogue.quantize && column > last_column)) continue;
+      if (quad >= quads || (!kInBlocks && column > last_column)) continue;
       finish_quad<kEpilogue>(params, corner.moved(row, column), sums + i * kHalves,
                              tile.broadcasts.row(first_row + row),
                              [&](int offset) { return tile.broadcasts.column(column + offset); });

@@ -12,6 +12,9 @@ void run_reduce(Stream& stream, const ReduceCall& whole);
 // Finishes the split tiles of a last wave, whose partial sums the product's kernel has left in `gemm.partials`.
 void run_tail_reduce(Stream& stream, const GemmSpec& spec, const GemmParams& gemm);
 
+// Merges a reduction's partial results, which are in its slot of `partials`, into its results in `call`.
+void run_merge(Stream& stream, const Call& call, const Call& partials, int sink);
+
 // Copies those of a and b that the kernel cannot read as they lie, and points `call` at the copies, which it returns.
 std::array<Workspace, 2> repack_operands(Stream& stream, GemmCall& call, const GemmSpec& kernel);
 
@@ -50,6 +53,7 @@ void run_combine(Stream& stream, const Combine& combine, Type type, int64_t toke
 std::string name_of(QuantizePass pass);
 
 Source source_of(const ReduceSpec& spec);
+Source source_of(const MergeSpec& spec);
 Source source_of(const RepackSpec& spec);
 Source source_of(const SplitSpec& spec);
 Source source_of(const CastSpec& spec);

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "core/operands.h"
+#include "core/program.h"
 #include "kernels/passes/host.h"
 
 namespace tgemm {
@@ -12,9 +13,9 @@ void launch(Stream& stream, const Spec& spec, const Grid& grid, void* params) {
   stream.launch<Spec>(spec, source_of, grid, params);
 }
 
-// To quantise, a warp takes one block of a row.
+// A block of a row goes to one warp.
 int64_t quads_per_row(const Call& call) {
-  return round_up(ceil_div(call.out_columns(), kQuad), call.epilogue.quantize ? kWarpThreads : 1);
+  return round_up(ceil_div(call.out_columns(), kQuad), call.epilogue.needs_whole_blocks() ? kWarpThreads : 1);
 }
 
 int64_t quads_of(const Call& call) { return call.matrices() * call.m * quads_per_row(call); }
@@ -172,6 +173,19 @@ void run_tail_reduce(Stream& stream, const GemmSpec& spec, const GemmParams& gem
                       .tail_tile = {gemm.schedule.tile_rows, spec.out_shape().columns},
                       .tail = gemm.schedule};
   launch(stream, ReduceSpec{spec.epilogue}, {ceil_div(quads, kReduceThreads), kReduceThreads}, &params);
+}
+
+void run_merge(Stream& stream, const Call& call, const Call& partials, int sink) {
+  const int64_t lines = call.matrices() * call.m;
+  MergeParams params{.partials = partials.view(sink_slot(sink)),
+                     .values = call.view(sink_slot(sink)),
+                     .indices = call.view(indices_slot(sink)),
+                     .batch = call.batch_shape(),
+                     .rows = Divisor::of(call.m),
+                     .lines = static_cast<uint32_t>(lines),
+                     .columns = static_cast<uint32_t>(call.out_columns())};
+  const MergeSpec spec{call.tensors[sink_slot(sink)].type, program_of(call.epilogue.user.id).sinks[sink].kind};
+  launch(stream, spec, {ceil_div(lines * kWarpThreads, kMergeThreads), kMergeThreads}, &params);
 }
 
 std::array<Workspace, 2> repack_operands(Stream& stream, GemmCall& call, const GemmSpec& kernel) {

@@ -12,6 +12,7 @@ template <ReduceSpec kSpec>
 TGEMM_DEVICE void reduce(const ReduceParams& params) {
   constexpr EpilogueSpec kEpilogue = kSpec.epilogue;
   constexpr int kHalves = kEpilogue.halves();
+  constexpr bool kInBlocks = kEpilogue.needs_whole_blocks();
   using Sums = Quad<kEpilogue>;
   const Partials& partials = params.partials;
   const EpilogueParams& epilogue = params.epilogue;
@@ -23,13 +24,13 @@ TGEMM_DEVICE void reduce(const ReduceParams& params) {
   const OutCoord origin = of_tail ? origin_of(epilogue, locate_split_tile(params.tail, params.tail_tile, matrix))
                                   : OutCoord{{epilogue.batch.index(matrix), 0, 0}, params.rows.value};
   const OutCoord coord = origin.moved(row, quad * kQuad);
-  // To quantise, a warp takes a whole block of a row, and its last lanes can lie past the end.
+  // Where a warp takes a whole block of a row, its last lanes can lie past the end.
   const uint32_t first_column = min(coord.column, epilogue.n - 1);
   const Coord in_partials{of_tail ? BatchIndex{{matrix, 0, 0}} : coord.batch, row, first_column - origin.column};
   const auto* const source = in_partials.in<const Accum<kEpilogue>>(partials.view);
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  if (index >= params.quads || !coord.has_row() || (kEpilogue.quantize ? origin : coord).column >= epilogue.n) return;
+  if (index >= params.quads || !coord.has_row() || (kInBlocks ? origin : coord).column >= epilogue.n) return;
 
   Sums sums[kHalves];
   // A deep K leaves many splits and few threads, so each thread keeps 256 bytes in flight.

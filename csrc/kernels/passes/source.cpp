@@ -17,6 +17,16 @@ Source source_of(const ReduceSpec& spec) {
       .source();
 }
 
+Source source_of(const MergeSpec& spec) {
+  return Entry{.name = str("tgemm_merge_", name_of(spec.kind), "_", name_of(spec.type)),
+               .header = "kernels/passes/merge.cuh",
+               .params = "MergeParams",
+               .spec = "MergeSpec" + code_of(spec),
+               .launch_bounds = "kMergeThreads",
+               .body = "RowMerger<kKernel>::run"}
+      .source();
+}
+
 Source source_of(const RepackSpec& spec) {
   return Entry{
       .name = str("tgemm_repack_", 8 * spec.element_bytes, "bit", spec.lanes_across_rows ? "_transposing" : ""),

@@ -1,4 +1,4 @@
-// Descriptions and arguments of the memory-bound kernels: reduce, repack, split, cast, quantize and the experts'.
+// Descriptions and arguments of the memory-bound kernels, which README.md lists.
 #pragma once
 
 #include "device/epilogue/spec.h"
@@ -23,6 +23,23 @@ struct ReduceParams {
   // If `tail` has units, the partials are not matrices of the output but the split tiles of that schedule.
   TileShape tail_tile;
   Schedule tail;
+};
+
+constexpr int kMergeThreads = 128;
+
+struct MergeSpec {
+#define TGEMM_MERGE_FIELDS(X) \
+  X(Type, type, Type::none)   \
+  X(SinkKind, kind, SinkKind::sum)
+  TGEMM_SPEC(MergeSpec, TGEMM_MERGE_FIELDS)
+};
+
+struct MergeParams {
+  View partials, values, indices;
+  BatchShape batch;
+  Divisor rows;
+  uint32_t lines;  // the rows of all matrices
+  uint32_t columns;
 };
 
 constexpr int kRepackThreads = 256;

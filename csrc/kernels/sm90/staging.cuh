@@ -13,15 +13,15 @@ enum class Store : uint8_t { plain, tma, tma_inside_group };
 
 // Those rows of a staging buffer that `corner` has left, to an output that TMA could address.
 template <Type kType, int kRowBytes, int kThreads>
-TGEMM_DEVICE void store_vectors(const uint8_t* buffer, const OutCoord& corner, const EpilogueParams& params,
-                                int thread) {
+TGEMM_DEVICE void store_vectors(const uint8_t* buffer, const OutCoord& corner, const EpilogueParams& params, int thread,
+                                Slot slot = kOut) {
   constexpr uint32_t kRowVectors = kRowBytes / kVectorBytes;
   const uint32_t byte = thread % kRowVectors * kVectorBytes;
   const uint32_t column = byte / bytes_of(kType);
   if (corner.column + column >= params.n) return;
 #pragma unroll 1
   for (uint32_t row = thread / kRowVectors; corner.row + row < corner.row_end; row += kThreads / kRowVectors) {
-    *reinterpret_cast<Bytes16*>(corner.moved(row, column).in<Bits<kType>>(params.views[kOut])) =
+    *reinterpret_cast<Bytes16*>(corner.moved(row, column).in<Bits<kType>>(params.views[slot])) =
         *reinterpret_cast<const Bytes16*>(buffer + StagingLayout<8, kRowBytes>::byte_offset(row, byte));
   }
 }
@@ -38,8 +38,9 @@ class OutStaging {
   // `stored` counts the warp's staging buffers across tiles: the oldest buffer is the one to wait for.
   TGEMM_DEVICE OutStaging(uint8_t* memory, uint32_t& stored) : memory_(memory), stored_(stored) {}
 
-  TGEMM_DEVICE void store(const Pairs& pairs, const OutCoord& coord, const EpilogueParams& params,
-                          const TensorMap& map) {
+  // Only the first result has a tensor map. The others lie as it does.
+  TGEMM_DEVICE void store(const Pairs& pairs, const OutCoord& coord, const EpilogueParams& params, const TensorMap& map,
+                          Slot slot = kOut) {
     uint8_t* const buffer = memory_ + stored_++ % kBuffers * kBufferBytes;
     if (kTma && lane_index() == 0) ptx::tma_store_wait<kBuffers - 1>();
     __syncwarp();
@@ -48,12 +49,13 @@ class OutStaging {
     __syncwarp();
     const OutCoord in_units{{coord.batch, coord.row, coord.column / kColumnsPerUnit}, coord.row_end};
     if constexpr (kStore == Store::plain) {
-      copy_out(buffer, in_units, params);
-    } else if (kStore == Store::tma || coord.rows_left() >= kSubtileRows) {
+      copy_out(buffer, in_units, params, slot);
+    } else if (slot == kOut && (kStore == Store::tma || coord.rows_left() >= kSubtileRows)) {
       const BatchIndex batch = kStore == Store::tma ? coord.batch : BatchIndex{};
       if (lane_index() == 0) ptx::tma_store(map, {in_units.column, coord.row, batch}, shared_address(buffer));
     } else {
-      store_vectors<kType, kRowBytes, kWarpThreads>(buffer, coord, params, lane_index());
+      const uint32_t row_end = slot == kOut ? coord.row_end : min(coord.row_end, coord.row + kSubtileRows);
+      store_vectors<kType, kRowBytes, kWarpThreads>(buffer, {coord, row_end}, params, lane_index(), slot);
       if (lane_index() == 0) ptx::tma_store_nothing();
     }
   }
@@ -88,7 +90,8 @@ class OutStaging {
   }
 
   // For an output that TMA cannot address. Neighbouring lanes take neighbouring columns.
-  TGEMM_DEVICE static void copy_out(const uint8_t* buffer, const OutCoord& coord, const EpilogueParams& params) {
+  TGEMM_DEVICE static void copy_out(const uint8_t* buffer, const OutCoord& coord, const EpilogueParams& params,
+                                    Slot slot) {
     constexpr uint32_t kRowUnits = kRowBytes / sizeof(Unit);
     constexpr uint32_t kRowLanes = min<uint32_t>(kRowUnits, kWarpThreads);
     constexpr uint32_t kRowsAtOnce = kWarpThreads / kRowLanes;
@@ -97,13 +100,13 @@ class OutStaging {
 #pragma unroll 1
     for (uint32_t unit = lane_index() % kRowLanes; unit < kRowUnits; unit += kRowLanes) {
       if (coord.column + unit >= ceil_div(params.n, kColumnsPerUnit)) return;
-      Unit* out = coord.moved(first_row, unit).in<Unit>(params.views[kOut]);
+      Unit* out = coord.moved(first_row, unit).in<Unit>(params.views[slot]);
 #pragma unroll 8
       for (uint32_t above = 0; above < kSubtileRows; above += kRowsAtOnce) {
         const uint32_t row = above + first_row;
         const Unit bits = *reinterpret_cast<const Unit*>(buffer + Layout::byte_offset(row, unit * sizeof(Unit)));
         if (row < rows) *out = bits;
-        out += kRowsAtOnce * params.views[kOut].row_stride;
+        out += kRowsAtOnce * params.views[slot].row_stride;
       }
     }
   }

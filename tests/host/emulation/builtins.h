@@ -86,6 +86,8 @@ inline int32_t saturate_to_int32(int64_t value) {
   return static_cast<int32_t>(min<int64_t>(max<int64_t>(value, INT32_MIN), INT32_MAX));
 }
 
+template <class T>
+void settle(T& value);
 float exp2(float x);
 float reciprocal(float x);
 float divide(float a, float b);

@@ -26,7 +26,10 @@ class Model : CostModel<Sm90Costs> {
   }
 
  private:
-  bool plain_stores() const { return kernel_.split_mode == SplitMode::none && !kernel_.tma_store && !kernel_.swapped; }
+  bool plain_stores() const {
+    return kernel_.split_mode == SplitMode::none && !kernel_.tma_store && !kernel_.swapped &&
+           kernel_.epilogue.stores > 0;
+  }
 
   double l2_factor() const {
     if (plain_stores()) return costs_.plain_stores_l2_factor;
@@ -103,7 +106,7 @@ class Model : CostModel<Sm90Costs> {
   double epilogue_cycles_per_element() const {
     if (in_cluster()) return 0;
     const EpilogueSpec& epilogue = kernel_.epilogue;
-    const double out_bytes = bits_of(kernel_.stored_type()) / 8.0 / epilogue.halves();
+    const double out_bytes = epilogue.stores * bits_of(kernel_.stored_type()) / 8.0 / epilogue.halves();
     const double plain = plain_stores() ? costs_.per_plain_store * store_cost() : 0;
     const double stores = kernel_.swapped ? costs_.per_transposed_element : plain;
     const double instructions = (epilogue.needs.heavy_steps * costs_.per_activation + stores) / epilogue.halves();

@@ -4,6 +4,7 @@
 #include "device/epilogue/arithmetic.cuh"
 #include "device/epilogue/broadcasts.cuh"
 #include "device/epilogue/convert.cuh"
+#include "device/epilogue/sinks.cuh"
 #include "device/layout/fragment.h"
 #include "device/reduction/quads.cuh"
 #include "kernels/sm90/spec.h"
@@ -30,31 +31,34 @@ class SubtileEpilogue {
     const int lane = lane_index();
     const typename Math::Row rows[2] = {broadcasts.row(first_row + fragment_row(lane, 0)),
                                         broadcasts.row(first_row + fragment_row(lane, 1))};
+    Sinks sinks[2];
 #pragma unroll
     for (int first_group = 0; first_group < kGroups; first_group += Out::Layout::kGroups) {
-      typename Out::Pairs pairs{};
-      Unscaled unscaled{};
+      typename Out::Pairs pairs[max(kStores, 1)]{};
 #pragma unroll
       for (int i = 0; i < Out::Layout::kGroups; ++i) {
         const int group = first_group + i;
+        const uint32_t column = subtile.column + fragment_column(lane, group);
         fetch_tile_inputs(subtile, group);
-        if (kIsLong && subtile.column + group * kGroupColumns >= params_.n) continue;
+        Outputs<kSpec> outputs[2][2]{};
 #pragma unroll
         for (int lower = 0; lower < 2; ++lower) {
-          typename Math::Element inputs[2];
-          gather(inputs, accumulators, broadcasts, subtile, group, lower);
-          const uint32_t column = subtile.column + fragment_column(lane, group);
-          if constexpr (kSpec.quantize) {
-            unscaled[lower][2 * i] = Math::unscaled(params_, rows[lower], column, inputs[0]);
-            unscaled[lower][2 * i + 1] = Math::unscaled(params_, rows[lower], column + 1, inputs[1]);
-          } else {
-            pairs[i][lower] = Math::pair(params_, rows[lower], column, inputs);
-          }
+          if (kIsLong && subtile.column + group * kGroupColumns >= params_.n) break;
+          evaluate(outputs[lower], accumulators, broadcasts, rows[lower], subtile, group, lower);
+#pragma unroll
+          for (int store = 0; store < kStores && !kSpec.quantize; ++store)
+            pairs[store][i][lower] = Math::pair(params_, rows[lower], column, outputs[lower], store);
         }
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          sinks[j / 2].add(params_, 2 * (group % kBlockGroups) + j % 2, column + j % 2, outputs[j / 2][j % 2]);
       }
-      const OutCoord corner = subtile.moved(0, first_group * kGroupColumns);
-      if constexpr (kSpec.quantize) quantize(pairs, unscaled, corner);
-      out_.store(pairs, corner, params_, out_map_);
+      const int end = (first_group + Out::Layout::kGroups) * kGroupColumns;
+      if (kSpec.needs_whole_blocks() && end % kScaleBlock == 0)
+        finish_block(sinks, pairs[0], subtile.moved(0, end - kScaleBlock));
+#pragma unroll
+      for (int store = 0; store < kStores; ++store)
+        out_.store(pairs[store], subtile.moved(0, first_group * kGroupColumns), params_, out_map_, sink_slot(store));
     }
   }
 
@@ -67,25 +71,19 @@ class SubtileEpilogue {
   static constexpr bool kIsLong = kSpec.needs.heavy_steps > kMostInterleavedSteps;
   using Out = OutStaging<kSpec.out, kOutColumns, kOutBuffers * kStagingBytes, kStore>;
 
-  using Unscaled = float[2][2 * Out::Layout::kGroups];
+  static constexpr int kStores = kSpec.stores;
+  static constexpr int kBlockGroups = kScaleBlock / kGroupColumns;
+  using Sinks = BlockSinks<kSpec, kFragmentLanes>;
 
-  // A row of the staging buffer is one block, and lies in four lanes.
-  TGEMM_DEVICE void quantize(typename Out::Pairs& pairs, const Unscaled& unscaled, const OutCoord& corner) const {
-    static_assert(Out::Layout::kColumns == kScaleBlock);
-    constexpr int kRowLanes = kGroupColumns / 2;
+  TGEMM_DEVICE void finish_block(Sinks (&sinks)[2], typename Out::Pairs& pairs, const OutCoord& corner) const {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
-      uint32_t largest = 0;
+      sinks[lower].finish(params_, corner.moved(fragment_row(lane_index(), lower), 0));
+      if constexpr (kSpec.quantize) {
+        static_assert(Out::Layout::kGroups == kBlockGroups);
 #pragma unroll
-      for (const float value : unscaled[lower]) largest = max(largest, magnitude_bits(value));
-      const DynamicScale<kSpec.out> scale(max_of_lanes<kRowLanes>(largest));
-      const OutCoord block = corner.moved(fragment_row(lane_index(), lower), 0);
-      if (lane_index() % kRowLanes == 0 && block.has_row() && block.column < params_.n) {
-        *block.scale_block().in<float>(params_.views[kOutScale]) = scale.value();
+        for (int i = 0; i < kBlockGroups; ++i) pairs[i][lower] = sinks[lower].quantized_pair(i);
       }
-#pragma unroll
-      for (int i = 0; i < Out::Layout::kGroups; ++i)
-        pairs[i][lower] = scale.quantize(unscaled[lower][2 * i], unscaled[lower][2 * i + 1]);
     }
   }
 
@@ -102,9 +100,11 @@ class SubtileEpilogue {
   }
 
   template <class Table>
-  TGEMM_DEVICE void gather(typename Math::Element (&inputs)[2], const Accum<kSpec> (&accumulators)[kTileColumns / 2],
-                           const Table& broadcasts, const OutCoord& subtile, int group, int lower) const {
+  TGEMM_DEVICE void evaluate(Outputs<kSpec> (&outputs)[2], const Accum<kSpec> (&accumulators)[kTileColumns / 2],
+                             const Table& broadcasts, const typename Math::Row& row, const OutCoord& subtile, int group,
+                             int lower) const {
     const int column = fragment_column(lane_index(), group);
+    typename Math::Element inputs[2];
 #pragma unroll
     for (int element = 0; element < 2; ++element) {
       auto& input = inputs[element];
@@ -120,6 +120,8 @@ class SubtileEpilogue {
                                  : Input::template load<Broadcast<kSpec>>(params_, inside);
       });
     }
+#pragma unroll
+    for (int element = 0; element < 2; ++element) outputs[element] = Math::values(params_, row, inputs[element]);
   }
 
   const EpilogueParams& params_;

@@ -16,7 +16,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(64, 64, 1)},
     {.tile = tile(64, 96, 1)},
     {.tile = tile(64, 128, 1), .batched = true},
-    {.tile = tile(64, 256, 1), .niche = Niche::quantizing, .cluster = true},
+    {.tile = tile(64, 256, 1), .niche = Niche::whole_blocks, .cluster = true},
     // Cooperative: sizes that fit a problem into whole waves.
     {.tile = tile(128, 64, 2)},
     {.tile = tile(128, 80, 2)},

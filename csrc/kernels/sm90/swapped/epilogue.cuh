@@ -145,8 +145,9 @@ class SwappedEpilogue {
       typename Math::Element input{.column = columns[lower]};
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) input.sums[half] = sum(0, group, lower + half, element);
-      return Math::value(params_.gemm.epilogue, tile.broadcasts.row(fragment_column(lane_index(), group) + element),
-                         input);
+      return Math::values(params_.gemm.epilogue, tile.broadcasts.row(fragment_column(lane_index(), group) + element),
+                          input)
+          .at[0];
     };
     return convert_pair<kSpec.epilogue.out>(output(0), output(1));
   }

@@ -21,12 +21,12 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(16, 64, 256, 1, 4), .cluster = true},
     {.tile = tile(32, 64, 256, 1, 4), .cluster = true},
     {.tile = tile(32, 128, 256, 2, 2)},
-    {.tile = tile(32, 256, 256, 4), .niche = Niche::quantizing},
+    {.tile = tile(32, 256, 256, 4), .niche = Niche::whole_blocks},
     {.tile = tile(64, 64, 128, 1, 2), .fewest_rows = 40, .cluster = true},
     {.tile = tile(64, 128, 256, 2), .fewest_rows = 40, .cluster = true, .batched = true},
     // Many: each weight is dequantised once for all tokens of a tile. Each height takes registers, so a kernel has few.
     {.tile = tile(96, 128, 256, 2), .fewest_rows = 72, .cluster = true},
-    {.tile = tile(96, 256, 128, 2), .niche = Niche::quantizing},
+    {.tile = tile(96, 256, 128, 2), .niche = Niche::whole_blocks},
     {.tile = tile(128, 128, 256, 2), .fewest_rows = 104, .cluster = true},
     {.tile = tile(128, 192, 128, 3), .fewest_rows = 72, .cluster = true},
     {.tile = tile(160, 128, 128, 2), .fewest_rows = 136, .cluster = true, .batched = true},
@@ -69,7 +69,8 @@ uint8_t height_step(const GemmSpec& kernel) {
 bool finishes_in_registers(const GemmSpec& kernel) {
   const Tile& tile = kernel.tile;
   return kernel.split_mode == SplitMode::none && tile.m >= 64 && tile.slices == 1 && swapped_mmas(tile) == 1 &&
-         bits_of(kernel.epilogue.out) == 16 && kernel.epilogue.needs.tile_inputs == 0 && !kernel.combines;
+         bits_of(kernel.epilogue.out) == 16 && kernel.epilogue.needs.tile_inputs == 0 && !kernel.combines &&
+         kernel.epilogue.only_fills_out();
 }
 
 bool fits_in_registers(const GemmSpec& kernel) {

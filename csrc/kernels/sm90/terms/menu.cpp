@@ -22,7 +22,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(64, 3)},
     {.tile = tile(128, 1, 2), .cluster = true},
     {.tile = tile(128, 2), .cluster = true, .batched = true},
-    {.tile = tile(16, 4), .niche = Niche::quantizing},
+    {.tile = tile(16, 4), .niche = Niche::whole_blocks},
 };
 
 constexpr MenuEntry kGroupedMenu[] = {
