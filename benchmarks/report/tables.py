@@ -11,28 +11,34 @@ Groups = dict[str, list[Result]]
 Rows = Iterator[list[str]]
 
 INVARIANT_GROUPS = ["large", "mid", "decode", "deep_k"]
-# By group, or by group and kind
-HEADLINES = {
-    "large": ("bfloat16 and float16, large", "the better of cuBLAS and cuBLASLt"),
-    "mid": ("bfloat16, 256 to 1024 rows", "the same"),
-    "decode": ("bfloat16, 1 to 64 rows", "the same"),
-    "ragged": ("bfloat16, sizes that fit no tile", "the same"),
-    "odd": ("bfloat16, unaligned sizes", "the same"),
-    "wide": ("TF32, float32 and float64", "the same"),
-    "thin": ("thin: few rows, long dots, tiny matrices", "the same"),
+CUBLAS, GROUPED_MM = "the better of cuBLAS and cuBLASLt", "`torch._grouped_mm`, in a compiled chain"
+# What a group's work is, and PyTorch's route to it.
+WORK = {
+    "large": ("bfloat16 and float16, large", CUBLAS),
+    "batched": ("bfloat16, batches", CUBLAS),
+    "mid": ("bfloat16, 256 to 1024 rows", CUBLAS),
+    "decode": ("bfloat16, 1 to 64 rows", CUBLAS),
+    "deep_k": ("a small output with a deep K", CUBLAS),
+    "ragged": ("bfloat16, sizes that fit no tile", CUBLAS),
+    "odd": ("bfloat16, unaligned sizes", CUBLAS),
+    "wide": ("TF32, float32 and float64", CUBLAS),
+    "thin": ("few rows, long dots, tiny matrices", CUBLAS),
     "fp8": ("fp8", "`torch._scaled_mm`"),
-    "block": ("fp8 with block scales", "the same"),
-    "w8a8 int8_scaled": ("int8 with scales", "`torch._int_mm`, in a compiled chain"),
-    "fused": ("with activation, and requantisation for 8 bits", "the compiled PyTorch chain or cuBLASLt"),
+    "block": ("fp8 with block scales", "`torch._scaled_mm`"),
+    "int8": ("int8", "`torch._int_mm`"),
+    "w8a8": ("int8 and fp8 with scales", "`torch._scaled_mm`, or `torch._int_mm` in a compiled chain"),
+    "fused": ("with activation, and requantisation for 8 bits", "the compiled chain or cuBLASLt"),
     "weight_few": ("4- and 8-bit weights, 1 to 64 rows", "tinygemm, or cuBLAS on the unquantised weights"),
     "weight_many": ("4- and 8-bit weights, from 256 rows", "cuBLAS on the unquantised weights"),
-    "serving": ("a server's batches, 80 to 448 rows", "the same, or `torch._scaled_mm`"),
+    "serving": ("a server's batches, 80 to 448 rows", "cuBLAS on the unquantised weights, or `torch._scaled_mm`"),
     "fp12": ("bfloat16 weights in 12 bits, 1 to 64 rows", "cuBLAS in bfloat16"),
+    "fp12_many": ("bfloat16 weights in 12 bits, many rows", "cuBLAS in bfloat16"),
     "grouped": ("grouped products, bfloat16 and fp8", "`torch._grouped_mm`, in bfloat16"),
-    "moe": ("layers of experts, bfloat16 and fp8", "the same, in a compiled chain"),
-    "moe_4bit": ("layers of experts, 4-bit weights", "the same"),
+    "moe": ("layers of experts, bfloat16 and fp8", GROUPED_MM),
+    "moe_4bit": ("layers of experts, 4-bit weights", GROUPED_MM),
     "tail": ("with a pointwise tail, under `torch.compile`", "Inductor"),
 }
+HEADLINES = ["large", "decode", "block", "weight_few", "serving", "fp12", "moe", "tail"]
 VARIANTS = {"zero_points": "Zero points", "float16": "float16 inputs and scales", "groups_of_32": "Groups of 32"}
 LOW_BIT_GROUPS = ["weight_few", "weight_many"]
 LOW_BIT_CONTENDERS = ["cublas", "tinygemm", "marlin", "machete", "humming"]
@@ -76,20 +82,32 @@ def shape_of(result: Result) -> str:
 
 def headlines(raced: Groups) -> Rows:
     yield ["Work", "PyTorch's route", "Speed-up over it", "Over the best library", "Strongest contender"]
-    for key, words in HEADLINES.items():
-        group, _, kind = key.partition(" ")
-        if results := [result for result in raced.get(group, []) if kind in ("", result.kind)]:
+    for group in HEADLINES:
+        if results := raced.get(group):
             best = [f"{against_best(results)[0]:.2f}×", strongest_in(results)]
             has_rivals = any(result.rivals for result in results)
-            yield [*words, f"{against_pytorch(results):.2f}×", *(best if has_rivals else ["no rival raced", ""])]
+            yield [*WORK[group], f"{against_pytorch(results):.2f}×", *(best if has_rivals else ["no rival raced", ""])]
 
 
 def groups(raced: Groups) -> Rows:
-    yield ["Group", "Against PyTorch", "Against the best", "Worst case", "Strongest contender"]
+    yield [
+        "Group",
+        "Work",
+        "PyTorch's route",
+        "Against PyTorch",
+        "Against the best",
+        "Worst case",
+        "Strongest contender",
+    ]
     for group in BARS:
         if group not in VARIANTS and (results := raced.get(group)):
             ratios = against_pytorch(results), *against_best(results)
-            yield [f"`{group}`", *(f"{ratio:.3f}" for ratio in ratios), strongest_in(results)]
+            yield [
+                f"`{group}`",
+                *WORK.get(group, ("", "")),
+                *(f"{ratio:.3f}" for ratio in ratios),
+                strongest_in(results),
+            ]
 
 
 def low_bit(raced: Groups) -> Rows:

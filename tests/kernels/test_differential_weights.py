@@ -30,11 +30,12 @@ def size(draw, largest, multiple=1, remainder=0):
     return round((largest // multiple) ** draw.random()) * multiple + remainder
 
 
-@each("seed", range(32))
+@each("seed", range(48))
 def test_low_bit_weights(device, seed):
     draw = random.Random(seed)
-    family, dtype = draw.choice(low_bit_inputs.ROUTES + [("sm90", BF16)] * 5)
-    build = low_bit_inputs.FORMATS[draw.choice(["plain_int4", "gptq"] if dtype == E4M3 else [*low_bit_inputs.FORMATS])]
+    family, dtype = draw.choice(low_bit_inputs.ROUTES + [("sm90", BF16)] * 5 + [("sm90", E4M3)] * 2)
+    builds = low_bit_inputs.FORMATS | {"fp12": low_bit_inputs.fp12}
+    build = builds[draw.choice(["plain_int4", "gptq", "mxfp4"] if dtype == E4M3 else [*builds])]
     hint = draw.choice(SWAPPED_TILES) if family == "sm90" else f"tile={draw.choice(MULTISTAGE_TILES)}"
     mode = draw.choice([None, None, *SPLIT_MODES])
     options = {"plan": f"{family}:{hint}", "split_k_mode": mode, "out_dtype": draw.choice([F32, BF16])}

@@ -152,7 +152,7 @@ def described(call):
 
 
 OF_WEIGHTS = {
-    "b_format": ["int4", "uint4", "fp4", "nf4", None],
+    "b_format": ["int4", "uint4", "fp4", "fp12", "nf4", None],
     "scale_block": [0, 16, 32, 48, 128, 256, -16],
     "epilogue": ["v1;y;relu 0", "v1;y;tensor 0;add 0 1", "v1;y;number 0;mul 0 1", "v1;y;even 0", "v1", "v2;y", "y"],
     "epilogue_numbers": [[], [2.0], [1.0] * 17],
@@ -170,6 +170,12 @@ def spoiled_call_on_weights(seed, device):
         if not groups or generator.random() < 0.5:
             arguments |= {"b": torch.zeros(*groups, 16, 6, dtype=U8), "b_format": "uint4", "scale_block": 16}
             arguments["scale_b"] = torch.ones(*groups, 2, 6)
+            if generator.random() < 0.3:
+                arguments |= {"a": arguments["a"].to(E4M3), "b_format": "fp4", "scale_block": 32}
+                arguments["scale_b"] = torch.ones(*groups, 1, 6)
+            elif generator.random() < 0.3:
+                arguments |= {"b": torch.zeros(*groups, 48, 6, dtype=U8), "b_format": "fp12", "scale_block": 0}
+                arguments["scale_b"] = torch.ones(*groups, 1, 6)
         if groups:
             arguments["offsets"], tensors = torch.zeros(2, dtype=I32), [*tensors, "offsets", "a_rows"]
         for name in generator.sample([*OF_WEIGHTS, *tensors], generator.randint(1, 2)):

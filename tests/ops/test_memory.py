@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import torch_gemm
-from tests.support import BF16, I32, U8, finish, gemm, needs_gpu, start_python
+from tests.support import BF16, E4M3, I32, U8, finish, gemm, needs_gpu, start_python
 
 ROUNDS, THREADS, CALLS = 10, 4, 2500
 PLANS = ["sm90:tile=128x128,schedule=cooperative,split_k=1", "sm90:tile=64x32,split_k=2,split_k_mode=cluster"]
@@ -30,6 +30,18 @@ def low_bit(a, weight, _):
     return gemm(a, packed.t(), b_format="int4", scale_b=weight[:, 0], plan="sm90:tile=16x64,slices=4", split_k=1)
 
 
+def in_12_bits(a, weight, _):
+    codes = weight.view(U8)[:, : 48 * -(-a.size(1) // 32)]
+    return gemm(a, codes.t(), b_format="fp12", plan="sm90:tile=16x64,slices=4", split_k=1)
+
+
+def mxfp4_against_fp8(a, weight, _):
+    codes = weight.view(U8)[:, : a.size(1) // 2]
+    scales = codes.new_full((len(codes), 16), 127).view(torch.float8_e8m0fnu)[:, : -(-a.size(1) // 32)]
+    options = {"b_format": "fp4", "scale_block": 32, "plan": "sm90:tile=16x64,slices=4", "split_k": 1}
+    return gemm(a.to(E4M3), codes.t(), scale_b=scales.t(), **options)
+
+
 def grouped(a, weight, _):
     ends = torch.arange(1, 3, dtype=I32, device=a.device)
     return torch_gemm.grouped_gemm(a, weight.t().expand(2, -1, -1), ends, plan="sm80:tile=16x64")
@@ -46,7 +58,8 @@ def in_terms(a, weight, _):
 def one_call(generator, x):
     m, n, k = generator.randint(2, 64), 8 * generator.randint(2, 64), 8 * generator.randint(32, 63)
     offset = generator.randint(0, 1)  # an unaligned a is repacked
-    (call,) = generator.choices([dense, with_program, low_bit, grouped, with_reductions, in_terms], [12, 1, 2, 2, 1, 1])
+    others = [with_program, with_reductions, in_terms, in_12_bits, mxfp4_against_fp8]
+    (call,) = generator.choices([dense, low_bit, grouped, *others], [12, 2, 2] + [1] * len(others))
     return call(x[:m, offset : k + offset], x[:n, :k], generator)
 
 
