@@ -161,7 +161,6 @@ class EpilogueCheck {
     for (const Sink& sink : sinks) ++(sink.kind == SinkKind::store ? spec_.stores : spec_.reductions);
     if (spec_.only_fills_out()) return;
     constexpr const char* kHasSinks = "the epilogue has several results or a reduction, expected ";
-    TGEMM_REQUIRE(args_.op != kGemmOut, kHasSinks, "no out");
     TGEMM_REQUIRE(args_.op == kGemmResults, kHasSinks, "one pointwise result: only torch_gemm.gemm returns others");
     TGEMM_REQUIRE(!args_.out_scale.defined() && !args_.out_zero.defined() && !args_.out_format && args_.interleave == 0,
                   kHasSinks, "no out_scale, out_zero, out_format or interleave");

@@ -204,7 +204,7 @@ def test_the_planner_writes_no_partial_sums_without_a_pointwise_result():
         (lambda y: (y, None), {}, "returns a NoneType"),
         (lambda y: (y, y[..., ::2]), {}, "expected values of one width"),
         (lambda y, x: x.sum(-1), {"epilogue_args": (torch.ones(4, 1),)}, "a value that is made from y"),
-        (log_partition, {"out": torch.ones(4, 8, dtype=BF16)}, "expected no out"),
+        (lambda y: (y, y), {"out": torch.ones(4, 8, dtype=BF16)}, "expected no out"),
         (log_partition, {"out_scale": torch.ones(1), "out_dtype": I8}, "expected no out_scale"),
         (lambda y: (y, -y), {"out_format": "int4"}, "expected no out_scale, out_zero, out_format"),
         (log_partition, {"b": torch.ones(16, dtype=BF16)}, "b is a vector"),
@@ -218,10 +218,11 @@ def test_what_cannot_be_done_is_named(case):
 
 
 def test_only_gemm_has_them():
-    with pytest.raises(RuntimeError, match=r"only torch_gemm\.gemm"):
+    with pytest.raises(RuntimeError, match=r"only for torch_gemm\.gemm"):
         torch_gemm.gemm_quant(whole(4, 16), whole(16, 8), epilogue=log_partition)
-    with pytest.raises(RuntimeError, match=r"only torch_gemm\.gemm"):
-        torch_gemm.reduce(torch.ones(2, 4, 8), epilogue=log_partition)
+    for epilogue in (lambda y: (y, y), "v2;y;sum 0"):
+        with pytest.raises(RuntimeError, match=r"only (for )?torch_gemm\.gemm"):
+            torch_gemm.reduce(torch.ones(2, 4, 8), epilogue=epilogue)
     with pytest.raises((RuntimeError, ValueError), match="a tuple or a reduction"):
         torch_gemm.nn.Linear.from_float(torch.nn.Linear(16, 8), activation=log_partition)
 

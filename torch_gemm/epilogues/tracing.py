@@ -49,7 +49,14 @@ class Epilogue:
 
 def epilogue_arguments(epilogue: EpilogueLike | None, args: Sequence[Any], operand: torch.dtype) -> dict[str, Any]:
     """`operand` is the type of `a`. Text takes its tensors and its numbers in the order of `args`."""
-    return arguments_and_layout(epilogue, args, operand)[0]
+    arguments, layout = arguments_and_layout(epilogue, args, operand)
+    _check_has_one_result(layout)
+    return arguments
+
+
+def _check_has_one_result(layout: Layout | None) -> None:
+    if layout is not None:
+        raise unsupported("returns a tuple or a reduction, as it may only for torch_gemm.gemm")
 
 
 def arguments_and_layout(
@@ -101,8 +108,7 @@ _hidden_from_dynamo = _disable_dynamo(_arguments)
 def trace(function: Callable[..., Any], args: Sequence[Any], real: torch.dtype) -> tuple[Statements, str]:
     """Of a function that must have one pointwise result."""
     statements, text, layout = _trace(function, args, real)
-    if layout is not None:
-        raise unsupported("returns a tuple or a reduction, as only that of gemm may")
+    _check_has_one_result(layout)
     return statements, text
 
 

@@ -115,6 +115,8 @@ def gemm(
         if layout is None:
             return torch.ops.tgemm.gemm.default(*tensors, **options)
         return layout.arranged(torch.ops.tgemm._gemm_results.default(*tensors, **options))
+    if layout is not None:
+        raise RuntimeError("tgemm: the epilogue returns a tuple or a reduction, expected no out")
     if out_dtype not in (None, out.dtype):
         raise RuntimeError(f"tgemm: out_dtype is {out_dtype}, expected None or out's dtype, {out.dtype}")
     torch.ops.tgemm.gemm_out.default(out, *tensors, **options)

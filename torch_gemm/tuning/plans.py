@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gemm.epilogues.tracing import epilogue_arguments
+from torch_gemm.epilogues.tracing import arguments_and_layout
 from torch_gemm.ops.calls import Arguments
 
 
@@ -61,9 +61,8 @@ def explain(a: Tensor, b: Tensor, arch: str | None = None, **gemm_arguments: Any
     `block_quantized=True` gives the plan of `gemm_quant` instead, and `offsets` that of `grouped_gemm`.
     """
     if callable(gemm_arguments.get("epilogue")):
-        gemm_arguments |= epilogue_arguments(
-            gemm_arguments["epilogue"], gemm_arguments.get("epilogue_args", ()), a.dtype
-        )
+        args = gemm_arguments.get("epilogue_args", ())
+        gemm_arguments |= arguments_and_layout(gemm_arguments["epilogue"], args, a.dtype)[0]
     arguments = {"a": a, "b": b, "arch": arch, **gemm_arguments}
     text, family, tile, split_k, split_k_mode = torch.ops.tgemm._explain(**arguments)
     return Plan(text, family, tuple(tile), split_k, split_k_mode, partial(torch.ops.tgemm._compile, **arguments))

@@ -70,10 +70,8 @@ class Model : CostModel<Sm90Costs> {
     const double to_registers = kernel_.swapped ? costs_.weights_to_registers * swapped_mmas(tile_) : 0;
     const double in_place = costs_.issue + costs_.issue_per_column * second;
     const double of_values = kernel_.promote ? (kernel_.swapped ? 1 : mma_rows(tile_)) * across * promoted : in_place;
-    // With terms, a warpgroup waits twice for each round of tokens.
-    const double of_terms = math_cycles() * kWgmmaRows / tile_.n + 2 * across * (promoted - 2 * width) + to_registers;
-    const double warpgroup = (to_registers + (kernel_.multiplies_terms() ? of_terms : of_values)) /
-                             (kernel_.multiplies_terms() ? tile_.slices : 1);
+    const double warpgroup =
+        kernel_.multiplies_terms() ? (to_registers + terms_cycles(across)) / tile_.slices : to_registers + of_values;
     const double latency = (costs_.load_latency + (multicasts() ? costs_.multicast_latency : 0)) / (kernel_.stages - 1);
     const auto misaligned = [&](double rows, int alignment, uint32_t receivers) {
       return receivers > 1 ? 0 : rows * (row_cost(alignment) - 1) * costs_.per_misaligned_load;
@@ -82,6 +80,12 @@ class Model : CostModel<Sm90Costs> {
                          misaligned(rows(), problem_.a_alignment, plan_.cluster.n) +
                          misaligned(columns(), problem_.b_alignment, plan_.cluster.m);
     return soft_max(3, {std::max(math_cycles(), shared_reads), warpgroup, latency, loads}) * sharing_factor();
+  }
+
+  // A warpgroup's own instructions, for which it waits twice in each round of tokens.
+  double terms_cycles(double rounds) const {
+    const double wait = costs_.promotion + costs_.promotion_per_column * wgmma_columns(kernel_);
+    return math_cycles() * kWgmmaRows / tile_.n + 2 * rounds * wait;
   }
 
   double block_scaling_cycles() const {
