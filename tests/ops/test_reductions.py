@@ -299,3 +299,13 @@ def test_autograd_autocast_and_the_flop_counter_see_a_product():
 def test_each_epilogue_compiles_cleanly(plan, function):
     args = (meta(4096, 4096), meta(4096)) if function is before_a_norm else ()
     assert_clean(explain(4096, 4096, 1024, plan=plan, split_k=1, epilogue=function, epilogue_args=args))
+
+
+@each("dtype", [BF16, E4M3])
+def test_the_most_demanding_call_has_a_plan(dtype):
+    def demanding(y):
+        return (y.sin() * y.exp()).logsumexp(-1), y.tanh().logsumexp(-1), y.max(-1), y
+
+    with torch.device("meta"):
+        call = low_bit_inputs.gptq(64, 512, 256, dtype) | ({"scale_a": torch.ones(64, 2)} if dtype == E4M3 else {})
+    assert torch_gemm.explain(**call, activation="swiglu", epilogue=demanding, arch="sm_90").tile[1] == 256
