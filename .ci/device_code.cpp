@@ -112,8 +112,8 @@ struct tgemm::Program {
     visit(EpilogueInput<kC, Type::bf16, kSpec.halving(), 0>{}, 0);
   }
 
-  static constexpr SinkKind kSinks[] = {kSpec.quantize ? SinkKind::quantize : SinkKind::store, SinkKind::logsumexp,
-                                        SinkKind::min, SinkKind::amax};
+  static constexpr SinkKind kSinks[kMaxSinks] = {kSpec.quantize ? SinkKind::quantize : SinkKind::store,
+                                                 SinkKind::logsumexp, SinkKind::min, SinkKind::amax};
   template <class Element>
   static Outputs<kSpec> outputs(const EpilogueParams& params, const Row& row, const Column& column,
                                 const Element& element);
