@@ -83,7 +83,7 @@ def calls(tool):
         yield torch_gemm.grouped_gemm, layer(F16) | groups | {"a_rows": torch.randint(-1, 71, (200,)), "plan": plan}
     for plan in ("sm90:tile=128x128", "sm90:tile=32x64,slices=3"):
         in_terms = layer(F32) | {"plan": plan, "split_k": 1}
-        in_terms["a"][3, 40] = in_terms["b"][300, 7] = torch.inf
+        in_terms["a"][3, 40] = in_terms["b"][300, 7] = 2.0**-100  # outside the range of terms
         yield gemm, in_terms
     # The row of a pair without an expert is never written, yet it is loaded, and then dropped.
     ids = (0, 8) if tool == "initcheck" else (-1, 9)
