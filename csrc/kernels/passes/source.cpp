@@ -22,7 +22,7 @@ Source source_of(const MergeSpec& spec) {
                .header = "kernels/passes/merge.cuh",
                .params = "MergeParams",
                .spec = "MergeSpec" + code_of(spec),
-               .launch_bounds = "kMergeThreads",
+               .launch_bounds = "kMergeThreads, 1",
                .body = "RowMerger<kKernel>::run"}
       .source();
 }
