@@ -48,11 +48,11 @@ def log_probabilities(llm, **options):
     return torch.tensor([[step[token].logprob for token, step in each] for each in steps])
 
 
-def assert_agree(ours, theirs, precision, tolerance=None):
+def assert_agree(ours, theirs, precision):
     """As a share of their spread. With 8-bit inputs, the two round to different steps."""
     error = float((ours - theirs).abs().mean() / theirs.std())
     print(f"log-probabilities differ by {error:.4f} of their spread")
-    assert error < (tolerance or (0.12 if precision in ("fp8", "fp8_block", "int8") else 0.03))
+    assert error < (0.12 if precision in ("fp8", "fp8_block", "int8") else 0.03)
 
 
 def of_vllm(name, **options):
@@ -80,7 +80,7 @@ def test_quantised_as_it_loads(name, precision):
     """Against the floats, so in fp8 the weights' rounding counts too, and the routes that it changes."""
     with engine(name, f"tgemm_{precision}") as llm:
         ours = log_probabilities(llm)
-    assert_agree(ours, of_vllm(name), precision, 0.2 if precision == "fp8" else None)
+    assert_agree(ours, of_vllm(name), precision)
 
 
 def test_it_wakes_from_sleep_as_it_was():
