@@ -20,12 +20,13 @@ class Result:
     def __init__(self, sink: str, statement: int, is_index: bool = False, keepdim: bool = True) -> None:
         self.sink, self.statement, self.is_index, self.keepdim = sink, statement, is_index, keepdim
 
-    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    @staticmethod
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError("tgemm: the epilogue uses a reduction's result, expected it only to return that")
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        Result("", 0).refuse()
+        cls.refuse()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
