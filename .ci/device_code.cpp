@@ -84,7 +84,7 @@ void* memcpy(void* to, const void* from, uint64_t bytes);
 #include "kernels/passes/reduce.cuh"
 #include "kernels/passes/repack.cuh"
 #include "kernels/passes/split.cuh"
-#include "kernels/sm90/kernel.cuh"
+#include "kernels/sm90/terms/kernel.cuh"
 #include "kernels/thin/kernel.cuh"
 
 using namespace tgemm;
@@ -199,6 +199,18 @@ constexpr GemmSpec of_terms() {
   return spec;
 }
 
+constexpr GemmSpec joined() {
+  GemmSpec spec = spec_of(Family::sm90, Type::bf16, kPlain);
+  spec.products = kMostJoined;
+  return spec;
+}
+
+constexpr GemmSpec with_up_apart() {
+  GemmSpec spec = low_bit_spec(Family::sm90, Type::bf16, kMxfp4);
+  spec.epilogue.gated = spec.epilogue.apart = true;
+  return spec;
+}
+
 constexpr GemmSpec thin(Type operand, EpilogueSpec epilogue, Major of_b, SplitMode split_mode = SplitMode::none) {
   GemmSpec spec = spec_of(Family::thin, operand, epilogue, split_mode);
   spec.tile = {.m = 4, .n = static_cast<int16_t>(kQuad * epilogue.halves()), .k = 4, .slices = 32};
@@ -209,21 +221,23 @@ constexpr GemmSpec thin(Type operand, EpilogueSpec epilogue, Major of_b, SplitMo
 void instantiate() {
   ThinGemm<thin(Type::i8, kEveryBroadcast, Major::k)>::run({});
   ThinGemm<thin(Type::f32, kPlain, Major::mn, SplitMode::batched)>::run({});
-  Sm90Gemm<grouped(spec_of(Family::sm90, Type::e4m3, kQuantizing), false), Instruction>::run({});
-  Sm90Gemm<grouped(low_bit_spec(Family::sm90, Type::bf16, kMxfp4), true), Instruction>::run({});
+  Sm90Gemm<grouped(spec_of(Family::sm90, Type::e4m3, kQuantizing), false), Instruction>::run(Sm90Params{});
+  Sm90Gemm<grouped(low_bit_spec(Family::sm90, Type::bf16, kMxfp4), true), Instruction>::run(Sm90Params{});
   MultistageGemm<grouped(spec_of(Family::sm80, Type::bf16, kPlain), false)>::run({});
   order_pairs<OrderSpec{false}>({});
   combine_pairs<CombineSpec{Type::bf16, 8}>({});
-  Sm90Gemm<of_terms(), Instruction>::run({});
+  Sm90Gemm<of_terms(), Instruction>::run(Sm90Params{});
+  Sm90Gemm<joined(), Instruction>::run(JoinedParams{});
+  Sm90Gemm<with_up_apart(), Instruction>::run(Sm90Params{});
   split<SplitSpec{false}>({});
-  Sm90Gemm<of_several_heights(Type::bf16), Instruction>::run({});
-  Sm90Gemm<low_bit_spec(Family::sm90, Type::bf16, kMxfp4), Instruction>::run({});
-  Sm90Gemm<low_bit_spec(Family::sm90, Type::e4m3, kWithZeros), Instruction>::run({});
+  Sm90Gemm<of_several_heights(Type::bf16), Instruction>::run(Sm90Params{});
+  Sm90Gemm<low_bit_spec(Family::sm90, Type::bf16, kMxfp4), Instruction>::run(Sm90Params{});
+  Sm90Gemm<low_bit_spec(Family::sm90, Type::e4m3, kWithZeros), Instruction>::run(Sm90Params{});
   MultistageGemm<low_bit_spec(Family::sm80, Type::bf16, kWithZeros)>::run({});
-  Sm90Gemm<spec_of(Family::sm90, Type::e4m3, kQuantizing), Instruction>::run({});
-  Sm90Gemm<spec_of(Family::sm90, Type::i8, kEveryBroadcast), Instruction>::run({});
-  Sm90Gemm<spec_of(Family::sm90, Type::i8, kExact, SplitMode::serial), Instruction>::run({});
-  Sm90Gemm<spec_of(Family::sm90, Type::bf16, kPlain, SplitMode::cluster), Instruction>::run({});
+  Sm90Gemm<spec_of(Family::sm90, Type::e4m3, kQuantizing), Instruction>::run(Sm90Params{});
+  Sm90Gemm<spec_of(Family::sm90, Type::i8, kEveryBroadcast), Instruction>::run(Sm90Params{});
+  Sm90Gemm<spec_of(Family::sm90, Type::i8, kExact, SplitMode::serial), Instruction>::run(Sm90Params{});
+  Sm90Gemm<spec_of(Family::sm90, Type::bf16, kPlain, SplitMode::cluster), Instruction>::run(Sm90Params{});
   MultistageGemm<spec_of(Family::simt, Type::f32, kPlain)>::run({});
   MultistageGemm<spec_of(Family::dp4a, Type::i8, kExact, SplitMode::serial)>::run({});
   MultistageGemm<spec_of(Family::wmma, Type::f16, kPlain, SplitMode::cluster)>::run({});
@@ -233,8 +247,8 @@ void instantiate() {
   MultistageGemm<spec_of(Family::sm80, Type::f64, kDouble)>::run({});
   reduce<ReduceSpec{kEveryBroadcast}>({});
   reduce<ReduceSpec{kReducing}>({});
-  Sm90Gemm<spec_of(Family::sm90, Type::bf16, kReducing), Instruction>::run({});
-  RowMerger<MergeSpec{Type::f32, SinkKind::min}>::run({});
+  Sm90Gemm<spec_of(Family::sm90, Type::bf16, kReducing), Instruction>::run(Sm90Params{});
+  RowMerger<MergeSpec{Type::f32, SinkKind::min, kMergeThreads / kWarpThreads}>::run({});
   RowMerger<MergeSpec{Type::f64, SinkKind::logsumexp}>::run({});
   cast<CastSpec{Type::bf16}>({});
   repack<RepackSpec{2, true}>({});

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from benchmarks.harness.cases import SUITE, Case, Shape, read_cases
 from benchmarks.planner.samples import Sample
-from benchmarks.workloads import experts, tails
+from benchmarks.workloads import experts, layers, tails
 
 DENSE = {"bf16": 9, "fp8_row": 2, "fp8_block": 2, "int8": 2, "fp8_tensor_fast": 1, "bias_gelu": 1, "swiglu": 1}
 DENSE |= {"tf32": 1, "tf32_nn": 1, "residual": 2}
 RAGGED_SHARE, SMALL_SHARE = 0.4, 0.3
-MULTISTAGE = {("fp32", None): 3, ("fp64", None): 2, ("bf16", "sm80"): 3, ("int8", "sm80"): 1}
+MULTISTAGE = {("fp32", "simt"): 3, ("fp64", None): 2, ("bf16", "sm80"): 3, ("int8", "sm80"): 1}
 MULTISTAGE |= {("int4_weight", "sm80"): 6}
 LOW_BIT = {"int4_weight": 12, "mxfp4_weight": 2, "int8_weight": 2, "fp8_weight": 1, "int4_fp8": 3}
 LOW_BIT |= {"fp12_weight": 5, "mxfp4_fp8": 3}
@@ -66,9 +66,16 @@ class Draw(random.Random):
     def multistage(self) -> Sample:
         ((kind, family),) = self.choices(list(MULTISTAGE), list(MULTISTAGE.values()))
         if kind not in LOW_BIT and self.random() < SMALL_SHARE:
-            return Sample(kind, self.small_shape(), family or ("simt" if kind == "fp32" else "sm80"))
+            return Sample(kind, self.small_shape(), family or "sm80")
         shape = self.layer_shape() if kind in LOW_BIT else self.any_shape(self.choice([16, 64, 128]), 16384)
         return Sample(kind, shape, family)
+
+    def terms(self) -> Sample:
+        """With few rows the thin kernel would be the first candidate, so there the family is named."""
+        small = Shape(1, self.size(33, 2048), self.size(48, 2048, 4), self.size(64, 2048, 4))
+        heads = Shape(self.size(2, 400), self.size(33, 1024), self.size(48, 1024, 16), self.size(64, 512, 16))
+        (shape,) = self.choices([self.any_shape(self.choice([16, 64, 128]), 12288), small, heads], [5, 3, 2])
+        return Sample(self.choice(["fp32", "fp32", "fp32_nn"]), shape, "sm90" if shape.m <= 32 else None)
 
     def thin(self) -> Sample:
         many, deep = self.size(256, 60000, self.choice([1, 64])), self.size(256, 16384, 64)
@@ -84,6 +91,7 @@ class Draw(random.Random):
 DRAWS: dict[str, tuple[Callable[[Draw], Sample], int]] = {
     "sm90": (Draw.dense, 750),
     "sm90_swapped": (Draw.low_bit, 500),
+    "sm90_terms": (Draw.terms, 300),
     "multistage": (Draw.multistage, 250),
     "thin": (Draw.thin, 600),
 }
@@ -97,7 +105,7 @@ def draw(kernel_kind: str, seed: int, count: int | None = None) -> list[Sample]:
 
 def products_in(*suites: Path) -> list[Case]:
     """The cases that are one call of `gemm`, whose plans can be timed."""
-    chains = {*experts.KINDS, *tails.KINDS, "fp8_block_mlp"}
+    chains = {*experts.KINDS, *tails.KINDS, *layers.KINDS, "fp8_block_mlp"}
     return [case for case in read_cases(*suites) if case.kind not in chains]
 
 

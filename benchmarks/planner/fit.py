@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from benchmarks.planner.draw import listed
-from benchmarks.planner.samples import Regret, Sample, choices, kernel_kind_of
+from benchmarks.planner.samples import Regret, Sample, choices
 
 CONSTANT = re.compile(r"^(\s*double \w+ = )([\d.e+-]+);", re.MULTILINE)
 
@@ -104,7 +104,7 @@ def fit(kernel_kind: str, stored: list[Sample], header: Path, rounds: int) -> No
     start = [float(value) for _, value in CONSTANT.findall(text)]
     # The samples come from one GPU. A share above 1 could fit them, and would mislead on another.
     most = [1 if name.endswith("_share = ") else torch.inf for name, _ in CONSTANT.findall(text)]
-    own = [sample for sample in stored if kernel_kind_of(sample.modelled()) == kernel_kind]
+    own = [sample for sample in stored if sample.kernel_kind == kernel_kind]
     samples = [choice.sample for choice in choices(own, start)]
     if len(samples) < FEWEST_SAMPLES:
         raise SystemExit(

@@ -14,7 +14,7 @@ import torch
 
 import torch_gemm
 from benchmarks.harness.isolation import Crash, Worker, first_line, in_parallel
-from benchmarks.planner.samples import Sample, SampleFile, kernel_kind_of
+from benchmarks.planner.samples import Sample, SampleFile
 from benchmarks.planner.stopwatch import Heat, Layout, time_heats
 from torch_gemm.tuning.timing import ROTATE_BYTES
 
@@ -47,7 +47,7 @@ def prepare(kernel_kind: str, sample: Sample) -> Heat | None:
     tensors = {name: Layout.of(options.pop(name)) for name, value in list(options.items()) if torch.is_tensor(value)}
     choice = min(modelled, key=modelled.__getitem__)
     too_large = modelled[choice] > LONGEST_MICROSECONDS or any(each.bytes > ROTATE_BYTES for each in tensors.values())
-    if kernel_kind_of(modelled) != kernel_kind or too_large or len(modelled) < 2:
+    if sample.kernel_kind != kernel_kind or too_large or len(modelled) < 2:
         return None
     plans = worth_timing(sample, modelled)
     # In an order of its own, so that two processes seldom compile one kernel.

@@ -7,7 +7,7 @@ each whole-number value. `KIND FAMILY BATCHxMxNxK MICROSECONDS ENTRY...` is one 
 
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,18 +23,12 @@ SAMPLES = HERE / "planner" / "timings"
 COSTS = {
     "sm90": HERE.parent / "csrc/kernels/sm90/plain/costs.h",
     "sm90_swapped": HERE.parent / "csrc/kernels/sm90/swapped/costs.h",
+    "sm90_terms": HERE.parent / "csrc/kernels/sm90/terms/costs.h",
     "multistage": HERE.parent / "csrc/kernels/multistage/costs.h",
     "thin": HERE.parent / "csrc/kernels/thin/costs.h",
 }
 FIT_ROUNDS = 4
 WHOLE_VALUE = re.compile(r"(?<==)\d+(?=,|$)")
-
-
-def kernel_kind_of(plans: Iterable[str]) -> str:
-    """Whose model a problem's candidates judge: that of the first."""
-    first = next(iter(plans))
-    family = first.partition(":")[0]
-    return "sm90_swapped" if "swap=1" in first else family if family in COSTS else "multistage"
 
 
 @dataclass
@@ -60,6 +54,15 @@ class Sample:
         """For `explain`, on meta tensors. It sets PyTorch's TF32 switch, which is part of the call."""
         torch.backends.cuda.matmul.allow_tf32 = self.tf32
         return self._arguments | {"plan": plan or self.family or self._arguments.get("plan")}
+
+    @property
+    def kernel_kind(self) -> str:
+        """Whose model its candidates judge: that of the first."""
+        first = next(iter(self.modelled()))
+        family = first.partition(":")[0]
+        if family == "sm90" and self.kind.startswith("fp32"):
+            return "sm90_terms"
+        return "sm90_swapped" if "swap=1" in first else family if family in COSTS else "multistage"
 
     def modelled(self, costs: Sequence[float] | None = None) -> dict[str, float]:
         """The microseconds of each of the planner's candidates."""

@@ -60,6 +60,14 @@ bool Call::rows_aligned(Slot slot, int64_t bytes) const {
          std::all_of(batch.begin(), batch.end(), [&](const BatchDim& dim) { return aligned(dim.stride[slot]); });
 }
 
+AddressRange Call::range_of(Slot slot, int64_t rows, int64_t columns) const {
+  const Matrix& matrix = tensors[slot];
+  if (matrix.type == Type::none) return {};
+  int64_t last = (rows - 1) * matrix.row_stride + (columns - 1) * matrix.column_stride;
+  for (const BatchDim& dim : batch) last += (dim.size - 1) * dim.stride[slot];
+  return {matrix.address, matrix.address + (last + 1) * bytes_of(matrix.type)};
+}
+
 Call Call::along(Slot slot) const {
   Call call = *this;
   call.batch.clear();
@@ -81,7 +89,8 @@ View Call::view(Slot slot) const {
   View view{reinterpret_cast<void*>(matrix.address),
             matrix.row_stride,
             matrix.column_stride,
-            {matrix.run_stride.value_or(0)}};
+            {matrix.run_stride.value_or(0)},
+            matrix.to_up};
   for (size_t i = 0; i < batch.size(); ++i) view.batch_stride[i] = batch[i].stride[slot];
   return view;
 }
@@ -98,7 +107,8 @@ EpilogueParams Call::epilogue_params() const {
                         .out_in_quads = tensors[kOut].column_stride == 1 && rows_aligned(kOut, quad_bytes),
                         .alpha = factor_of(alpha, epilogue.exact),
                         .beta = factor_of(beta, epilogue.exact),
-                        .a_rows = grouping ? grouping->a_rows.value_or(RowMap{}) : RowMap{}};
+                        .a_rows = grouping ? grouping->a_rows.value_or(RowMap{}) : RowMap{},
+                        .norm = norm};
   for (int index = 0; index < kA; ++index) {
     const auto slot = static_cast<Slot>(index);
     const Matrix& matrix = tensors[slot];

@@ -22,8 +22,17 @@ struct Matrix {
   int64_t column_stride = 0;
   // Of an interleaved tensor, whose K (or N, in the output and c) comes in runs of kRunUnits.
   std::optional<int64_t> run_stride;
-  bool padded = false;    // rows of K go on with zeros to a whole vector
+  bool padded = false;    // rows go on to a whole vector: an operand's with zeros, an output's with anything
   bool in_terms = false;  // float32 that a pass has split
+  int64_t to_up = 0;      // as in a View
+};
+
+struct AddressRange {
+  uintptr_t first;
+  uintptr_t end;
+
+  bool operator==(const AddressRange&) const = default;
+  bool overlaps(const AddressRange& other) const { return first < other.end && other.first < end; }
 };
 
 struct BatchDim {
@@ -61,6 +70,7 @@ struct Call {
   double alpha = 1;
   double beta = 1;
   std::array<double, kMaxEpilogueNumbers> numbers{};
+  RowNorm norm;
   std::optional<Grouping> grouping;
 
   int64_t matrices() const;
@@ -73,6 +83,9 @@ struct Call {
 
   // Whether the tensor, and each of its matrices and rows, starts on a multiple of `bytes`.
   bool rows_aligned(Slot slot, int64_t bytes) const;
+
+  // Around the tensor in `slot`, if it has no more rows and columns than these. It is empty for an absent one.
+  AddressRange range_of(Slot slot, int64_t rows, int64_t columns) const;
 
   // The call with only the batch dimensions along which `slot` changes.
   Call along(Slot slot) const;
@@ -99,7 +112,8 @@ struct Call {
 struct GemmCall : Call {
   int64_t k = 0;
   BlockScaleSpec block_scales;
-  int64_t group = 0;  // the values of K that share a low-bit weight's scale and zero point, if not all do
+  int64_t group = 0;        // the values of K that share a low-bit weight's scale and zero point, if not all do
+  int64_t longest_sum = 0;  // the values of K that int32 may add up, if not all
 
   // The length of an operand's rows of K, as its strides count it.
   int64_t k_units(Slot operand) const { return units_along_k(operand, k); }
@@ -109,6 +123,13 @@ struct GemmCall : Call {
   }
   int64_t k_bytes(Slot operand) const { return k_units(operand) * bytes_of(tensors[operand].type); }
 };
+
+// What is left of an epilogue on integers once their sums, less the zero point's share, are in float32.
+constexpr EpilogueSpec on_float_sums(EpilogueSpec spec) {
+  spec.accumulator = Type::f32;
+  spec.zero_a = false;
+  return spec;
+}
 
 struct ReduceCall : Call {
   int64_t splits = 0;

@@ -3,6 +3,8 @@
 #include <functional>
 #include <map>
 
+#include "core/call.h"
+
 namespace tgemm {
 namespace {
 
@@ -44,6 +46,7 @@ class Builder {
 
   int load(Slot slot, Type type, Extent extent, ColumnChoice columns = {}) {
     if (extent == Extent::row) columns = {};
+    else if (spec_.apart && belongs_to_columns(slot)) columns.halving = Halving::apart;
     const auto [entry, is_new] = loads_.try_emplace({slot, columns}, flow_.steps.size());
     return is_new ? add({{Opcode::load}, extent, spec_.exact, slot, type, columns}) : entry->second;
   }
@@ -175,13 +178,13 @@ int cost_of(SinkKind kind) {
   return kind == SinkKind::logsumexp ? 7 : has_index(kind) ? 5 : 2;
 }
 
-// What a lane holds of two rows, beside the first store's results. A logsumexp holds the values of a block, which take
-// the place of their accumulators, but only for one.
+// What a lane holds of two rows, beside the first store's results. A logsumexp or a search holds the values of a block,
+// which take the place of their accumulators, but only for one.
 int registers_of(const std::vector<Sink>& sinks) {
   int registers = 0;
   int held = 0;
   for (const Sink& sink : sinks) {
-    if (sink.kind == SinkKind::logsumexp) registers += held++ > 0 ? kScaleBlock / 2 : 16;
+    if (sink.kind == SinkKind::logsumexp || has_index(sink.kind)) registers += held++ > 0 ? kScaleBlock / 2 : 16;
     else if (cost_of(sink.kind) > 0 || &sink != sinks.data()) registers += 16;
   }
   return registers;

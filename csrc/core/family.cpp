@@ -31,8 +31,8 @@ struct FamilyFacts {
   int newest = kNever;
 };
 
-// The fastest first. simt takes every call. thin is no call's family unless plan text names it: it competes by its
-// model.
+// The fastest first. simt takes every call. thin, and sm90 for float32 as terms, are no call's family unless plan text
+// names them: they compete by their models.
 // clang-format off
 constexpr FamilyFacts kFamilies[] = {
     //                                                                      a low-bit weight against
@@ -66,7 +66,6 @@ const char* obstacle(Family family, const Needs& needs, const Request& request) 
   if (needs.a == Type::f32 && request.tf32) {
     if (needs.gathers && family == Family::sm90) return "gathers no float32 rows, as only TMA rounds them";
   } else if (needs.a == Type::f32 && family == Family::sm90) {
-    if (request.family != family) return "multiplies float32 as terms only where plan text names it";
     if (needs.least_term_bytes > kWorkspaceLimit) return "would need more than 256 MiB for the bfloat16 terms of a";
   } else if (needs.a == Type::f32 && !is_scalar(family)) {
     return "multiplies float32 as TF32, and PyTorch's matmul precision setting does not allow that";
@@ -117,10 +116,12 @@ bool runs_on(Family family, int architecture) {
 Family choose_family(const Needs& needs, const Request& request, int architecture) {
   const Operands operands = class_of(needs.a, needs.b);
   if (!request.family) {
-    const Family fastest =
-        std::find_if(std::begin(kFamilies), std::end(kFamilies), [&](const FamilyFacts& facts) {
-          return has_instructions(facts, operands, architecture) && obstacle(facts.family, needs, request) == nullptr;
-        })->family;
+    const Family fastest = std::find_if(std::begin(kFamilies), std::end(kFamilies), [&](const FamilyFacts& facts) {
+                             const bool is_contender =
+                                 facts.family == Family::sm90 && operands == kF32 && !request.tf32;
+                             return has_instructions(facts, operands, architecture) && !is_contender &&
+                                    can_run(facts.family, needs, request);
+                           })->family;
     if (fastest == Family::simt) warn_of_simt(needs, architecture);
     return fastest;
   }

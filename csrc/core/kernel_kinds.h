@@ -12,7 +12,7 @@ namespace tgemm {
 class Stream;
 
 // Some tiles can be the best only for one kind of problem.
-enum class Niche : uint8_t { any, promoted, whole_blocks, low_bit };
+enum class Niche : uint8_t { any, promoted, whole_blocks, low_bit, small_matrices };
 
 // A tile, and the split modes that the planner tries on it unasked. Each is a kernel to compile.
 struct MenuEntry {
@@ -67,6 +67,11 @@ struct KernelKind {
 
   // `params` has all but its schedule's grid, which is the kernel's to choose.
   void (*launch)(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params);
+
+  // Several products of one a, with the `params` of each. Null if the kernel cannot, and then it reads no up layer that
+  // lies apart either.
+  void (*launch_joined)(Stream& stream, std::span<const GemmCall> calls, const Plan& plan,
+                        std::span<const GemmParams> params) = nullptr;
 };
 
 std::span<const KernelKind> kernel_kinds();

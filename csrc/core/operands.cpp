@@ -14,7 +14,7 @@ constexpr int64_t kTmaStrideLimit = 1L << 40;
 bool out_takes_tma(const Call& call) {
   const Lines lines = out_lines(call);
   return call.epilogue.stores > 0 && tma_addresses(call, kOut, lines) &&
-         lines.length * bytes_of(call.epilogue.out) % kVectorBytes == 0;
+         (call.tensors[kOut].padded || lines.length * bytes_of(call.epilogue.out) % kVectorBytes == 0);
 }
 
 OperandSpec repacked_layout(Type type, Family family) {
@@ -59,7 +59,7 @@ bool comes_in_chunks(const GemmCall& call, Slot slot, Major major, int bytes) {
 Needs needs_of(const GemmCall& call) {
   return {.a = call.tensors[kA].type,
           .b = call.tensors[kB].type,
-          .interleaved = call.epilogue.interleaved,
+          .interleaved = call.tensors[kA].run_stride.has_value(),
           .block_scales = call.block_scales.any(),
           .grouped = call.grouping.has_value(),
           .gathers = call.gathers(),
@@ -72,22 +72,40 @@ int64_t repacked_bytes(const GemmCall& call, Slot slot, const std::optional<Oper
 }
 
 // `a` and `b` are the direct layouts of `family`.
-std::optional<ThinOperands> thin_operands(const GemmCall& call, const Request& request, Family family,
-                                          const std::optional<OperandSpec>& a, const std::optional<OperandSpec>& b) {
+std::optional<Contender> thin_operands(const GemmCall& call, const Request& request, Family family,
+                                       const std::optional<OperandSpec>& a, const std::optional<OperandSpec>& b) {
   constexpr int64_t kThickest = 32;
   constexpr int64_t kFewColumns = 64;
   // It sums K in an order of its own.
-  const bool is_free = !request.family && !request.batch_invariant && request.splits == 0;
+  const bool is_free = !request.family && !request.batch_invariant && request.splits == 0 && !call.epilogue.apart;
   // Tensor cores take a wide weight of narrow values at memory's speed, however few the rows, if it lies well.
   const bool is_served = a && b && !is_scalar(family) && bits_of(a->type) < 32 && call.n > kFewColumns;
   if (!is_free || is_served || min(call.m, call.n) > kThickest || !can_run(Family::thin, needs_of(call), request))
     return std::nullopt;
   const std::optional<OperandSpec> own_a = direct_layout(call, kA, Family::thin);
   const std::optional<OperandSpec> own_b = direct_layout(call, kB, Family::thin);
-  return ThinOperands{own_a.value_or(repacked_layout(call.tensors[kA].type, Family::thin)),
-                      own_b.value_or(repacked_layout(call.tensors[kB].type, Family::thin)),
-                      repacked_bytes(call, kA, a) + repacked_bytes(call, kB, b) - repacked_bytes(call, kA, own_a) -
-                          repacked_bytes(call, kB, own_b)};
+  return Contender{own_a.value_or(repacked_layout(call.tensors[kA].type, Family::thin)),
+                   own_b.value_or(repacked_layout(call.tensors[kB].type, Family::thin)),
+                   repacked_bytes(call, kA, a) + repacked_bytes(call, kB, b) - repacked_bytes(call, kA, own_a) -
+                       repacked_bytes(call, kB, own_b)};
+}
+
+// `a` and `b` are the direct layouts of simt. The pass that splits a reads any layout.
+std::optional<Contender> terms_operands(const GemmCall& call, const Request& request, int architecture,
+                                        const std::optional<OperandSpec>& a, const std::optional<OperandSpec>& b) {
+  // FMAs round a short sum so few times that terms would be no more accurate.
+  constexpr int64_t kShortestK = 64;
+  // Where M may have no say, this is the least N and K at which terms are seldom the slower.
+  constexpr int64_t kLeastInvariant = 128;
+  const bool is_free = call.tensors[kA].type == Type::f32 && !request.tf32 && !request.family && call.k >= kShortestK;
+  if (!is_free || !runs_on(Family::sm90, architecture) || !can_run(Family::sm90, needs_of(call), request))
+    return std::nullopt;
+  // Whether the terms of groups fit in the workspace depends on M.
+  if (request.batch_invariant && (call.grouping || min(call.n, call.k) < kLeastInvariant)) return std::nullopt;
+  const std::optional<OperandSpec> own_b = direct_layout(call, kB, Family::sm90);
+  const OperandSpec repacked = repacked_layout(Type::f32, Family::sm90);
+  return Contender{repacked, own_b.value_or(repacked),
+                   repacked_bytes(call, kA, a) + repacked_bytes(call, kB, b) - repacked_bytes(call, kB, own_b)};
 }
 
 }  // namespace
@@ -95,7 +113,7 @@ std::optional<ThinOperands> thin_operands(const GemmCall& call, const Request& r
 Operand operand_of(const Call& call, Slot slot) {
   const Matrix& matrix = call.tensors[slot];
   if (slot == kA) return {call.rows_of_a(), matrix.row_stride, matrix.column_stride};
-  return {call.n, matrix.column_stride, matrix.row_stride};
+  return {call.epilogue.apart ? call.out_columns() : call.n, matrix.column_stride, matrix.row_stride};
 }
 
 View rows_of_k(const Call& call, Slot slot) {
@@ -133,10 +151,6 @@ int widest_chunk(const GemmCall& call, Slot slot, Major major, int widest, int n
   return 0;
 }
 
-Family family_of(const GemmCall& call, const Request& request, int architecture) {
-  return choose_family(needs_of(call), request, architecture);
-}
-
 std::optional<OperandSpec> direct_layout(const GemmCall& call, Slot slot, Family family) {
   const Matrix& matrix = call.tensors[slot];
   const bool low_bit = is_low_bit(call.tensors[kA].type, call.tensors[kB].type);
@@ -157,7 +171,8 @@ std::optional<OperandSpec> direct_layout(const GemmCall& call, Slot slot, Family
   return std::nullopt;
 }
 
-Problem problem_of(const GemmCall& call, const Request& request, Family family) {
+Problem problem_of(const GemmCall& call, const Request& request, int architecture) {
+  const Family family = choose_family(needs_of(call), request, architecture);
   const std::optional<OperandSpec> a = direct_layout(call, kA, family);
   const std::optional<OperandSpec> b = direct_layout(call, kB, family);
   // Only the pitch counts, so that a call's bits do not depend on where its tensors lie.
@@ -179,7 +194,8 @@ Problem problem_of(const GemmCall& call, const Request& request, Family family) 
                   .block_scales = call.block_scales.b ? call.block_scales : BlockScaleSpec{.a = call.block_scales.a},
                   .epilogue = call.epilogue,
                   .request = request,
-                  .thin = thin_operands(call, request, family, a, b)};
+                  .thin = thin_operands(call, request, family, a, b),
+                  .terms = terms_operands(call, request, architecture, a, b)};
   if (const OperandSpec& weight = problem.b; weight.scale != Type::none && weight.scale_major == Major::k) {
     const int64_t pitch = call.tensors[kScaleB].column_stride * bytes_of(weight.scale);
     problem.scale_alignment = static_cast<uint8_t>(std::gcd(pitch, kVectorBytes));

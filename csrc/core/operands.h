@@ -6,7 +6,7 @@
 
 namespace tgemm {
 
-// a or b as rows of K: M of them, or N.
+// a or b as rows of K: M of them, or N, which counts only the gate's if the up layer lies apart.
 struct Operand {
   int64_t rows;
   int64_t row_stride;
@@ -32,12 +32,10 @@ bool tma_addresses(const Call& call, Slot slot, const Lines& matrix);
 // The most bytes of which the lines, and each half of a gated weight, are whole, aligned chunks, or 0.
 int widest_chunk(const GemmCall& call, Slot slot, Major major, int widest, int narrowest);
 
-Family family_of(const GemmCall& call, const Request& request, int architecture);
-
 // How the family reads the operand as it lies. Nothing if it has to be repacked.
 std::optional<OperandSpec> direct_layout(const GemmCall& call, Slot slot, Family family);
 
 // The call must be simplified.
-Problem problem_of(const GemmCall& call, const Request& request, Family family);
+Problem problem_of(const GemmCall& call, const Request& request, int architecture);
 
 }  // namespace tgemm

@@ -33,12 +33,12 @@ struct Request {
   bool operator==(const Request&) const = default;
 };
 
-// The operands as the thin kernel would see them, and how many fewer bytes it would have to repack first.
-struct ThinOperands {
+// Another family's view of the operands, and how many fewer bytes it would have to repack first.
+struct Contender {
   OperandSpec a, b;
   int64_t spared_bytes = 0;
 
-  bool operator==(const ThinOperands&) const = default;
+  bool operator==(const Contender&) const = default;
 };
 
 // Sizes are at least 1. The operands are as the kernel will see them, after any repacking.
@@ -62,9 +62,15 @@ struct Problem {
   bool grouped = false;
   bool by_row = false;
   bool combines = false;
-  std::optional<ThinOperands> thin;  // where that kernel competes with the family's own
+  // The N of each product of a joined launch, and zeros.
+  std::array<int64_t, kMostJoined> joined{};
+  // Where they compete with the family's own kernel: the thin one, and float32 as terms on Hopper.
+  std::optional<Contender> thin, terms;
 
   bool operator==(const Problem&) const = default;
+
+  constexpr bool is_joined() const { return joined[0] != 0; }
+  const std::optional<Contender>& contender(Family other) const { return other == Family::thin ? thin : terms; }
 
   // With fp8 inputs, a low-bit weight's group scales are applied by promoting, so fast_accum cannot skip that.
   bool promotes() const {
@@ -106,7 +112,9 @@ constexpr TileCounts count_tiles(const Plan& plan, int64_t matrices, int64_t m, 
 }
 
 constexpr TileCounts count_tiles(const Plan& plan, const Problem& problem) {
-  return count_tiles(plan, problem.matrices, problem.m, problem.n, problem.k);
+  TileCounts tiles = count_tiles(plan, problem.matrices, problem.m, problem.is_joined() ? 0 : problem.n, problem.k);
+  for (const int64_t n : problem.joined) tiles.columns += round_up(ceil_div(n, plan.tile().n), plan.cluster.n);
+  return tiles;
 }
 
 }  // namespace tgemm

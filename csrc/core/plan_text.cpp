@@ -97,6 +97,8 @@ std::string to_text(const Problem& problem) {
                 epilogue.alternating ? "/alternating" : "");
   }
   if (!epilogue.only_fills_out()) text += str(" sinks=", int{epilogue.stores}, "/", int{epilogue.reductions});
+  if (problem.is_joined()) text += " joined";
+  if (epilogue.apart) text += " apart";
   if (problem.grouped) text += " grouped";
   return text;
 }

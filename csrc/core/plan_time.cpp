@@ -33,10 +33,14 @@ double with_tiles_of(Problem dense, Plan plan, int64_t tiles, int rows, const De
 double repacking(const Problem& problem, const Plan& plan, const DeviceFacts& device) {
   constexpr double kLaunch = 1.5;
   constexpr double kBandwidthShare = 0.45;
-  const bool is_thin = plan.kernel.family == Family::thin;
-  const double spared = problem.thin ? real(problem.thin->spared_bytes) : 0;
-  double bytes = max(0.0, is_thin ? -spared : spared);
-  if (!is_thin && plan.kernel.b.major != problem.b.major)
+  const auto spared_by = [&](Family family) {
+    const std::optional<Contender>& contender = problem.contender(family);
+    return contender ? real(contender->spared_bytes) : 0;
+  };
+  const bool is_own = plan.kernel.family == problem.family;
+  double bytes =
+      std::max({0.0, spared_by(Family::thin), spared_by(Family::sm90)}) - (is_own ? 0 : spared_by(plan.kernel.family));
+  if (is_own && plan.kernel.b.major != problem.b.major)
     bytes += real(problem.matrices) * real(problem.n) * real(problem.k) * bytes_of(problem.b.type);
   return bytes > 0 ? kLaunch + 2 * bytes / (kBandwidthShare * device.bytes_per_microsecond) : 0;
 }
@@ -69,7 +73,7 @@ double microseconds_of(const Problem& problem, const Plan& plan, const DeviceFac
       all_rows * real(problem.k) * bytes_of(problem.a.type) * real(ceil_div(problem.n, plan.kernel.tile.n));
   const double gathering = gathered / kGatheredBytesPerCycle / device.multiprocessors() / device.cycles_per_microsecond;
   return soft_max(
-      2, {total / kDeviations.size(), problem.a.gathered && plan.kernel.family == Family::sm90 ? gathering : 0});
+      2, {total / kDeviations.size(), plan.kernel.a.gathered && plan.kernel.family == Family::sm90 ? gathering : 0});
 }
 
 }  // namespace tgemm

@@ -88,6 +88,7 @@ class Search {
       if (entry.niche == Niche::low_bit &&
           !(is_low_bit(problem_.a.type, problem_.b.type) && problem_.family == Family::sm80))
         continue;
+      if (entry.niche == Niche::small_matrices && !(is_batch_of_fmas() && problem_.n <= entry.tile.n)) continue;
       if (splits_ <= 1 && (entry.niche != Niche::promoted || problem_.promotes() || hinted))
         try_entry(entry, SplitMode::none);
       if (splits_ == 1 || wants_tail) continue;
@@ -97,8 +98,14 @@ class Search {
     }
   }
 
-  // They would be larger than the output that an epilogue without stores has spared.
-  bool may_write_partial_sums() const { return epilogue_.stores > 0; }
+  // There each row of padding costs its arithmetic, in every matrix.
+  bool is_batch_of_fmas() const {
+    return problem_.family == Family::simt && problem_.a.type == Type::f32 && problem_.matrices > 1 &&
+           !problem_.grouped;
+  }
+
+  // They would be larger than the output that an epilogue without stores has spared, and need one weight.
+  bool may_write_partial_sums() const { return epilogue_.stores > 0 && !problem_.is_joined() && !epilogue_.apart; }
 
   bool may_split(const MenuEntry& entry, SplitMode mode) const {
     if (mode_ != SplitMode::none) return mode == mode_;
@@ -113,6 +120,7 @@ class Search {
     const EpilogueSpec no_epilogue{.accumulator = problem_.epilogue.accumulator};
     GemmSpec draft{.tile = entry.tile,
                    .fewest_rows = entry.fewest_rows,
+                   .products = static_cast<int16_t>(problem_.is_joined() ? kMostJoined : 1),
                    .row_step = static_cast<uint8_t>(problem_.grouped ? min<int>(entry.tile.m, 128) : 0),
                    .family = problem_.family,
                    .a = problem_.a,
@@ -237,18 +245,24 @@ class Search {
 }  // namespace
 
 std::vector<Plan> candidates(const Problem& problem, const DeviceFacts& device) {
-  const std::optional<Family> named = problem.request.family;
   std::vector<Plan> plans;
-  if (problem.thin && named.value_or(Family::thin) == Family::thin) {
-    Problem thin = problem;
-    thin.family = Family::thin;
-    thin.a = problem.thin->a;
-    thin.b = problem.thin->b;
-    plans = Search(thin, device).run();
-    if (named) return plans;
+  const auto add_plans_of = [&](const Problem& posed) {
+    const std::vector<Plan> found = Search(posed, device).run();
+    plans.insert(plans.end(), found.begin(), found.end());
+  };
+  const std::optional<Family> named = problem.request.family;
+  for (const Family family : {Family::thin, Family::sm90}) {
+    const std::optional<Contender>& contender = problem.contender(family);
+    if (!contender || named.value_or(family) != family) continue;
+    Problem posed = problem;
+    posed.family = family;
+    posed.a = contender->a;
+    posed.b = contender->b;
+    add_plans_of(posed);
+    // A choice by time would depend on M.
+    if (!plans.empty() && (named || problem.request.batch_invariant)) return plans;
   }
-  const std::vector<Plan> own = Search(problem, device).run();
-  plans.insert(plans.end(), own.begin(), own.end());
+  add_plans_of(problem);
   return plans;
 }
 

@@ -9,6 +9,8 @@ namespace tgemm {
 
 constexpr int kMaxCluster = 8;  // CTAs: neighbouring tiles, or the splits of one tile
 
+constexpr int kMostJoined = 3;  // products in one launch
+
 // K is counted, and split, in k-tiles of this many values.
 constexpr int k_tile_of(Type a, Type b) { return 8 * kCacheLine / (is_low_bit(a, b) ? 4 : bits_of(a)); }
 
@@ -70,6 +72,7 @@ struct GemmSpec {
 #define TGEMM_GEMM_FIELDS(X)                                                                               \
   X(Tile, tile, {})                                                                                        \
   X(int16_t, fewest_rows, 0) /* unless 0, each launch chooses its tiles' height, from this up to tile.m */ \
+  X(int16_t, products, 1)    /* of one a, among which a launch may share out its CTAs */                   \
   X(uint8_t, row_step, 0)    /* a tile whose height varies multiplies a multiple of this many rows */      \
   X(Family, family, Family::simt)                                                                          \
   X(uint8_t, stages, 0)                                                                                    \
@@ -84,6 +87,7 @@ struct GemmSpec {
   TGEMM_SPEC(GemmSpec, TGEMM_GEMM_FIELDS)
 
   constexpr int k_tile() const { return k_tile_of(a.type, b.type); }
+  constexpr bool is_joined() const { return products > 1; }
   constexpr bool multiplies_terms() const { return a.terms > 1; }
   constexpr int out_columns() const { return tile.n / epilogue.halves(); }
   constexpr bool varies_by_launch() const { return fewest_rows != 0; }
@@ -127,6 +131,7 @@ struct GemmParams {
   Schedule schedule;
   EpilogueParams epilogue;
   uint32_t k;
+  bool weight_is_settled;   // no kernel that may still run writes b, or its scales and zero points
   Divisor scale_b_columns;  // how many columns share a block scale
   Divisor group_repeats;    // how many of the spec's groups share one of the weight's scales
   GroupSource group_scales, group_zeros;

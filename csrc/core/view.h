@@ -55,6 +55,7 @@ struct View {
   int64_t row_stride;
   int64_t column_stride;
   int64_t batch_stride[kBatchDims];
+  int64_t to_up;  // from a gate's tensor to the up layer's, where those lie apart
 
   constexpr int64_t offset(const BatchIndex& batch, int64_t row, int64_t column) const {
     return batch.at[0] * batch_stride[0] + batch.at[1] * batch_stride[1] + batch.at[2] * batch_stride[2] +

@@ -59,12 +59,24 @@ void load_builtins() {
   dlopen(std::filesystem::path(nvrtc.dli_fname).replace_filename(name).c_str(), RTLD_NOW);
 }
 
-Binary run_nvrtc(const std::string& source, const std::vector<std::string>& options, Output output) {
+// NVRTC is given no others, so a kernel depends on no others.
+void add_headers_of(std::string_view text, std::vector<Header>& headers) {
+  const std::string_view includes = text.substr(0, text.find('\n', text.rfind("#include") + 1));
+  for (const Header& header : embedded_headers()) {
+    const bool is_new = std::ranges::find(headers, header.name, &Header::name) == headers.end();
+    if (!is_new || includes.find(header.name) == std::string_view::npos) continue;
+    headers.push_back(header);
+    add_headers_of(header.text, headers);
+  }
+}
+
+Binary run_nvrtc(const std::string& source, const std::vector<Header>& headers, const std::vector<std::string>& options,
+                 Output output) {
   static std::once_flag builtins;
   std::call_once(builtins, load_builtins);
   std::vector<const char*> names;
   std::vector<const char*> texts;
-  for (const Header& header : embedded_headers()) {
+  for (const Header& header : headers) {
     names.push_back(header.name);
     texts.push_back(header.text);
   }
@@ -104,14 +116,16 @@ Binary compile(const std::string& source, int architecture, Output output) {
   const std::vector<std::string> options = options_for(target_for(architecture), output);
   std::string setting = std::to_string(nvrtc_version());
   for (const std::string& option : options) setting += " " + option;
-  for (const Header& header : embedded_headers()) setting += str("\n//// ", header.name, "\n", header.text);
+  std::vector<Header> headers;
+  add_headers_of(source, headers);
+  for (const Header& header : headers) setting += str("\n//// ", header.name, "\n", header.text);
 
   const CacheEntry entry(setting, source);
   if (std::optional<Binary> stored = entry.read()) {
     ++loaded_count;
     return *std::move(stored);
   }
-  Binary binary = run_nvrtc(source, options, output);
+  Binary binary = run_nvrtc(source, headers, options, output);
   ++compiled_count;
   entry.write(binary);
   return binary;

@@ -47,7 +47,10 @@ class Printer {
       return str("element.tiles[", std::find(tiles.begin(), tiles.end(), at) - tiles.begin(), "]");
     }
     if (step.opcode == Opcode::load) {
-      const char* const load = step.slot == kScaleA && spec_.gathered ? "::load_gathered<" : "::load<";
+      const char* const load = step.slot != kScaleA ? "::load<"
+                               : spec_.gathered     ? "::load_gathered<"
+                               : spec_.norms        ? "::load_inverse_rms<"
+                                                    : "::load<";
       return str(input_of(step), load, type_of(step), ">(params, coord)");
     }
     std::string operands;

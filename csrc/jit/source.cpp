@@ -20,8 +20,11 @@ std::string label_of(const EpilogueSpec& spec) {
 
 std::string label_of(const GemmSpec& spec) {
   const Tile& tile = spec.tile;
-  return str("tgemm_", name_of(spec.family), spec.grouped ? "_grouped_" : "_", name_of(spec.a.type),
-             is_low_bit(spec.a.type, spec.b.type) ? "_" + name_of(spec.b.type) : "",
+  return str("tgemm_", name_of(spec.family),
+             spec.grouped       ? "_grouped_"
+             : spec.is_joined() ? "_joined_"
+                                : "_",
+             name_of(spec.a.type), is_low_bit(spec.a.type, spec.b.type) ? "_" + name_of(spec.b.type) : "",
              spec.block_scales.any()   ? "_blocks_"
              : spec.multiplies_terms() ? "_terms_"
                                        : "_",

@@ -17,13 +17,16 @@ int64_t input_row_bytes(int64_t values, int64_t value_bytes) {
 int64_t tokens_per_slice(const ExpertsSizes& sizes) {
   // PyTorch's operations leave about four float32 temporaries, or an int64 index and a gathered copy.
   constexpr int64_t kTemporaryBytes = 16;
+  // Of a float32 row, for one product at a time.
+  const int64_t terms = sizes.value_bytes == bytes_of(Type::f32) ? term_bytes(max(sizes.hidden, sizes.inner)) : 0;
   const int64_t pair_bytes = input_row_bytes(sizes.inner, sizes.value_bytes) + sizes.hidden * sizes.value_bytes +
-                             2 * int64_t{sizeof(int32_t)} +
+                             2 * int64_t{sizeof(int32_t)} + terms +
                              (sizes.in_steps ? (sizes.first_columns + sizes.hidden) * kTemporaryBytes : 0);
   const int64_t top_k = max<int64_t>(sizes.top_k, 1);
   const int64_t token_bytes = top_k * pair_bytes + input_row_bytes(sizes.hidden, sizes.value_bytes);
   const int64_t room = max(kWorkspaceBytes - sizes.copied_weight_bytes, kWorkspaceBytes / 4);
-  return max<int64_t>(1, min(kMostPairs / top_k, room / token_bytes));
+  const int64_t most_pairs = min<int64_t>(kMostPairs, kWorkspaceLimit / max<int64_t>(terms, 1));
+  return max<int64_t>(1, min(most_pairs / top_k, room / token_bytes));
 }
 
 bool skips_ordering(int64_t tokens, int64_t pairs, int64_t experts) {

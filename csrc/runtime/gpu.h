@@ -67,7 +67,7 @@ class Gpu {
  private:
   struct Key {
     uintptr_t source;
-    std::array<char, 96> spec{};
+    std::array<char, 104> spec{};
 
     bool operator==(const Key&) const = default;
   };

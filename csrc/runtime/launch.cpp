@@ -47,11 +47,51 @@ GroupSource group_source(const GemmCall& call, Slot slot, const GemmSpec& spec) 
                                            [&](const BatchDim& dim) { return aligned(dim.stride[slot]); })};
 }
 
-GemmParams params_of(const GemmCall& call, const Plan& plan, const DeviceFacts& device) {
+void add_writes(const GemmCall& call, std::vector<AddressRange>& writes) {
+  for (int sink = 0; sink < call.epilogue.sinks(); ++sink)
+    writes.push_back(call.range_of(sink_slot(sink), call.m, call.n));
+  if (call.epilogue.quantize) writes.push_back(call.range_of(kOutScale, call.m, call.n));
+}
+
+// For as long as it lives, the stream's launches write the results of these calls and nothing else.
+class DeclaredWrites {
+ public:
+  DeclaredWrites(Stream& stream, std::span<const GemmCall> calls) : stream_(stream) {
+    if (calls[0].epilogue.interleaved) return;
+    stream.declare_writes([calls] {
+      std::vector<AddressRange> writes;
+      for (const GemmCall& call : calls) add_writes(call, writes);
+      return writes;
+    });
+  }
+
+  DeclaredWrites(const DeclaredWrites&) = delete;
+  DeclaredWrites& operator=(const DeclaredWrites&) = delete;
+  ~DeclaredWrites() { stream_.declare_writes(); }
+
+ private:
+  Stream& stream_;
+};
+
+// If so, a kernel loads the weight before it waits for the one before.
+bool is_weight_settled(const Stream& stream, const GemmCall& call) {
+  constexpr int64_t kShortestGroup = 16;
+  if (call.grouping || !stream.follows_known_writes()) return false;
+  return std::ranges::none_of(std::array{kB, kScaleB, kZeroB}, [&](Slot slot) {
+    const int64_t rows = slot == kB ? call.k_units(kB) : ceil_div(call.k, kShortestGroup);
+    const AddressRange own = call.range_of(slot, rows, call.epilogue.apart ? call.out_columns() : call.n);
+    const int64_t to_up = call.tensors[slot].to_up * bytes_of(call.tensors[slot].type);
+    return Stream::chain_writes(own) || Stream::chain_writes({own.first + to_up, own.end + to_up});
+  });
+}
+
+GemmParams params_of(const GemmCall& call, const Plan& plan, Stream& stream) {
+  const DeviceFacts& device = stream.facts();
   GemmParams params{.schedule = call.grouping ? grouped_schedule_of(plan, grouped_tiles(call, plan), call.m)
                                               : schedule_of(plan, tiles_of(call, plan), call.m, device),
                     .epilogue = call.epilogue_params(),
                     .k = static_cast<uint32_t>(call.k),
+                    .weight_is_settled = is_weight_settled(stream, call),
                     .scale_b_columns = Divisor::of(call.block_scales.segment),
                     .group_repeats = Divisor::of(max<int64_t>(1, call.group / kScaleBlock)),
                     .group_scales = group_source(call, kScaleB, plan.kernel),
@@ -94,7 +134,7 @@ void run_with_tail(Stream& stream, const GemmCall& call, const Plan& plan, GemmP
 }
 
 void run_groups(Stream& stream, const GemmCall& call, const Plan& plan, const Grouping& grouping) {
-  GemmParams params = params_of(call, plan, stream.facts());
+  GemmParams params = params_of(call, plan, stream);
   params.groups = grouping.groups;
   params.combine = grouping.combine.value_or(Combine{});
   params.counters = grouping.counters;
@@ -105,6 +145,7 @@ void run_groups(Stream& stream, const GemmCall& call, const Plan& plan, const Gr
 
 void run_plan(Stream& stream, const GemmCall& whole, const Plan& plan) {
   if (whole.grouping) return run_groups(stream, whole, plan, *whole.grouping);
+  const DeclaredWrites writes(stream, {&whole, 1});
   const auto too_big = [&](const GemmCall& call) {
     const int64_t partials = uses_workspace(plan) ? WorkspaceShape(call, plan).bytes : 0;
     const int64_t terms = plan.kernel.multiplies_terms() ? call.along(kA).matrices() * call.m * term_bytes(call.k) : 0;
@@ -112,11 +153,18 @@ void run_plan(Stream& stream, const GemmCall& whole, const Plan& plan) {
            partials + terms > kWorkspaceLimit;
   };
   for_each_slice(whole, too_big, [&](const GemmCall& call) {
-    const GemmParams params = params_of(call, plan, stream.facts());
+    const GemmParams params = params_of(call, plan, stream);
     if (uses_workspace(plan)) return run_split(stream, call, plan, params);
     if (plan.splits == 1 && params.schedule.splits > 1) return run_with_tail(stream, call, plan, params);
     plan.kind->launch(stream, call, plan, params);
   });
+}
+
+void run_joined_plan(Stream& stream, std::span<const GemmCall> calls, const Plan& plan) {
+  const DeclaredWrites writes(stream, calls);
+  std::vector<GemmParams> params;
+  for (const GemmCall& call : calls) params.push_back(params_of(call, plan, stream));
+  plan.kind->launch_joined(stream, calls, plan, params);
 }
 
 }  // namespace tgemm

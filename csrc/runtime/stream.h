@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
+#include "core/call.h"
 #include "runtime/gpu.h"
 
 namespace tgemm {
@@ -24,6 +26,14 @@ struct Rehearsal {
   Gpu::Jobs jobs;
 };
 
+// A later graph may have a node at the same address.
+struct CapturedNode {
+  cuuint64_t capture = 0;
+  CUgraphNode node = nullptr;
+
+  bool operator==(const CapturedNode&) const = default;
+};
+
 // A stream of the current device, for the length of one call.
 class Stream {
  public:
@@ -38,6 +48,13 @@ class Stream {
   Workspace workspace(int64_t bytes) const { return allocator_(bytes); }
   Workspace filled_workspace(int64_t bytes, uint8_t value);
 
+  // Our kernels overlap, so a chain of them may all still run when the next starts. In a graph capture, which shows
+  // that no other kernel is in between, this follows what such a chain writes. Workspaces do not count.
+  bool follows_known_writes() const;
+  static bool chain_writes(const AddressRange& range);
+  // For the launches from here on, until it is called with nothing.
+  void declare_writes(std::function<std::vector<AddressRange>()> writes = {}) { writes_ = std::move(writes); }
+
   // `params` is the kernel's one argument.
   void launch(const Kernel& kernel, const Grid& grid, void* params);
 
@@ -49,13 +66,14 @@ class Stream {
 
  private:
   // The node that the next kernel will follow: null unless there is exactly one, and empty outside a graph capture.
-  std::optional<CUgraphNode> last_captured_node() const;
+  std::optional<CapturedNode> last_captured_node() const;
 
   Gpu& gpu_;
   CUstream stream_;
   Allocator allocator_;
   Rehearsal* rehearsal_ = nullptr;
   const DeviceFacts* facts_ = nullptr;
+  std::function<std::vector<AddressRange>()> writes_;
   bool follows_fill_ = false;
 };
 

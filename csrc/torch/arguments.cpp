@@ -21,6 +21,7 @@ class Reader {
   static void read(const c10::IValue& value, std::string_view& field) { field = value.toStringView(); }
   static void read(const c10::IValue& value, at::ScalarType& field) { field = value.toScalarType(); }
   static void read(const c10::IValue& value, int64_t& field) { field = value.toInt(); }
+  static void read(const c10::IValue& value, double& field) { field = value.toDouble(); }
   static void read(const c10::IValue& value, bool& field) { field = value.toBool(); }
   static void read(const c10::IValue& value, std::vector<at::Tensor>& field) {
     if (!value.isNone()) field = value.toTensorVector();

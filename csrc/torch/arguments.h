@@ -55,6 +55,7 @@ using Name = std::optional<std::string_view>;
   X(at::Tensor, zero_b, {}, "Tensor?", kProducts)                                      \
   X(at::Tensor, scale_b2, {}, "Tensor?", kProducts)                                    \
   X(std::vector<at::Tensor>, epilogue_args, {}, "Tensor[]?", kEveryOp)                 \
+  X(std::vector<at::Tensor>, other_weights, {}, "Tensor[]?", kGemmResults)             \
   X(at::Scalar, alpha, 1, "Scalar", kDense | kReduce)                                  \
   X(at::Scalar, beta, 1, "Scalar", kDense | kReduce)                                   \
   X(Name, activation, {}, "str?", kEveryOp)                                            \
@@ -71,7 +72,9 @@ using Name = std::optional<std::string_view>;
   X(Name, plan, {}, "str?", kProducts)                                                 \
   X(Name, epilogue, {}, "str?", kEveryOp)                                              \
   X(std::vector<double>, epilogue_numbers, {}, "float[]?", kEveryOp)                   \
-  X(bool, autocast, true, "bool", kGemms | kGemmQuant)
+  X(bool, autocast, true, "bool", kGemms | kGemmQuant)                                 \
+  X(std::optional<double>, rms_epsilon, {}, "float?", kGemmResults)                    \
+  X(bool, pads_rows, false, "bool", kGemmResults)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names that are being declared
 #define TGEMM_DECLARE_ARGUMENT(Field, name, initial, type, ops) Field name = initial;
@@ -96,7 +99,7 @@ struct GemmArguments {
 
 // Of explain() and its kin, which plan any of the products.
 struct PlanningArguments {
-  GemmArguments product;
+  GemmArguments product{kGemmResults};
   Name arch;
   bool block_quantized = false;
   std::vector<double> costs;  // in place of the constants of the first candidate's model

@@ -22,14 +22,17 @@ struct ProductShape {
 struct Checked {
   ProductShape product;
   c10::SymDimVector out_shape;
+  bool pads_rows = false;  // of the output, to whole vectors
   Type a = Type::none;
   Type b = Type::none;
   EpilogueSpec epilogue;
   double alpha = 1;
   double beta = 1;
   std::array<double, kMaxEpilogueNumbers> numbers{};
+  RowNorm norm;
   BlockScaleSpec block_scales;
   int64_t group = 0;
+  int64_t longest_sum = 0;  // as in a GemmCall
   Request request;
 };
 

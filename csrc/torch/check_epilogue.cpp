@@ -48,10 +48,13 @@ class EpilogueCheck {
     spec_.alpha = checked_.alpha != 1;
     if (args_.activation) check_activation(*args_.activation);
     check_program();
-    const c10::SymInt out_columns = spec_.gated ? product_.n / 2 : product_.n;
+    const c10::SymInt out_columns = this->out_columns();
+    if (!args_.other_weights.empty()) check_other_weights();
     if (args_.c.defined()) check_c();
     if (args_.bias.defined()) check_bias();
-    if (args_.scale_a.defined() && product_.rows_of_a) {
+    if (args_.rms_epsilon) {
+      check_squares(*args_.rms_epsilon);
+    } else if (args_.scale_a.defined() && product_.rows_of_a) {
       EpilogueCheck(args_, context_, checked_, {.m = *product_.rows_of_a, .k = product_.k}).check_scale_a();
     } else if (args_.scale_a.defined()) {
       check_scale_a();
@@ -70,6 +73,10 @@ class EpilogueCheck {
   }
 
  private:
+  // A gate's up layer may be another weight.
+  c10::SymInt all_columns() const { return spec_.gated && !args_.other_weights.empty() ? product_.n * 2 : product_.n; }
+  c10::SymInt out_columns() const { return spec_.gated ? all_columns() / 2 : product_.n; }
+
   c10::SymDimVector shape_with(const c10::SymInt& columns, bool packed) const {
     if (context_.interleave != 0) return {columns / context_.interleave, product_.m, kRunUnits};
     return product_.with_columns(packed ? (columns + 1) / 2 : columns);
@@ -125,7 +132,7 @@ class EpilogueCheck {
     spec_.activation = gate.value_or(named<Activation>(name, kActivationNames).value_or(Activation::none));
     TGEMM_REQUIRE(spec_.activation != Activation::none, "activation is '", name, "', expected one of ",
                   activation_names());
-    TGEMM_REQUIRE(!spec_.gated || same(product_.n % 2, 0), "activation '", name, "' is gated and N is ", product_.n,
+    TGEMM_REQUIRE(!spec_.gated || same(all_columns() % 2, 0), "activation '", name, "' is gated and N is ", product_.n,
                   ", expected an even N");
   }
 
@@ -147,7 +154,7 @@ class EpilogueCheck {
                     args_.activation.value_or(""), "' has, expected one halving");
       TGEMM_REQUIRE(context_.interleave == 0,
                     "the epilogue halves the columns, expected none that does with interleave");
-      TGEMM_REQUIRE(same(product_.n % 2, 0), "the epilogue halves the columns and N is ", product_.n,
+      TGEMM_REQUIRE(same(all_columns() % 2, 0), "the epilogue halves the columns and N is ", product_.n,
                     ", expected an even N");
       spec_.gated = spec_.user_halves = true;
       spec_.alternating = program.halving == Halving::alternating;
@@ -182,8 +189,8 @@ class EpilogueCheck {
                     " of the epilogue has shape ", tensor.sym_sizes(), ", expected one that broadcasts to ",
                     shown(shape));
     };
-    check_shape(program.before_halving, product_.n);
-    check_shape(program.after_halving, spec_.gated ? product_.n / 2 : product_.n);
+    check_shape(program.before_halving, all_columns());
+    check_shape(program.after_halving, out_columns());
 
     // Matrices of one row become the rows of one matrix, so there the batch counts as rows.
     const c10::SymIntArrayRef leading = without_last(tensor.sym_sizes(), product_.has_columns ? 1 : 0);
@@ -191,6 +198,30 @@ class EpilogueCheck {
     const bool by_row = is_one(product_.m) ? !std::all_of(leading.begin(), leading.end(), is_one)
                                            : !leading.empty() && !is_one(leading.back());
     spec_.user.tensors[index] = {type, !by_column ? Extent::row : by_row ? Extent::tile : Extent::column};
+  }
+
+  void check_other_weights() {
+    const bool has_others = args_.c.defined() || args_.zero_a.defined() || args_.out_scale.defined() ||
+                            args_.out_zero.defined() || args_.out_format || args_.interleave != 0;
+    TGEMM_REQUIRE(
+        !has_others && product_.has_rows && product_.has_columns && spec_.only_fills_out() && !spec_.alternating,
+        "other_weights is given, expected matrices, an epilogue with one result and no alternating halves, "
+        "and no c, zero_a, out_scale, out_zero, out_format or interleave");
+    spec_.apart = spec_.gated;
+  }
+
+  void check_squares(double epsilon) {
+    const at::Tensor& squares = args_.scale_a;
+    const c10::SymInt blocks = blocks_of(product_.k);
+    TGEMM_REQUIRE(squares.defined() && spec_.accumulator == Type::f32 && is_matrix(squares, product_.m, blocks) &&
+                      squares.is_contiguous_or_false(),
+                  "rms_epsilon is given, expected operands that add up in float32, and a contiguous scale_a of [..., ",
+                  product_.m, ", ", blocks, "] with the sums of squares");
+    spec_.scale_a = check_tensor("scale_a", squares, type_of(squares) == Type::f32, "float32 with rms_epsilon");
+    spec_.norms = true;
+    // Only a call that runs needs them, and its sizes are known.
+    checked_.norm = {static_cast<uint32_t>(blocks.maybe_as_int().value_or(0)),
+                     static_cast<float>(product_.k.maybe_as_int().value_or(0)), static_cast<float>(epsilon)};
   }
 
   void check_c() {
@@ -374,6 +405,7 @@ class EpilogueCheck {
 
 void check_epilogue(const GemmArguments& args, const EpilogueContext& context, Checked& checked) {
   EpilogueCheck(args, context, checked, checked.product).run();
+  if (checked.epilogue.apart) checked.product.n *= 2;
 }
 
 }  // namespace tgemm

@@ -187,13 +187,16 @@ void check_scale_block(const GemmArguments& args, const Checked& checked) {
                 "-bit operands, expected 8-bit operands or a low-bit weight");
 }
 
-// Whether scaled sums of bytes could pass int32. Those that the caller takes unscaled wrap, as torch._int_mm's do.
-bool may_wrap(const GemmArguments& args, const Checked& checked) {
-  const auto largest = [](Type type) { return type == Type::i8 ? 128 : 255; };
+// The longest K whose sums cannot pass int32, if scaled sums of bytes have a longer one, and else 0. Those that the
+// caller takes unscaled wrap, as torch._int_mm's do.
+int64_t longest_sum_of(const GemmArguments& args, const Checked& checked) {
   const bool scaled = args.scale_a.defined() || args.scale_b.defined();
-  return scaled && checked.epilogue.accumulator == Type::i32 && bits_of(checked.a) == 8 && !args.zero_a.defined() &&
-         args.interleave == 0 && !checked.product.m.is_symbolic() &&
-         checked.product.k.maybe_as_int().value_or(0) > INT32_MAX / (largest(checked.a) * largest(checked.b));
+  if (!scaled || checked.epilogue.accumulator != Type::i32 || bits_of(checked.a) != 8 ||
+      checked.product.m.is_symbolic())
+    return 0;
+  const int64_t largest_a = checked.a == Type::i8 && !args.zero_a.defined() ? 128 : 255;
+  const int64_t longest = INT32_MAX / (largest_a * (checked.b == Type::i8 ? 128 : 255));
+  return checked.product.k.maybe_as_int().value_or(0) > longest ? longest : 0;
 }
 
 // With each row's scale repeated as block scales, the kernels move their sums to float32 after each block.
@@ -258,7 +261,9 @@ Checked check_gemm(GemmArguments& args) {
 
   const Type default_out = is_integer(operand) ? Type::i32 : is_fp8(operand) ? Type::bf16 : operand;
   check_epilogue(args, {accumulator_type(operand), default_out, device, args.scale_block, args.interleave}, checked);
-  if (may_wrap(args, checked)) {
+  checked.longest_sum = longest_sum_of(args, checked);
+  // Block scales go with neither of these, so there the runtime cuts K.
+  if (checked.longest_sum != 0 && !args.zero_a.defined() && args.interleave == 0) {
     promote_sums(args, checked.product);
     return check_gemm(args);
   }
@@ -268,6 +273,9 @@ Checked check_gemm(GemmArguments& args) {
   TGEMM_REQUIRE(!checked.epilogue.quantize || checked.product.has_columns, "b has shape ", args.b.sym_sizes(),
                 ", expected [..., K, N]: gemm_quant scales blocks of columns");
   checked.request = check_request(args, checked);
+  checked.pads_rows = args.pads_rows;
+  TGEMM_REQUIRE(!args.pads_rows || (checked.product.has_columns && args.interleave == 0 && !args.out_format),
+                "pads_rows is given, expected a b of [..., K, N], and no interleave or out_format");
 
   TGEMM_REQUIRE(!args.out.defined() || same(args.out.sym_sizes(), checked.out_shape), "out has shape ",
                 args.out.sym_sizes(), ", expected ", shown(checked.out_shape));

@@ -84,6 +84,7 @@ at::Tensor multiply(Views& views, const Checked& checked) {
   const at::Tensor b = dequantized(rows_of_k(views[kB].mT(), checked.b, checked).mT(), views, checked);
   if (checked.block_scales.any()) return sum_scaled_blocks(a, b, views, checked);
   if (!is_integer(checked.a)) return a.matmul(b);
+  if (checked.longest_sum != 0) return (views[kZeroA].defined() ? a - views[kZeroA] : a).matmul(b).to(at::kFloat);
   if (views[kZeroA].defined() && !views[kBSums].defined()) views[kBSums] = b.sum(-2, true).to(at::kLong).to(at::kInt);
   return a.matmul(b).to(at::kLong).to(at::kInt);
 }
@@ -105,11 +106,15 @@ at::Tensor to_float_rounding_to_odd(const at::Tensor& y) {
   return toward_zero.bitwise_or(nearest != y).view(at::kFloat);
 }
 
-// The largest of each block along `dim`.
-at::Tensor block_maxima(const at::Tensor& magnitudes, int64_t dim) {
-  const at::Tensor last = magnitudes.movedim(dim, -1);
+// `dim` as two last dimensions, of blocks and within them. Zeros fill the last block.
+at::Tensor in_blocks(const at::Tensor& values, int64_t dim) {
+  const at::Tensor last = values.movedim(dim, -1);
   const at::Tensor padded = at::constant_pad_nd(last, {0, round_up(last.size(-1), kScaleBlock) - last.size(-1)});
-  return padded.unflatten(-1, {-1, kScaleBlock}).amax(-1).movedim(-1, dim);
+  return padded.unflatten(-1, {-1, kScaleBlock});
+}
+
+at::Tensor block_maxima(const at::Tensor& magnitudes, int64_t dim) {
+  return in_blocks(magnitudes, dim).amax(-1).movedim(-1, dim);
 }
 
 at::Tensor group_maxima(const at::Tensor& magnitudes, Granularity granularity) {
@@ -132,6 +137,7 @@ void write_sink(SinkKind kind, int sink, const at::Tensor& y, const Views& views
     }
     case SinkKind::quantize: quantize(y, out, views[kOutScale], Granularity::block); break;
     case SinkKind::sum: out.copy_(y.sum(-1, true)); break;
+    case SinkKind::block_sums: out.copy_(in_blocks(y, -1).sum(-1)); break;
     case SinkKind::mean: out.copy_(y.mean(-1, true)); break;
     case SinkKind::amax: out.copy_(y.amax(-1, true)); break;
     case SinkKind::amin: out.copy_(y.amin(-1, true)); break;
@@ -148,6 +154,7 @@ void write_sink(SinkKind kind, int sink, const at::Tensor& y, const Views& views
 void finish(const at::Tensor& sums, Views views, const Checked& checked) {
   const EpilogueSpec& spec = checked.epilogue;
   if (spec.interleaved && spec.has_c()) views[kC] = deinterleaved(views[kC].expand_as(views[kOut]));
+  if (spec.norms) views[kScaleA] = (views[kScaleA].sum(-1, true) / checked.norm.length + checked.norm.epsilon).rsqrt();
   at::DimVector shape(sums.sizes());
   shape.back() /= spec.halves();
   int sink = 0;
@@ -170,10 +177,11 @@ at::Tensor convertible(const at::Tensor& y, Type out, const at::Tensor& zero) {
   return is_fp8(out) ? narrow.clamp(-quantized_max(out), quantized_max(out)) : narrow;
 }
 
-void gemm(Views views, const Checked& checked) {
+void gemm(Views views, Checked checked) {
   // gemm_out arrives with autocast still on, which would narrow the sums.
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::Tensor sums = multiply(views, checked);
+  if (checked.longest_sum != 0) checked.epilogue = on_float_sums(checked.epilogue);
   finish(sums, std::move(views), checked);
 }
 
@@ -211,8 +219,8 @@ void quantize(const at::Tensor& x, const at::Tensor& q, const at::Tensor& scale,
   const at::Tensor values = x.to(at::kFloat);
   const at::Tensor ratio = group_maxima(values.abs(), granularity) / quantized_max(type_of(q));
   scale.copy_(at::where(ratio == 0, 1, ratio));
-  const bool in_blocks = granularity == Granularity::block || granularity == Granularity::tile;
-  at::Tensor divisor = in_blocks ? repeated(scale, -1, kScaleBlock, x.size(-1)) : scale;
+  const bool by_blocks = granularity == Granularity::block || granularity == Granularity::tile;
+  at::Tensor divisor = by_blocks ? repeated(scale, -1, kScaleBlock, x.size(-1)) : scale;
   if (granularity == Granularity::tile) divisor = repeated(divisor, -2, kScaleBlock, x.size(-2));
   q.copy_(convertible(values / divisor, type_of(q)));
 }

@@ -5,7 +5,7 @@
 
 namespace tgemm::cpu {
 
-void gemm(Views views, const Checked& checked);
+void gemm(Views views, Checked checked);
 void grouped_gemm(const GemmArguments& args, Views views, const Checked& checked);
 void reduce(const at::Tensor& partials, const Views& views, const Checked& checked);
 void quantize(const at::Tensor& x, const at::Tensor& q, const at::Tensor& scale, Granularity granularity);

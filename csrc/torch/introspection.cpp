@@ -11,6 +11,7 @@
 #include "runtime/plan_lookup.h"
 #include "torch/current_stream.h"
 #include "torch/dtypes.h"
+#include "torch/joined.h"
 #include "torch/matrices.h"
 #include "torch/operators.h"
 #include "torch/plain_batch.h"
@@ -23,7 +24,6 @@ class Planning {
   explicit Planning(c10::ArrayRef<c10::IValue> values) {
     auto [args, arch, block_quantized, costs] = read_planning_arguments(values);
     costs_ = std::move(costs);
-    args.op = kGemmResults;
     if (block_quantized) turn_into_gemm_quant(args);
     if (args.offsets.defined()) turn_into_grouped_gemm(args);
     else TORCH_CHECK(!args.a_rows.defined(), "tgemm: a_rows is given, expected offsets too");
@@ -32,11 +32,15 @@ class Planning {
                 " and arch is None, expected CUDA tensors or an arch such as 'sm_90'");
     device_ = arch ? typical_device(parse_architecture("arch", std::string(*arch)))
                    : stream_.emplace(args.a.device()).facts();
+    if (!args.other_weights.empty()) {
+      problem_ = problem_of_joined(args, device_.architecture);
+      return;
+    }
     const at::Tensor out = add_results(args, checked, at::empty({}, at::kMeta));
     GemmCall call = Matrices(args, out, checked).gemm_call();
     if (const std::optional<GemmArguments> plain = with_plain_batch(args, out, call))
       call = Matrices(*plain, out, checked).gemm_call();
-    problem_ = problem_of(call, checked.request, family_of(call, checked.request, device_.architecture));
+    problem_ = problem_of(call, checked.request, device_.architecture);
   }
 
   const Problem& problem() const { return problem_; }

@@ -82,7 +82,8 @@ Call Matrices::call() const {
             .epilogue = checked_.epilogue,
             .alpha = checked_.alpha,
             .beta = checked_.beta,
-            .numbers = checked_.numbers};
+            .numbers = checked_.numbers,
+            .norm = checked_.norm};
   for (auto size = product.batch.rbegin(); size != product.batch.rend(); ++size)
     call.batch.push_back({size->expect_int()});
   for (int index = 0; index < kSlots; ++index) {
@@ -103,13 +104,14 @@ Call Matrices::call() const {
     int64_t from_end = 2;
     for (BatchDim& dim : call.batch) dim.stride[slot] = dimension(slot, from_end++).second;
   }
+  call.tensors[kOut].padded = checked_.pads_rows;
   if (grouped_ != nullptr) call.grouping = grouping_of(*grouped_);
   else call.simplify();
   return call;
 }
 
 GemmCall Matrices::gemm_call() const {
-  return {call(), checked_.product.k.expect_int(), checked_.block_scales, checked_.group};
+  return {call(), checked_.product.k.expect_int(), checked_.block_scales, checked_.group, checked_.longest_sum};
 }
 
 }  // namespace tgemm

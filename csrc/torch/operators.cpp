@@ -5,43 +5,19 @@
 #include "core/program.h"
 #include "kernels/passes/host.h"
 #include "runtime/gemm.h"
+#include "torch/check_tools.h"
 #include "torch/cpu.h"
 #include "torch/current_stream.h"
 #include "torch/dtypes.h"
+#include "torch/joined.h"
 #include "torch/overlap.h"
 #include "torch/plain_batch.h"
 
 namespace tgemm {
 namespace {
 
-at::Tensor new_output(const Checked& checked, const at::Tensor& like) {
-  return new_tensor(checked.out_shape, dtype_of(checked.epilogue.out), like);
-}
-
 at::Tensor new_scale(const at::Tensor& like, Granularity granularity) {
   return new_tensor(scale_shape(like.sym_sizes(), granularity), at::kFloat, like);
-}
-
-void compute_gemm(const GemmArguments& args, const Checked& checked, const at::Tensor& out,
-                  const Regrouping& regroup = {}) {
-  const Matrices matrices(args, out, checked);
-  if (out.is_cpu())
-    return is_grouped(args.op) ? cpu::grouped_gemm(args, matrices.views(), checked)
-                               : cpu::gemm(matrices.views(), checked);
-  GemmCall call = matrices.gemm_call();
-  if (call.matrices() == 0) {  // no group has any of the rows
-    out.zero_();
-    if (checked.epilogue.quantize) args.out_scale.fill_(1);
-    return;
-  }
-  if (const std::optional<GemmArguments> plain = with_plain_batch(args, out, call)) {
-    const GemmCall plain_call = Matrices(*plain, out, checked).gemm_call();
-    CurrentStream stream(out.device());
-    return run_gemm(stream, plain_call, checked.request);
-  }
-  if (regroup && call.grouping) regroup(*call.grouping, out);
-  CurrentStream stream(out.device());
-  run_gemm(stream, call, checked.request);
 }
 
 template <GemmOp kOp>
@@ -54,9 +30,11 @@ void gemm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void gemm_results(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   GemmArguments args = read_gemm_arguments(kGemmResults, arguments_of(op, *stack));
+  if (!args.other_weights.empty()) return return_from(op, *stack, joined_results(args));
   const Checked checked = check_gemm(args);
   const at::Tensor first = add_results(args, checked, args.a);
-  if (has_work(args.results.back().second)) compute_gemm(args, checked, first);
+  if (std::ranges::any_of(args.results, [](const auto& result) { return has_work(result.second); }))
+    compute_gemm(args, checked, first);
   std::vector<at::Tensor> results;
   for (auto& [slot, result] : args.results) results.push_back(std::move(result));
   return_from(op, *stack, std::move(results));
@@ -68,14 +46,6 @@ void gemm_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (!args.out.is_meta()) check_out_overlap(args);
   if (has_work(args.out)) compute_gemm(args, checked, args.out);
   return_from(op, *stack);
-}
-
-void compute_reduce(const GemmArguments& args, const Checked& checked, const at::Tensor& out) {
-  const at::Tensor& partials = args.partials;
-  const Matrices matrices(args, out, checked);
-  if (out.is_cpu()) return cpu::reduce(partials, matrices.views(), checked);
-  CurrentStream stream(out.device());
-  run_reduce(stream, {matrices.call(), partials.size(0), partials.size(0) > 1 ? partials.stride(0) : 0});
 }
 
 void reduce(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -115,15 +85,54 @@ void register_kernels(torch::Library& library) {
 
 }  // namespace
 
+at::Tensor new_output(const Checked& checked, const at::Tensor& like) {
+  const Type type = checked.epilogue.out;
+  if (!checked.pads_rows) return new_tensor(checked.out_shape, dtype_of(type), like);
+  const int64_t in_vector = kVectorBytes / bytes_of(type);
+  const c10::SymInt& columns = checked.out_shape.back();
+  const c10::SymDimVector padded = checked.product.with_columns(blocks_of(columns, in_vector) * in_vector);
+  return new_tensor(padded, dtype_of(type), like).narrow_symint(-1, 0, columns);
+}
+
+void compute_gemm(const GemmArguments& args, const Checked& checked, const at::Tensor& out, const Regrouping& regroup) {
+  const Matrices matrices(args, out, checked);
+  if (out.is_cpu())
+    return is_grouped(args.op) ? cpu::grouped_gemm(args, matrices.views(), checked)
+                               : cpu::gemm(matrices.views(), checked);
+  GemmCall call = matrices.gemm_call();
+  if (call.matrices() == 0) {  // no group has any of the rows
+    out.zero_();
+    if (checked.epilogue.quantize) args.out_scale.fill_(1);
+    return;
+  }
+  if (const std::optional<GemmArguments> plain = with_plain_batch(args, out, call)) {
+    const GemmCall plain_call = Matrices(*plain, out, checked).gemm_call();
+    CurrentStream stream(out.device());
+    return run_gemm(stream, plain_call, checked.request);
+  }
+  if (regroup && call.grouping) regroup(*call.grouping, out);
+  CurrentStream stream(out.device());
+  run_gemm(stream, call, checked.request);
+}
+
+void compute_reduce(const GemmArguments& args, const Checked& checked, const at::Tensor& out) {
+  const at::Tensor& partials = args.partials;
+  const Matrices matrices(args, out, checked);
+  if (out.is_cpu()) return cpu::reduce(partials, matrices.views(), checked);
+  CurrentStream stream(out.device());
+  run_reduce(stream, {matrices.call(), partials.size(0), partials.size(0) > 1 ? partials.stride(0) : 0});
+}
+
 at::Tensor add_results(GemmArguments& args, const Checked& checked, const at::Tensor& like) {
   const EpilogueSpec& spec = checked.epilogue;
   for (int sink = 0; sink < spec.stores; ++sink) args.results.emplace_back(sink_slot(sink), new_output(checked, like));
   for (int sink = spec.stores; sink < spec.sinks(); ++sink) {
-    const c10::SymDimVector shape = checked.product.with_columns(1);
+    const SinkKind kind = program_of(spec.user.id).sinks[sink].kind;
+    const c10::SymDimVector shape =
+        checked.product.with_columns(kind == SinkKind::block_sums ? blocks_of(checked.out_shape.back()) : 1);
     const at::ScalarType real = spec.accumulator == Type::f64 ? at::kDouble : at::kFloat;
     args.results.emplace_back(sink_slot(sink), new_tensor(shape, real, like));
-    if (has_index(program_of(spec.user.id).sinks[sink].kind))
-      args.results.emplace_back(indices_slot(sink), new_tensor(shape, at::kLong, like));
+    if (has_index(kind)) args.results.emplace_back(indices_slot(sink), new_tensor(shape, at::kLong, like));
   }
   return args.results.front().second;
 }

@@ -25,6 +25,13 @@ inline bool has_work(const at::Tensor& out) { return (out.is_cpu() || takes_cuda
 // Changes how a grouped product on CUDA treats its rows, given its output.
 using Regrouping = std::function<void(Grouping& grouping, const at::Tensor& out)>;
 
+at::Tensor new_output(const Checked& checked, const at::Tensor& like);
+
+// For an `out` that has work.
+void compute_gemm(const GemmArguments& args, const Checked& checked, const at::Tensor& out,
+                  const Regrouping& regroup = {});
+void compute_reduce(const GemmArguments& args, const Checked& checked, const at::Tensor& out);
+
 // The result of any of the products but gemm_out. One that quantises leaves its scales in `args.out_scale`.
 at::Tensor new_product(GemmArguments& args, const Regrouping& regroup = {});
 

@@ -113,6 +113,7 @@ struct Configuration {
   Layout of_a, of_b;
   int64_t multiple;
   Tail tail = Tail::none;
+  int64_t longest_sum = 0;
 };
 
 struct Sizes {
@@ -155,6 +156,7 @@ std::string check(const Configuration& configuration, const Sizes& sizes) {
     bias.give_to(call, kBias);
     scale.give_to(call, kScaleA);
   }
+  call.longest_sum = configuration.longest_sum;
   call.simplify();
   const Request request = parse_plan(configuration.plan);
   Stream stream(0, nullptr, allocate);
@@ -179,7 +181,7 @@ std::string check(const Configuration& configuration, const Sizes& sizes) {
       case Tail::alternating: expected.set(i, std::max(y(2 * column), 0.0) * y(2 * column + 1)); break;
     }
   }
-  std::string plan = to_text(plan_for(problem_of(call, request, Family::thin), "", stream.facts()));
+  std::string plan = to_text(plan_for(problem_of(call, request, stream.gpu().architecture()), "", stream.facts()));
   expect(out.has_the_bytes_of(expected), plan, name_of(configuration.a), "differs on", batch, m, n, k);
   return plan;
 }
@@ -213,6 +215,8 @@ constexpr Configuration kConfigurations[] = {
     {"thin:tile=1x8,slices=8,split_k=1", Type::f32, Type::f32, kRows, kRows, 2, Tail::alternating},
     {"thin:tile=1x4,slices=128,split_k=7", Type::bf16, Type::bf16, kRows, kColumns, 8},
     {"thin:tile=4x4,slices=32,split_k=3", Type::f32, Type::f32, kOddRows, kOddRows, 2, Tail::gated},
+    {"thin:tile=4x4,slices=32,split_k=1", Type::u8, Type::i8, kOddRows, kRows, 4, Tail::terms, 300},
+    {"thin:tile=4x8,slices=8,split_k=1", Type::i8, Type::u8, kRows, kColumns, 8, Tail::gated, 300},
     {"thin:tile=4x4,slices=8,split_k=2", Type::i8, Type::i8, kSpread, kSpread, 1},
 };
 

@@ -21,6 +21,7 @@ from tests.support import each, tf32
 BOUNDS = {
     "sm90": (0.012, 0.30, 0.05),
     "sm90_swapped": (0.008, 0.15, 0.05),
+    "sm90_terms": (0.015, 0.30, 0.05),
     "multistage": (0.015, 0.30, 0.05),
     "thin": (0.05, 0.80, 0.05),
 }

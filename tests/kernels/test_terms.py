@@ -56,14 +56,30 @@ def test_a_hint_gets_its_tile(hint):
     assert has_tile(explain(1000, 1000, 1000, F32, plan=hint), hint)
 
 
-def test_only_plan_text_asks_for_terms():
-    assert explain(4096, 4096, 4096, F32).family == "simt"
-    assert explain(4096, 4096, 4096, F32, plan="sm90").tile[2] == 32
+@each("size", [(4096, 4096, 4096), (1024, 1024, 1024), (128, 4096, 4096), (65536, 4096, 258)])
+@each("layout", LAYOUTS)
+def test_terms_are_the_default_on_hopper(size, layout):
+    assert explain(*size, F32, layout).family == "sm90"
+    assert explain(*size, F32, layout, arch="sm_80").family == "simt"
+    assert explain(*size, F32, layout, plan="simt").family == "simt"
+
+
+@each("size", [(64, 64, 64), (4096, 4096, 48), (1, 4096, 4096), (64, 8, 2**23)])
+def test_small_products_a_short_k_and_terms_past_the_workspace_keep_fmas(size):
+    assert explain(*size, F32).family in ("simt", "thin")
+
+
+def test_plan_text_cannot_ask_for_terms_past_the_workspace():
     with pytest.raises(RuntimeError, match="256 MiB for the bfloat16 terms"):
         explain(1, 8, 2**23, F32, plan="sm90")
 
 
-@each("options", [{}, {"batch_invariant": True}, {"plan": "simt:tile=128x256"}])
+@each("weight", [(64, 4096), (128, 128), (4096, 100), (4096, 4096)])
+def test_under_batch_invariant_m_has_no_say_in_the_family(weight):
+    assert len({explain(m, *weight, F32, batch_invariant=True).family for m in (1, 7, 64, 1000, 100000)}) == 1
+
+
+@each("options", [{"plan": "simt"}, {"plan": "simt", "batch_invariant": True}, {"plan": "simt:tile=128x256"}])
 def test_fmas_sum_a_deep_k_in_runs(options):
     rows, columns, _ = explain(1536, 1536, 40000, F32, **options).tile
     assert rows * columns <= 128 * 128
@@ -146,8 +162,16 @@ def test_whole_numbers_are_exact_up_to_24_bits():
 
 
 @needs_gpu
+def test_whole_numbers_of_24_bits_are_exact():
+    a = torch.zeros(1, 64)
+    a[0, [32, 50, 51]] = torch.tensor([1.0, 2**23 - 1, 2**23 - 1])
+    assert gemm(a, torch.ones(64, 1), plan="sm90").item() == 2**24 - 1
+    assert gemm(torch.ones(1, 64), a.t(), plan="sm90").item() == 2**24 - 1
+
+
+@needs_gpu
 @each("k", [64, 384, 4096])
-@each("data", ["normal", "positive", "cancelling", "spread over 40 binades"])
+@each("data", [name for name in DATA if name != "log-normal"])
 def test_the_error_is_no_larger_than_that_of_fmas(data, k):
     a, b = DATA[data](128, 128, k)
     ours, of_fmas = (errors(gemm(a, b, plan=f"{family}:tile=128x128,split_k=1"), a, b) for family in ("sm90", "simt"))

@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+import torch_gemm
 from tests.support import (
     BF16,
     DTYPES,
@@ -159,6 +160,34 @@ def test_scaled_sums_of_bytes_do_not_wrap(device, case, rows):
     for scales in ({"scale_a": by_row}, {"scale_a": by_row.flatten()[:1].half()}, {"scale_b": powers_of_two(8)}):
         expected = (float(value) ** 2 * k * next(iter(scales.values())).float()).expand(*rows, 8)
         torch.testing.assert_close(gemm(a, b, **scales, out_dtype=F32), expected, rtol=1e-5, atol=0)
+
+
+def bytes_near(value, *shape, dtype):
+    """Their sums pass int32 as those of `value` do, and differ along every dimension."""
+    return (value - whole(*shape, dtype=I32, limit=8).abs() * (1 if value > 0 else -1)).to(dtype)
+
+
+@each("case", [(I8, 127, -128, I8, -128, 75_001), (U8, 255, 3, U8, 255, 80_000)])
+@each("layout", ["nt", "nn"])
+def test_nor_do_they_with_a_zero_point(device, case, layout):
+    a_dtype, a_value, zero, b_dtype, b_value, k = case
+    a, b = bytes_near(a_value, 2, 5, k, dtype=a_dtype), bytes_near(b_value, 2, 6, k, dtype=b_dtype).mT
+    b = b.contiguous() if layout == "nn" else b
+    zero_a, scale_a, bias = zero + whole(2, 5, 1, dtype=I32).abs(), powers_of_two(2, 5, 1), whole(6, dtype=F32) * 2**24
+    expected = (a.double() - zero_a) @ b.double() * scale_a + bias
+    assert (expected / scale_a).abs().min() > 2**31
+    terms = {"zero_a": zero_a, "scale_a": scale_a, "bias": bias, "out_dtype": F32}
+    torch.testing.assert_close(gemm(a, b, **terms), expected.float(), rtol=1e-6, atol=0)
+    largest = torch_gemm.gemm(a, b, **terms, b_sums=b.sum(-2, dtype=I32), epilogue=lambda y: y.amax(-1))
+    torch.testing.assert_close(largest, expected.amax(-1).float(), rtol=1e-6, atol=0)
+
+
+def test_nor_when_they_are_interleaved(device):
+    a, b = bytes_near(255, 5, 40_000, dtype=U8), bytes_near(255, 32, 40_000, dtype=U8)
+    scale_b = powers_of_two(32)
+    result = gemm(*map(torch_gemm.interleave, (a, b)), scale_b=scale_b, interleave=32, out_dtype=F32)
+    expected = a.double() @ b.double().t() * scale_b
+    torch.testing.assert_close(torch_gemm.deinterleave(result), expected.float(), rtol=1e-6, atol=0)
 
 
 def test_rounding_to_integers(device):

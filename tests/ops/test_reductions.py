@@ -77,6 +77,14 @@ def test_each_reduction(device, name, dtype):
     check(lambda y: (getattr(torch, name)(y, dim=-1, keepdim=True),), a, b, tolerance=tolerance)
 
 
+def test_a_row_so_long_that_a_whole_cta_merges_it(device):
+    a, b = operands(3, 70001, 8)
+    exact = reference.gemm(a, b, out_dtype=F32)
+    results = torch_gemm.gemm(a, b, epilogue=lambda y: (y.sum(-1), y.argmin(-1), y.amax(-1), y.logsumexp(-1)))
+    expected = exact.sum(-1), exact.argmin(-1), exact.amax(-1), exact.logsumexp(-1)
+    torch.testing.assert_close(results, expected, rtol=1e-6, atol=0)
+
+
 @needs_gpu
 @each("plan", PLANS)
 @each("size", [(1, 1, 8), (150, 128, 72), (130, 392, 40), (9, 4500, 16)])

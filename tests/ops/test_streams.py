@@ -130,6 +130,34 @@ def test_calls_of_several_kernels_can_be_captured():
 
 
 @needs_gpu
+@each("between", [0, 1, 3])
+@each("written", ["b", "scale_b", "up"])
+def test_in_a_graph_a_weight_that_an_earlier_product_writes_is_not_loaded_early(between, written):
+    """The first product keeps one SM busy for long, so the others start beside it."""
+    a, b, x = whole(16, 1 << 16), whole(64, 1 << 16).t(), whole(8, 64)
+    a[:, 64:] = 0
+    codes, gate, rows = whole(64, 2048, dtype=I8).t(), whole(16, 64).t(), whole(8, 2048)
+
+    def chain():
+        made = gemm(a, b, plan="sm90:tile=16x64,swap=1,split_k=1")
+        for _ in range(between):
+            gemm(x, gate, plan="sm90")
+        if written == "scale_b":
+            return gemm(rows, codes, scale_b=made, scale_block=128, out_dtype=F32, plan="sm90")
+        if written == "b":
+            return gemm(x, made.t(), out_dtype=F32, plan="sm90")
+        halves = {"other_weights": [made.t()], "epilogue": "v1;y;first 0;second 0;mul 1 2", "out_dtype": F32}
+        return torch.ops.tgemm._gemm_results(x, gate, **halves)[0]
+
+    chain()
+    graph, result = capture(chain)
+    for _ in range(3):
+        a[:, :64] = whole(16, 64, limit=1)
+        graph.replay()
+        assert_same(result, chain())
+
+
+@needs_gpu
 def test_a_batch_with_one_weight_is_one_kernel_of_ours():
     a, b = whole(8, 300, 256), whole(512, 256).t()
     assert str(torch_gemm.explain(a, b)) == str(torch_gemm.explain(a.flatten(0, 1), b))

@@ -62,7 +62,8 @@ struct EpilogueInput {
 
   template <class T>
   TGEMM_DEVICE static T load(const EpilogueParams& params, const Coord& out) {
-    return decode<kType, T>(*at(params, out).template in<const Bits<kType>>(params.views[kSlot]));
+    const View& view = params.views[kSlot];
+    return decode<kType, T>(at(params, out).template in<const Bits<kType>>(view)[to_half(kHalving, kHalf, view)]);
   }
 
   // One that goes by the rows of a.
@@ -70,6 +71,16 @@ struct EpilogueInput {
   TGEMM_DEVICE static T load_gathered(const EpilogueParams& params, const Coord& out) {
     const uint32_t row = params.a_rows.source(out.row);
     return row == RowMap::kNone ? 0 : load<T>(params, {out.batch, row, 0});
+  }
+
+  // From the sums of squares of the row's blocks, in their order.
+  template <class T>
+  TGEMM_DEVICE static T load_inverse_rms(const EpilogueParams& params, const Coord& out) {
+    const float* const squares = out.in<const float>(params.views[kSlot]);
+    float total = 0;
+#pragma unroll 8
+    for (uint32_t block = 0; block < params.norm.blocks; ++block) total += squares[block];
+    return op::rsqrt(total / params.norm.length + params.norm.epsilon);
   }
 };
 

@@ -48,8 +48,6 @@ struct alignas(2 * sizeof(Real)) Greatest {
   TGEMM_DEVICE void replace_if(bool condition, Greatest other) {
     value = condition ? other.value : value;
     column = condition ? other.column : column;
-    ptx::settle(value);
-    ptx::settle(column);
   }
 };
 
@@ -123,24 +121,38 @@ class BlockMaximum {
   Real greatest_{};
 };
 
+// It finds the greatest value first and then its column, as one running comparison would be a chain of slow steps.
 template <class Real, int kLanes>
 class BlockGreatest {
  public:
   TGEMM_DEVICE static Real nothing() { return minus_infinity<Real>(); }
 
   TGEMM_DEVICE void add(int i, Real value) {
-    if (i == 0) greatest_ = {value, 0};
-    else greatest_.add_later({value, static_cast<uint32_t>(i)});
+    values_[i] = value;
+    maximum_.add(i, value);
   }
 
   TGEMM_DEVICE Greatest<Real> result(uint32_t first_column) const {
-    Greatest<Real> greatest{greatest_.value, first_column + column_in_block<kLanes>(greatest_.column)};
-    greatest.template merge_lanes<kLanes>();
-    return greatest;
+    const Real greatest = maximum_.result(first_column);
+    const uint32_t own = isnan(greatest) ? first_with([](Real x) { return isnan(x); })
+                                         : first_with([&](Real x) { return x == greatest; });
+    const uint32_t column = own == kValues ? kScaleBlock : column_in_block<kLanes>(own);
+    return {greatest, first_column + merge_lanes<1, kLanes>(column, [](uint32_t a, uint32_t b) { return min(a, b); })};
   }
 
  private:
-  Greatest<Real> greatest_{};  // whose column counts the lane's own values
+  static constexpr int kValues = kScaleBlock / kLanes;
+
+  template <class Condition>
+  TGEMM_DEVICE uint32_t first_with(Condition holds) const {
+    uint32_t first = kValues;
+#pragma unroll
+    for (int i = kValues - 1; i >= 0; --i) first = holds(values_[i]) ? i : first;
+    return first;
+  }
+
+  Real values_[kValues]{};
+  BlockMaximum<Real, kLanes> maximum_;
 };
 
 template <class Real, int kLanes>

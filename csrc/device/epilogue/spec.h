@@ -10,10 +10,12 @@ constexpr int kMaxEpilogueNumbers = 16;
 constexpr int kMaxSinks = 4;
 
 // Where an epilogue's values go. Stored text holds these names, and can have any but the last.
-#define TGEMM_SINK_KINDS(X) X(store) X(sum) X(mean) X(amax) X(amin) X(max) X(min) X(logsumexp) X(quantize)
+#define TGEMM_SINK_KINDS(X) X(store) X(sum) X(mean) X(amax) X(amin) X(max) X(min) X(logsumexp) X(block_sums) X(quantize)
 enum class SinkKind : uint8_t { TGEMM_SINK_KINDS(TGEMM_ENUMERATOR) };
 
-constexpr bool adds_up(SinkKind kind) { return kind == SinkKind::sum || kind == SinkKind::mean; }
+constexpr bool adds_up(SinkKind kind) {
+  return kind == SinkKind::sum || kind == SinkKind::mean || kind == SinkKind::block_sums;
+}
 constexpr bool has_index(SinkKind kind) { return kind == SinkKind::max || kind == SinkKind::min; }
 constexpr bool seeks_least(SinkKind kind) { return kind == SinkKind::amin || kind == SinkKind::min; }
 
@@ -47,11 +49,17 @@ constexpr Slot indices_slot(int sink) { return static_cast<Slot>(kFirstIndices +
 // What an epilogue's input changes with: nothing, the row, the column, or both.
 enum class Extent : uint8_t { scalar, row, column, tile };
 
-// How two columns of the product make one of the output: from [gate | up], or from neighbours.
-enum class Halving : uint8_t { none, chunks, alternating };
+// How two columns of the product make one of the output: from [gate | up], from neighbours, or from two tensors.
+enum class Halving : uint8_t { none, chunks, alternating, apart };
 
 constexpr uint32_t product_column(Halving halving, uint32_t out_column, int half, uint32_t out_columns) {
+  if (halving == Halving::apart) return out_column;
   return halving == Halving::alternating ? 2 * out_column + half : out_column + half * out_columns;
+}
+
+// In elements, from the view's own tensor to the one that holds this half.
+constexpr int64_t to_half(Halving halving, int half, const View& view) {
+  return halving == Halving::apart ? half * view.to_up : 0;
 }
 
 // It has meaning in one process alone, and is 0 for none.
@@ -99,36 +107,38 @@ struct EpilogueNeeds {
 
 // What core/dataflow.h makes an epilogue of. A tensor of Type::none is absent.
 struct EpilogueSpec {
-#define TGEMM_EPILOGUE_FIELDS(X)                                                     \
-  X(Type, accumulator, Type::none)                                                   \
-  X(Type, out, Type::none)                                                           \
-  X(Type, c, Type::none)                                                             \
-  X(Type, bias, Type::none)                                                          \
-  X(Type, scale_a, Type::none)                                                       \
-  X(Type, scale_b, Type::none)                                                       \
-  X(Type, scale_b2, Type::none)                                                      \
-  X(Type, out_scale, Type::none)                                                     \
-  X(Activation, activation, Activation::none)                                        \
-  X(bool, gated, false)       /* an output column is made of two of the product */   \
-  X(bool, user_halves, false) /* by the caller's program, not the activation */      \
-  X(bool, alternating, false) /* the two are neighbours */                           \
-  X(bool, exact, false)       /* the arithmetic is in int64 */                       \
-  X(bool, alpha, false)       /* alpha is not 1 */                                   \
-  X(bool, gathered, false)    /* scale_a goes by the rows that a_rows names */       \
-  X(bool, zero_a, false)                                                             \
-  X(bool, out_scale_by_column, false)                                                \
-  X(bool, out_zero, false)                                                           \
-  X(bool, interleaved, false) /* out and c are runs of columns, viewed as a batch */ \
-  X(bool, quantize, false)    /* each block of a row finds its out_scale */          \
-  X(uint8_t, stores, 1)       /* the first sinks, which are of the type `out` */     \
-  X(uint8_t, reductions, 0)   /* the others */                                       \
-  X(UserProgram, user, {})                                                           \
+#define TGEMM_EPILOGUE_FIELDS(X)                                                                    \
+  X(Type, accumulator, Type::none)                                                                  \
+  X(Type, out, Type::none)                                                                          \
+  X(Type, c, Type::none)                                                                            \
+  X(Type, bias, Type::none)                                                                         \
+  X(Type, scale_a, Type::none)                                                                      \
+  X(Type, scale_b, Type::none)                                                                      \
+  X(Type, scale_b2, Type::none)                                                                     \
+  X(Type, out_scale, Type::none)                                                                    \
+  X(Activation, activation, Activation::none)                                                       \
+  X(bool, gated, false)       /* an output column is made of two of the product */                  \
+  X(bool, user_halves, false) /* by the caller's program, not the activation */                     \
+  X(bool, alternating, false) /* the two are neighbours */                                          \
+  X(bool, apart, false)       /* they come from two weights */                                      \
+  X(bool, exact, false)       /* the arithmetic is in int64 */                                      \
+  X(bool, alpha, false)       /* alpha is not 1 */                                                  \
+  X(bool, gathered, false)    /* scale_a goes by the rows that a_rows names */                      \
+  X(bool, norms, false)       /* scale_a has a row's sums of squares, and stands for 1 / its RMS */ \
+  X(bool, zero_a, false)                                                                            \
+  X(bool, out_scale_by_column, false)                                                               \
+  X(bool, out_zero, false)                                                                          \
+  X(bool, interleaved, false) /* out and c are runs of columns, viewed as a batch */                \
+  X(bool, quantize, false)    /* each block of a row finds its out_scale */                         \
+  X(uint8_t, stores, 1)       /* the first sinks, which are of the type `out` */                    \
+  X(uint8_t, reductions, 0)   /* the others */                                                      \
+  X(UserProgram, user, {})                                                                          \
   X(EpilogueNeeds, needs, {}) /* the planner fills it in */
   TGEMM_SPEC(EpilogueSpec, TGEMM_EPILOGUE_FIELDS)
 
   constexpr int halves() const { return gated ? 2 : 1; }
   constexpr Halving halving() const {
-    return alternating ? Halving::alternating : gated ? Halving::chunks : Halving::none;
+    return apart ? Halving::apart : alternating ? Halving::alternating : gated ? Halving::chunks : Halving::none;
   }
   constexpr int sinks() const { return stores + reductions; }
   constexpr bool only_fills_out() const { return stores == 1 && reductions == 0; }
@@ -158,6 +168,13 @@ struct Factor {
   int32_t i32;
 };
 
+// RMSNorm's factor for a row is rsqrt(sum of `blocks` values / length + epsilon).
+struct RowNorm {
+  uint32_t blocks = 0;
+  float length = 0;
+  float epsilon = 0;
+};
+
 struct EpilogueParams {
   BatchShape batch;
   uint32_t n;           // columns of the output: half of the product's if it is gated
@@ -165,6 +182,7 @@ struct EpilogueParams {
   bool out_in_quads;    // rows of out are contiguous and start on a whole quad
   Factor alpha, beta;
   RowMap a_rows;
+  RowNorm norm;
   View views[kA];
   float numbers_f32[kMaxEpilogueNumbers];
   double numbers_f64[kMaxEpilogueNumbers];

@@ -17,9 +17,21 @@ class TermRange {
   TGEMM_DEVICE void add(float value) {
     least_ = min(least_, 2 * bit_cast<uint32_t>(value) - 1);  // without the sign, and with zero as the largest
     most_negative_ = ptx::min_or_nan(most_negative_, -fabs(value));
+    bits_ |= bit_cast<uint32_t>(value);
   }
 
   TGEMM_DEVICE bool holds_all() const { return least_ >= 2 * bit_cast<uint32_t>(kLeast) - 1 && most_negative_ > -kEnd; }
+
+  // What is added to a value's bits before its high term is cut off. Rounding to nearest makes the products that are
+  // left out four times smaller. But whole numbers stay exact only if no high term is larger than its value.
+  TGEMM_DEVICE uint32_t rounding() const {
+    constexpr uint32_t kOne = 0x3F800000;
+    constexpr uint32_t kExactBinades = 24;
+    constexpr uint32_t kOfSignAndExponent = 9;
+    const uint32_t whole_bits = min((2 * bit_cast<uint32_t>(most_negative_) - 2 * kOne) >> 24, kExactBinades - 1);
+    const bool has_fraction = bits_ << kOfSignAndExponent << whole_bits != 0;
+    return has_fraction || least_ - (2 * kOne - 1) >= kExactBinades << 24 ? 0x8000 : 0;
+  }
 
  private:
   static constexpr float kLeast = 0x1p-48F;
@@ -27,6 +39,7 @@ class TermRange {
 
   uint32_t least_ = ~0U;
   float most_negative_ = 0;
+  uint32_t bits_ = 0;
 };
 
 // Two values, with one word for each term.
@@ -35,17 +48,18 @@ struct TermPair {
 
   uint32_t words[kTerms];
 
-  // The high terms are cut short, so that their products are never larger than the values': whole numbers stay exact.
-  TGEMM_DEVICE static TermPair split(float first, float second) {
-    constexpr uint32_t kUpperHalves = 0x7632;
-    const auto cut = [&] { return ptx::permute(bit_cast<uint32_t>(first), bit_cast<uint32_t>(second), kUpperHalves); };
-    const uint32_t high = cut();
-    first -= half_of(bit_cast<uint32_t>(first), 1);
-    second -= half_of(bit_cast<uint32_t>(second), 1);
+  TGEMM_DEVICE static TermPair split(float first, float second, uint32_t rounding) {
+    const auto cut = [&](uint32_t added) {
+      constexpr uint32_t kUpperHalves = 0x7632;
+      return ptx::permute(bit_cast<uint32_t>(first) + added, bit_cast<uint32_t>(second) + added, kUpperHalves);
+    };
+    const uint32_t high = cut(rounding);
+    first -= half_of(high, 0);
+    second -= half_of(high, 1);
     const uint32_t middle = ptx::pack_bf16(first, second);
     first -= half_of(middle, 0);
     second -= half_of(middle, 1);
-    return {{high, middle, cut()}};
+    return {{high, middle, cut(0)}};
   }
 
   // For a run with a value outside the TermRange. Its high terms are NaN, and the others keep the values' bits.

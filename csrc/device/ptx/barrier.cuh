@@ -57,6 +57,15 @@ TGEMM_DEVICE void sync_warpgroup(uint32_t barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kWarpgroupThreads) : "memory");
 }
 
+// One warpgroup waits until another has arrived.
+TGEMM_DEVICE void sync_warpgroups(uint32_t barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * kWarpgroupThreads) : "memory");
+}
+
+TGEMM_DEVICE void arrive_for_warpgroup(uint32_t barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * kWarpgroupThreads) : "memory");
+}
+
 // Also tells every thread whether any of them passed true.
 template <int kBarrier, int kThreads>
 TGEMM_DEVICE bool sync_threads_any(bool vote) {

@@ -60,7 +60,7 @@ class ScaleSource {
       const uint32_t column =
           product_column(kHalving, min(tile.column + in_tile % kOutColumns, n - 1), in_tile / kOutColumns, n);
       const Coord coord{tile.batch, block, params.scale_b_columns.divide(column).quotient};
-      of_segments_[i] = coord.in<const float>(scale_b_);
+      of_segments_[i] = coord.in<const float>(scale_b_) + to_half(kHalving, in_tile / kOutColumns, scale_b_);
     }
   }
 

@@ -116,7 +116,8 @@ class GroupValues {
     constexpr Halving kHalving = kSpec.epilogue.halving();
     const uint32_t column =
         product_column(kHalving, min(tile.column + in_tile % kOutColumns, n - kStrip), in_tile / kOutColumns, n);
-    return Coord{tile.batch, 0, params.scale_b_columns.divide(column).quotient}.in<const Element>(view);
+    return Coord{tile.batch, 0, params.scale_b_columns.divide(column).quotient}.in<const Element>(view) +
+           to_half(kHalving, in_tile / kOutColumns, view);
   }
 
   TGEMM_DEVICE static int64_t offset_of(const GemmParams& params, const View& view, uint32_t group) {

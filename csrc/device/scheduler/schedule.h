@@ -39,6 +39,7 @@ struct Schedule {
   uint32_t k_tiles;
   uint32_t k_tiles_per_split;
   uint32_t longer_splits;  // the first splits take one more k-tile each
+  uint32_t first_cta;      // in the grid of a joined launch
 
   constexpr int64_t split_tiles() const { return int64_t{(units - whole_units) / splits} * cluster.ctas(); }
 };

@@ -8,12 +8,18 @@ namespace tgemm {
 
 struct EndOfWork {};
 
+// The CTA's index among those of its product.
+template <GemmSpec kSpec>
+TGEMM_DEVICE uint32_t own_cta(const Schedule& schedule) {
+  return blockIdx.x - (kSpec.is_joined() ? schedule.first_cta : 0);
+}
+
 // The clusters of a grid that stays on the GPU take the units in turn. Each has at least one.
 template <GemmSpec kSpec>
 class PersistentScheduler {
  public:
   TGEMM_DEVICE explicit PersistentScheduler(const Schedule& schedule)
-      : schedule_(schedule), rank_(rank_of(schedule, blockIdx.x)), unit_(rank_.cluster) {}
+      : schedule_(schedule), rank_(rank_of(schedule, own_cta<kSpec>(schedule))), unit_(rank_.cluster) {}
 
   TGEMM_DEVICE PersistentScheduler begin() const { return *this; }
   TGEMM_DEVICE static EndOfWork end() { return {}; }

@@ -13,6 +13,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = {.m = 64, .n = 128, .warps_m = 2, .warps_n = 2}},
     {.tile = {.m = 64, .n = 64, .warps_m = 2, .warps_n = 2}, .batched = true},
     {.tile = {.m = 128, .n = 32, .warps_m = 4}},
+    {.tile = {.m = 32, .n = 32}, .niche = Niche::small_matrices},
     {.tile = {.m = 32, .n = 256, .warps_n = 8}, .niche = Niche::whole_blocks},
     {.tile = {.m = 16, .n = 64, .warps_n = 2}, .batched = true},
     // A low-bit weight's bytes are few beside those of a, so its tiles are wide.

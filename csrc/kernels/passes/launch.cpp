@@ -184,8 +184,11 @@ void run_merge(Stream& stream, const Call& call, const Call& partials, int sink)
                      .rows = Divisor::of(call.m),
                      .lines = static_cast<uint32_t>(lines),
                      .columns = static_cast<uint32_t>(call.out_columns())};
-  const MergeSpec spec{call.tensors[sink_slot(sink)].type, program_of(call.epilogue.user.id).sinks[sink].kind};
-  launch(stream, spec, {ceil_div(lines * kWarpThreads, kMergeThreads), kMergeThreads}, &params);
+  constexpr int64_t kColumnsForOneWarp = 512L * kScaleBlock;
+  const MergeSpec spec{
+      call.tensors[sink_slot(sink)].type, program_of(call.epilogue.user.id).sinks[sink].kind,
+      static_cast<uint8_t>(call.out_columns() > kColumnsForOneWarp ? kMergeThreads / kWarpThreads : 1)};
+  launch(stream, spec, {ceil_div(lines * spec.row_warps * kWarpThreads, kMergeThreads), kMergeThreads}, &params);
 }
 
 std::array<Workspace, 2> repack_operands(Stream& stream, GemmCall& call, const GemmSpec& kernel) {

@@ -1,5 +1,5 @@
-// Merges the partial results that an epilogue's reduction has left for the blocks of each row. A warp takes a row, so
-// the order depends on N alone.
+// Merges the partial results that an epilogue's reduction has left for the blocks of each row. A warp takes a row, or a
+// CTA a long one, so the order depends on N alone.
 #pragma once
 
 #include "device/epilogue/sinks.cuh"
@@ -12,7 +12,7 @@ template <MergeSpec kSpec>
 class RowMerger {
  public:
   TGEMM_DEVICE static void run(const MergeParams& params) {
-    const uint32_t line = blockIdx.x * (kMergeThreads / kWarpThreads) + warp_index();
+    const uint32_t line = blockIdx.x * (kMergeThreads / kRowThreads) + threadIdx.x / kRowThreads;
     const auto [matrix, row] = params.rows.divide(line);
     const Coord coord{params.batch.index(matrix), row, 0};
     ptx::let_next_kernel_start();
@@ -24,7 +24,7 @@ class RowMerger {
     if constexpr (has_index(kSpec.kind)) {
       const Greatest<Value> greatest = merger.greatest();
       value = greatest.value;
-      if (lane_index() == 0) *coord.in<int64_t>(params.indices) = greatest.column;
+      if (threadIdx.x % kRowThreads == 0) *coord.in<int64_t>(params.indices) = greatest.column;
     } else if constexpr (kSpec.kind == SinkKind::logsumexp) {
       const Value shift = shift_for(merger.maximum());
       value = op::log(merger.sum([&](Value partial) { return op::exp(partial - shift); })) + shift;
@@ -34,40 +34,55 @@ class RowMerger {
     } else {
       value = merger.maximum();
     }
-    if (lane_index() == 0) *coord.in<Value>(params.values) = seeks_least(kSpec.kind) ? -value : value;
+    if (threadIdx.x % kRowThreads == 0) *coord.in<Value>(params.values) = seeks_least(kSpec.kind) ? -value : value;
   }
 
  private:
   using Value = Number<kSpec.type>;
+  static constexpr uint32_t kRowThreads = kSpec.row_warps * kWarpThreads;
 
   TGEMM_DEVICE RowMerger(const Value* partials, uint32_t blocks) : partials_(partials), blocks_(blocks) {}
 
-  // A lane's own, in order.
+  // A thread's own, in order.
   template <class Partial, class Visit>
   TGEMM_DEVICE void for_each_partial(Visit visit) const {
 #pragma unroll 8
-    for (uint32_t block = lane_index(); block < blocks_; block += kWarpThreads)
+    for (uint32_t block = threadIdx.x % kRowThreads; block < blocks_; block += kRowThreads)
       visit(reinterpret_cast<const Partial*>(partials_)[block]);
+  }
+
+  // `of_warp` merges the values of a warp's lanes.
+  template <class T, class OfWarp>
+  TGEMM_DEVICE static T of_row(T own, T nothing, OfWarp of_warp) {
+    own = of_warp(own);
+    if constexpr (kSpec.row_warps == 1) return own;
+    __shared__ T of_warps[kSpec.row_warps];
+    if (lane_index() == 0) of_warps[threadIdx.x / kWarpThreads] = own;
+    __syncthreads();
+    return of_warp(lane_index() < kSpec.row_warps ? of_warps[lane_index()] : nothing);
   }
 
   template <class Term>
   TGEMM_DEVICE Value sum(Term term) const {
     Value total = 0;
     for_each_partial<Value>([&](Value partial) { total += term(partial); });
-    return sum_of_lanes<1, kWarpThreads>(total);
+    return of_row(total, Value{0}, [](Value own) { return sum_of_lanes<1, kWarpThreads>(own); });
   }
 
   TGEMM_DEVICE Value maximum() const {
     auto most = minus_infinity<Value>();
     for_each_partial<Value>([&](Value partial) { most = op::maximum(most, partial); });
-    return greatest_of_lanes<kWarpThreads>(most);
+    return of_row(most, minus_infinity<Value>(), [](Value own) { return greatest_of_lanes<kWarpThreads>(own); });
   }
 
   TGEMM_DEVICE Greatest<Value> greatest() const {
-    Greatest<Value> most{minus_infinity<Value>(), 0};  // which is also the result for a row of those
+    const Greatest<Value> nothing{minus_infinity<Value>(), 0};  // which is also the result for a row of those
+    Greatest<Value> most = nothing;
     for_each_partial<Greatest<Value>>([&](Greatest<Value> partial) { most.add_later(partial); });
-    most.template merge_lanes<kWarpThreads>();
-    return most;
+    return of_row(most, nothing, [](Greatest<Value> own) {
+      own.template merge_lanes<kWarpThreads>();
+      return own;
+    });
   }
 
   const Value* partials_;

@@ -25,12 +25,13 @@ struct ReduceParams {
   Schedule tail;
 };
 
-constexpr int kMergeThreads = 128;
+constexpr int kMergeThreads = 256;
 
 struct MergeSpec {
-#define TGEMM_MERGE_FIELDS(X) \
-  X(Type, type, Type::none)   \
-  X(SinkKind, kind, SinkKind::sum)
+#define TGEMM_MERGE_FIELDS(X)      \
+  X(Type, type, Type::none)        \
+  X(SinkKind, kind, SinkKind::sum) \
+  X(uint8_t, row_warps, 1) /* one, or all of a CTA */
   TGEMM_SPEC(MergeSpec, TGEMM_MERGE_FIELDS)
 };
 

@@ -47,7 +47,7 @@ TGEMM_DEVICE void split(const SplitParams& params) {
 #pragma unroll
   for (uint32_t i = 0; i < kPairs; ++i) {
     const TermPair pair = is_outside ? TermPair::verbatim(values.at[i], values.at[kPairs + i])
-                                     : TermPair::split(values.at[i], values.at[kPairs + i]);
+                                     : TermPair::split(values.at[i], values.at[kPairs + i], range.rounding());
 #pragma unroll
     for (int term = 0; term < kTerms; ++term) terms[term].at[i] = pair.words[term];
   }

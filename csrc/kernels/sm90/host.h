@@ -36,9 +36,13 @@ Standing terms_standing(const Problem& problem);
 std::span<const MenuEntry> terms_menu();
 std::span<const MenuEntry> terms_grouped_menu();
 std::optional<GemmSpec> configure_terms(GemmSpec draft, const Problem& problem, const DeviceFacts& device);
+double terms_microseconds(const Problem& problem, const Plan& plan, const DeviceFacts& device,
+                          std::span<const double> costs);
 void launch_terms(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params);
 
 Source source(const GemmSpec& spec);
 void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params);
+void launch_joined(Stream& stream, std::span<const GemmCall> calls, const Plan& plan,
+                   std::span<const GemmParams> params);
 
 }  // namespace tgemm::sm90

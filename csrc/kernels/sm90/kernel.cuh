@@ -16,8 +16,15 @@ namespace tgemm {
 template <GemmSpec kSpec, class Instruction>
 class Sm90Gemm {
  public:
+  TGEMM_DEVICE static void run(const JoinedParams& joined) {
+    uint32_t product = 0;
+#pragma unroll
+    for (int i = 0; i + 1 < kMostJoined; ++i) product += blockIdx.x >= joined.ends[i] ? 1 : 0;
+    run(joined.products[product]);
+  }
+
   TGEMM_DEVICE static void run(const Sm90Params& params) {
-    if constexpr (!kSpec.grouped) prefetch_operands(params);
+    if constexpr (!kSpec.grouped) prefetch_operands<kSpec>(params);
     const int warp = warp_index();
     if (warp >= kConsumerWarps) {
       if constexpr (kMovesRegisters) ptx::shrink_registers<kProducerRegisters>();
@@ -72,7 +79,8 @@ class Sm90Gemm {
   }
 
   TGEMM_DEVICE static void prefetch_maps(const Sm90Params& params) {
-    ptx::prefetch_tensor_map(params.b_maps.whole);
+    ptx::prefetch_tensor_map(params.b_maps[0].whole);
+    if constexpr (kEpilogue.apart) ptx::prefetch_tensor_map(params.b_maps[1].whole);
     if constexpr (!kSpec.a.gathered) ptx::prefetch_tensor_map(params.a_maps.whole);
     if constexpr (!kSpec.grouped) ptx::prefetch_tensor_map(params.a_maps.edge);
     if constexpr (kSpec.tma_store) ptx::prefetch_tensor_map(params.out_map);

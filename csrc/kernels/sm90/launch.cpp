@@ -78,7 +78,7 @@ class OperandSetup {
         spec_(slot == kA ? plan.kernel.a : plan.kernel.b),
         operand_(operand_of(call, slot)),
         halves_(slot == kB ? plan.kernel.epilogue.halves() : 1),
-        rows_(operand_.rows / halves_),
+        rows_(is_apart() ? operand_.rows : operand_.rows / halves_),
         tile_rows_(slot == kA ? plan.tile().m : plan.kernel.out_columns()) {}
 
   OperandMaps maps() const {
@@ -123,12 +123,12 @@ class OperandSetup {
     if (splits > 1) {
       planes = splits;
       plane_stride = call_.units_along_k(slot_, split_k) * operand_.k_stride;
-      rows *= halves_;
+      if (!is_apart()) rows *= halves_;
     } else if (alternates()) {
       rows *= halves_;
     } else if (halves_ > 1) {
       planes = halves_;
-      plane_stride = rows_ * operand_.row_stride;
+      plane_stride = is_apart() ? call_.tensors[kB].to_up : rows_ * operand_.row_stride;
     } else if (matrices > 1 && call_.batch[0].stride[slot_] != 0) {
       planes = min(matrices, call_.batch[0].size);
       plane_stride = call_.batch[0].stride[slot_];
@@ -155,6 +155,7 @@ class OperandSetup {
 
  private:
   bool alternates() const { return slot_ == kB && plan_.kernel.epilogue.alternating; }
+  bool is_apart() const { return slot_ == kB && plan_.kernel.epilogue.apart; }
 
   const GemmCall& call_;
   Slot slot_;
@@ -186,44 +187,86 @@ Workspace claim_counter(Stream& stream, const GemmCall& call, Groups& groups) {
   return counter;
 }
 
-}  // namespace
+TensorMap out_map(const GemmCall& call, const GemmSpec& spec, const Partials& partials) {
+  return spec.split_mode == SplitMode::batched ? out_map(into_workspace(call, partials), spec) : out_map(call, spec);
+}
 
-void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params) {
+// `params` has its grid.
+Sm90Params arguments_of(const GemmCall& call, const Plan& plan, const GemmParams& params, const DeviceFacts& device) {
   const GemmSpec& spec = plan.kernel;
-  const DeviceFacts& device = stream.facts();
-  const auto cluster_ctas = static_cast<int>(plan.cluster.ctas());
-  if (stream.rehearses()) return stream.launch(spec, source, {}, nullptr);  // tensor maps need the driver
-  const bool in_cluster = spec.split_mode == SplitMode::cluster;
-  Schedule& schedule = params.schedule;
-  if (!in_cluster) schedule.clusters = min<uint32_t>(schedule.units, device.resident_clusters.at(cluster_ctas));
-
   const OperandSetup a(call, kA, plan);
   const OperandSetup b(call, kB, plan);
   Sm90Params sm90{
-      .a_maps = a.maps(), .b_maps = b.maps(), .matrices = static_cast<uint32_t>(call.matrices()), .gemm = params};
-  Workspace claimed;
+      .a_maps = a.maps(), .b_maps = {b.maps()}, .matrices = static_cast<uint32_t>(call.matrices()), .gemm = params};
+  if (spec.epilogue.apart) {
+    GemmCall of_up = call;
+    Matrix& weight = of_up.tensors[kB];
+    weight.address += weight.to_up * bytes_of(weight.type);
+    sm90.b_maps[1] = OperandSetup(of_up, kB, plan).maps();
+  }
   if (spec.grouped) {
     // Where a group has more rows, the weight's bytes are better kept than those of the output.
     constexpr int64_t kFewRows = 16;
     if (spec.a.gathered) sm90.gathered = gathered_rows(call);
     sm90.a = a.params({});
     sm90.b = b.params({.streamed = call.m <= kFewRows * params.groups.count});
-    claimed = claim_counter(stream, call, sm90.gemm.groups);
   } else {
     const Waves waves = waves_of(plan, count_tiles(plan, call.matrices(), call.m, call.n, call.k), device);
-    sm90.prefetches[0] = b.prefetch(schedule, device);
-    sm90.prefetches[1] = a.prefetch(schedule, device);
-    sm90.a = a.params(waves.a);
+    sm90.prefetches[0] = b.prefetch(params.schedule, device);
+    sm90.prefetches[1] = a.prefetch(params.schedule, device);
+    sm90.a = a.params(spec.is_joined() ? OperandReuse{} : waves.a);
     sm90.b = b.params(waves.b);
   }
-  if (spec.tma_store) {
-    sm90.out_map = spec.split_mode == SplitMode::batched ? out_map(into_workspace(call, params.partials), spec)
-                                                         : out_map(call, spec);
-  }
+  if (spec.tma_store) sm90.out_map = out_map(call, spec, params.partials);
   for (uint32_t column = 0; column < plan.cluster.n; ++column) sm90.cluster_row_mask |= 1U << column * plan.cluster.m;
-  const Grid grid{int64_t{schedule.clusters} * cluster_ctas, sm90_threads(spec.tile),
-                  in_cluster ? plan.splits : cluster_ctas};
-  stream.launch(spec, source, grid, &sm90);
+  return sm90;
+}
+
+// Under a cluster split, each unit has a CTA of its own.
+int64_t most_clusters(const Plan& plan, const DeviceFacts& device) {
+  return plan.kernel.split_mode == SplitMode::cluster ? kMaxIndex : device.resident_clusters.at(plan.cluster.ctas());
+}
+
+Grid grid_of(const Plan& plan, int64_t ctas) {
+  const bool in_cluster = plan.kernel.split_mode == SplitMode::cluster;
+  return {ctas, sm90_threads(plan.kernel.tile), in_cluster ? plan.splits : static_cast<int>(plan.cluster.ctas())};
+}
+
+}  // namespace
+
+void launch(Stream& stream, const GemmCall& call, const Plan& plan, GemmParams params) {
+  if (stream.rehearses()) return stream.launch(plan.kernel, source, {}, nullptr);  // tensor maps need the driver
+  Schedule& schedule = params.schedule;
+  schedule.clusters = static_cast<uint32_t>(min<int64_t>(schedule.units, most_clusters(plan, stream.facts())));
+  const Workspace claimed = plan.kernel.grouped ? claim_counter(stream, call, params.groups) : Workspace();
+  Sm90Params sm90 = arguments_of(call, plan, params, stream.facts());
+  stream.launch(plan.kernel, source, grid_of(plan, int64_t{schedule.clusters} * plan.cluster.ctas()), &sm90);
+}
+
+// Each product gets the fewest clusters that finish it in as few waves as all can have.
+void launch_joined(Stream& stream, std::span<const GemmCall> calls, const Plan& plan,
+                   std::span<const GemmParams> params) {
+  if (stream.rehearses()) return stream.launch(plan.kernel, source, {}, nullptr);
+  const auto clusters_for = [&](int64_t waves) {
+    int64_t clusters = 0;
+    for (const GemmParams& each : params) clusters += ceil_div(int64_t{each.schedule.units}, waves);
+    return clusters;
+  };
+  const int64_t resident = max(most_clusters(plan, stream.facts()), std::ssize(calls));
+  int64_t waves = ceil_div(clusters_for(1), resident);
+  while (clusters_for(waves) > resident) ++waves;
+
+  JoinedParams joined{};
+  uint32_t ctas = 0;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    GemmParams own = params[i];
+    own.schedule.clusters = static_cast<uint32_t>(ceil_div(int64_t{own.schedule.units}, waves));
+    own.schedule.first_cta = ctas;
+    joined.products[i] = arguments_of(calls[i], plan, own, stream.facts());
+    ctas += own.schedule.clusters * plan.cluster.ctas();
+    std::fill(std::begin(joined.ends) + i, std::end(joined.ends), ctas);
+  }
+  stream.launch(plan.kernel, source, grid_of(plan, ctas), &joined);
 }
 
 }  // namespace tgemm::sm90

@@ -11,6 +11,7 @@ namespace tgemm {
 
 // Keeps device memory busy while barriers are set up and tensor maps are fetched. L2 is coherent, so this need not
 // wait for the kernel before, and is shared, so a CTA need not ask for its own tiles.
+template <GemmSpec kSpec>
 TGEMM_DEVICE void prefetch_operands(const Sm90Params& params) {
   // Warps 2 and 3, and 6 and 7, have no other work yet.
   constexpr uint32_t kThreads = kWarpgroupThreads / 2;
@@ -18,8 +19,10 @@ TGEMM_DEVICE void prefetch_operands(const Sm90Params& params) {
   const uint32_t thread = threadIdx.x % kWarpgroupThreads - kThreads;
   if (warpgroup >= 2 || thread >= kThreads) return;
   const L2Prefetch& prefetch = params.prefetches[warpgroup];
+  const Schedule& schedule = params.gemm.schedule;
+  const uint32_t ctas = kSpec.is_joined() ? schedule.clusters * schedule.cluster_ctas.value : gridDim.x;
 #pragma unroll 1
-  for (uint32_t i = blockIdx.x * kThreads + thread; i < prefetch.lines; i += gridDim.x * kThreads) {
+  for (uint32_t i = own_cta<kSpec>(schedule) * kThreads + thread; i < prefetch.lines; i += ctas * kThreads) {
     const auto [runs, line] = prefetch.run_lines.divide(i);
     const auto [plane, run] = prefetch.plane_runs.divide(runs);
     ptx::prefetch_to_l2(prefetch.data + plane * prefetch.plane_stride + run * prefetch.run_stride + line * kCacheLine);
@@ -42,7 +45,7 @@ struct Multicast {
 template <OperandSpec kOperand, int kRows, int kTileK, Halving kHalving, int kRowStep = 0>
 class OperandLoader {
  public:
-  TGEMM_DEVICE OperandLoader(const OperandMaps& maps, const OperandParams& params, const Multicast& multicast)
+  TGEMM_DEVICE OperandLoader(const OperandMaps* maps, const OperandParams& params, const Multicast& multicast)
       : maps_(maps), params_(params), multicast_(multicast), policy_(ptx::l2_policy(params.streamed)) {}
 
   // Returns how many bytes each stage of this tile brings.
@@ -51,21 +54,23 @@ class OperandLoader {
     for (int i = 0; i < kBatchDims; ++i) batch_.at[i] = batch.at[i] & params_.batch_mask.at[i];
     first_row_ = first_row;
     rows_ = min(params_.tile_rows, row_end - min(first_row_, row_end));
-    map_ = kHasEdge && rows_ < params_.tile_rows ? &maps_.edge : &maps_.whole;
+#pragma unroll
+    for (uint32_t i = 0; i < kTensors; ++i)
+      map_[i] = kHasEdge && rows_ < params_.tile_rows ? &maps_[i].edge : &maps_[i].whole;
     return kHalves * (kHasEdge ? rows_ : round_up(rows_, kBoxRows)) * kRowBytes;
   }
 
   // `index` counts stages along K.
   TGEMM_DEVICE void load(uint32_t target, uint32_t index, uint32_t barrier) {
     if (multicast_.count == 1) {
-      for_each_box(index, [&](uint32_t offset, const ptx::Box& box) {
-        ptx::tma_load(target + offset, *map_, box, barrier, policy_);
+      for_each_box(index, [&](uint32_t offset, const TensorMap& map, const ptx::Box& box) {
+        ptx::tma_load(target + offset, map, box, barrier, policy_);
       });
       return;
     }
     if (turn_ == multicast_.own_turn) {
-      for_each_box(index, [&](uint32_t offset, const ptx::Box& box) {
-        ptx::tma_multicast(target + offset, *map_, box, barrier, multicast_.ranks, policy_);
+      for_each_box(index, [&](uint32_t offset, const TensorMap& map, const ptx::Box& box) {
+        ptx::tma_multicast(target + offset, map, box, barrier, multicast_.ranks, policy_);
       });
     }
     if (++turn_ == multicast_.count) turn_ = 0;
@@ -78,6 +83,7 @@ class OperandLoader {
   static constexpr uint32_t kUnitBytes = bytes_of(kOperand.type);
   static constexpr bool kHasEdge = kMajor == Major::k && kRowStep == 0;
   static constexpr uint32_t kHalves = kHalving == Halving::none ? 1 : 2;
+  static constexpr uint32_t kTensors = kHalving == Halving::apart ? 2 : 1;
   static constexpr uint32_t kHalfRows = kRows / kHalves;
   static constexpr uint32_t kBoxRows = kHasEdge             ? kHalfRows
                                        : kMajor == Major::k ? kRowStep
@@ -93,18 +99,18 @@ class OperandLoader {
         const uint32_t in_half = in_tile % kHalfRows;
         const uint32_t row = product_column(kHalving, first_row_ + in_half, in_tile / kHalfRows, params_.rows);
         if (in_half >= rows_) continue;
-        visit(byte * kRows + in_tile * kBoxBytes,
+        visit(byte * kRows + in_tile * kBoxBytes, *map_[in_tile / kHalfRows % kTensors],
               kMajor == Major::k ? ptx::Box{k, row, batch_} : ptx::Box{row, k, batch_});
       }
     }
   }
 
-  const OperandMaps& maps_;
+  const OperandMaps* maps_;
   const OperandParams& params_;
   Multicast multicast_;
   uint64_t policy_;
   uint32_t turn_ = 0;
-  const TensorMap* map_ = nullptr;
+  const TensorMap* map_[kTensors]{};
   BatchIndex batch_{};
   uint32_t first_row_ = 0;
   uint32_t rows_ = 0;  // of each half that lie inside the operand
@@ -113,13 +119,13 @@ class OperandLoader {
 template <GemmSpec kSpec, bool kIsB>
 TGEMM_DEVICE auto loader_of(const Sm90Params& params) {
   const ClusterShape cluster = params.gemm.schedule.cluster;
-  const CtaRank rank = rank_of(params.gemm.schedule, blockIdx.x);
+  const CtaRank rank = rank_of(params.gemm.schedule, own_cta<kSpec>(params.gemm.schedule));
   const Multicast in_row{cluster.n, rank.column, params.cluster_row_mask << rank.row};
   const Multicast in_column{cluster.m, rank.row, ((1U << cluster.m) - 1) << rank.column * cluster.m};
   using ALoader = OperandLoader<kSpec.a, kSpec.tile.m, kSpec.tile.k, Halving::none, kSpec.grouped ? kSpec.row_step : 0>;
   using BLoader = OperandLoader<kSpec.b, kSpec.tile.n, kSpec.tile.k, kSpec.epilogue.halving()>;
   if constexpr (kIsB) return BLoader(params.b_maps, params.b, in_column);
-  else return ALoader(params.a_maps, params.a, in_row);
+  else return ALoader(&params.a_maps, params.a, in_row);
 }
 
 // Loads one operand, mostly in one lane. Each operand has a warp, as a narrow tile is bound by the time between loads.
@@ -139,7 +145,7 @@ TGEMM_DEVICE void produce(const Sm90Params& params) {
   aim();
   join_cta<kSpec>(params);
   if (!ptx::elect_lane()) return;
-  ptx::wait_for_previous_kernel();
+  if (!kIsB || !params.gemm.weight_is_settled) ptx::wait_for_previous_kernel();
   while (true) {
     const StageRange stages = stages_of<kSpec>(params.gemm, work);
 #pragma unroll 1
@@ -166,7 +172,8 @@ TGEMM_DEVICE void load_scales(const Sm90Params& sm90) {
   bool joined = false;
   const auto join = [&] {
     join_cta<kSpec>(sm90);
-    if (!kSpec.grouped || kSpec.block_scales.a || !params.groups.settled) ptx::wait_for_previous_kernel();
+    const bool is_settled = kSpec.grouped ? params.groups.settled : params.weight_is_settled;
+    if (kSpec.block_scales.a || !is_settled) ptx::wait_for_previous_kernel();
     joined = true;
   };
   if constexpr (!kSpec.b.has_groups() || kSpec.grouped) join();

@@ -49,8 +49,8 @@ std::string instruction(const GemmSpec& spec) {
 
 Source source(const GemmSpec& spec) {
   return Entry{.name = label_of(spec),
-               .header = "kernels/sm90/kernel.cuh",
-               .params = "Sm90Params",
+               .header = spec.multiplies_terms() ? "kernels/sm90/terms/kernel.cuh" : "kernels/sm90/kernel.cuh",
+               .params = spec.is_joined() ? "JoinedParams" : "Sm90Params",
                .spec = "GemmSpec" + code_of(spec),
                .launch_bounds = str(sm90_threads(spec.tile), ", 1"),
                .body = "Sm90Gemm<kKernel, Instruction>::run",

@@ -119,14 +119,14 @@ struct Sm90Memory {
 
   static constexpr int round_bytes(const Tile& tile, int rows) { return tile.slices * rows * swapped_pitch(tile) * 4; }
 
-  // A cluster split stages all rows at once, in the pipeline's stages.
+  // A cluster split stages all rows at once, in the pipeline's stages. Otherwise each round costs two barriers, so 24
+  // rows are worth more bytes.
   static constexpr int rows_to_stage(const GemmSpec& spec) {
     constexpr int kMostBytes = 20 * 1024;
     int rows = spec.tile.m;
     if (spec.split_mode == SplitMode::cluster) return rows;
-    while (rows % 16 == 0 && round_bytes(spec.tile, rows) > kMostBytes) rows /= 2;
-    // Halving ends at an odd number of groups of 8, which may still be many.
-    return rows > 24 && round_bytes(spec.tile, rows) > kMostBytes ? 8 : rows;
+    while (spec.tile.m % rows != 0 || (round_bytes(spec.tile, rows) > kMostBytes && rows > 8 && rows != 24)) rows -= 8;
+    return rows;
   }
 
   constexpr int staging_bytes(const GemmSpec& spec) const {
@@ -174,7 +174,8 @@ struct GatheredRows {
 };
 
 struct Sm90Params {
-  OperandMaps a_maps, b_maps;
+  OperandMaps a_maps;
+  OperandMaps b_maps[2];  // the second is of an up layer that lies apart
   TensorMap out_map;
   L2Prefetch prefetches[2];  // of b and a
   OperandParams a, b;
@@ -182,6 +183,11 @@ struct Sm90Params {
   uint32_t cluster_row_mask;  // a bit for each CTA in the first row of a cluster
   uint32_t matrices;
   GemmParams gemm;
+};
+
+struct JoinedParams {
+  uint32_t ends[kMostJoined];  // of each product's CTAs
+  Sm90Params products[kMostJoined];
 };
 
 }  // namespace tgemm

@@ -45,8 +45,7 @@ class Model : CostModel<Sm90Costs> {
   double math_cycles() const {
     const double of_type = bits_of(kernel_.a.type) == 8 ? costs_.byte_math : 1;
     const double tokens = kernel_.swapped ? costs_.swapped_math * tile_.m + costs_.tokens_per_wgmma : tile_.m;
-    constexpr double kOfTerms = 7 / 2.0;  // products, each with half the bytes of a k-tile
-    return tokens * tile_.n / 32 * (kernel_.multiplies_terms() ? kOfTerms : of_type) / device_.tensor_rate;
+    return tokens * tile_.n / 32 * of_type / device_.tensor_rate;
   }
 
   // Idle SMs lend their power to the others.
@@ -70,8 +69,7 @@ class Model : CostModel<Sm90Costs> {
     const double to_registers = kernel_.swapped ? costs_.weights_to_registers * swapped_mmas(tile_) : 0;
     const double in_place = costs_.issue + costs_.issue_per_column * second;
     const double of_values = kernel_.promote ? (kernel_.swapped ? 1 : mma_rows(tile_)) * across * promoted : in_place;
-    const double warpgroup =
-        kernel_.multiplies_terms() ? (to_registers + terms_cycles(across)) / tile_.slices : to_registers + of_values;
+    const double warpgroup = to_registers + of_values;
     const double latency = (costs_.load_latency + (multicasts() ? costs_.multicast_latency : 0)) / (kernel_.stages - 1);
     const auto misaligned = [&](double rows, int alignment, uint32_t receivers) {
       return receivers > 1 ? 0 : rows * (row_cost(alignment) - 1) * costs_.per_misaligned_load;
@@ -80,12 +78,6 @@ class Model : CostModel<Sm90Costs> {
                          misaligned(rows(), problem_.a_alignment, plan_.cluster.n) +
                          misaligned(columns(), problem_.b_alignment, plan_.cluster.m);
     return soft_max(3, {std::max(math_cycles(), shared_reads), warpgroup, latency, loads}) * sharing_factor();
-  }
-
-  // A warpgroup's own instructions, for which it waits twice in each round of tokens.
-  double terms_cycles(double rounds) const {
-    const double wait = costs_.promotion + costs_.promotion_per_column * wgmma_columns(kernel_);
-    return math_cycles() * kWgmmaRows / tile_.n + 2 * rounds * wait;
   }
 
   double block_scaling_cycles() const {

@@ -62,6 +62,11 @@ bool fits_in_registers(const GemmSpec& kernel) {
   constexpr int kForTheLoop = 12;
   constexpr int kMostBesideAnyEpilogue = 160;
   constexpr int kForAnyEpilogue = 32;
+  // Several reductions may hold more than a program's estimate can say.
+  const EpilogueSpec& epilogue = kernel.epilogue;
+  if (epilogue.reductions > 1 && epilogue.needs.registers == kMostProgramRegisters && !epilogue.gated &&
+      accumulators > kMostProgramRegisters)
+    return false;
   if (const int program = kernel.epilogue.needs.registers;
       program > 0 && accumulators + kForAnyEpilogue + program > consumer_registers(kernel))
     return false;

@@ -3,11 +3,14 @@
 #pragma once
 
 #include "kernels/sm90/swapped/epilogue.cuh"
+#include "kernels/sm90/swapped/turns.cuh"
 #include "kernels/sm90/swapped/weight_reader.cuh"
-#include "kernels/sm90/terms/product.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace tgemm {
+
+template <GemmSpec kSpec, class Instruction>
+class TermProduct;  // terms/kernel.cuh
 
 // One warpgroup's side of the pipeline. The slices of a tile take its stages in turn.
 template <GemmSpec kSpec, class Instruction>
@@ -22,7 +25,8 @@ class SwappedMainloop {
         slice_(kSlices == 1 ? 0 : warp / kSliceWarps),
         warp_(warp % kSliceWarps),
         weight_(WeightRows<kSpec>::of_warp(warp_)),
-        first_tokens_(TileAddress::at(0)) {}
+        first_tokens_(TileAddress::at(0)),
+        turns_(warp) {}
 
   TGEMM_DEVICE void multiply(Accumulator& accumulator, const WorkTile& work) {
     const StageRange stages = stages_of<kSpec>(params_, work);
@@ -31,7 +35,8 @@ class SwappedMainloop {
     pipeline_.skip(stages.end - stages.first);
     clear(accumulator);
     if constexpr (kSpec.multiplies_terms()) {
-      multiply_terms(accumulator, work, own, stages.first + slice_, stages.end);
+      TermProduct<kSpec, Instruction>(accumulator[0], weight_, params_, work)
+          .add_stages(own, first_tokens_, stages.first + slice_, stages.end);
     } else {
       const uint32_t tokens = kSpec.grouped ? __shfl_sync(~0U, work.row_end - work.row, 0) : params_.schedule.tile_rows;
       multiply_tokens<kSpec.lowest_tile()>(accumulator, tokens, own, stages.first + slice_, stages.end);
@@ -170,6 +175,7 @@ class SwappedMainloop {
           Number<accumulator_type(kSpec.a.type)> partial[kMmaTokens / 2];
           ptx::fence_operand(weights);
           if constexpr (Weight::kHasRemainder) ptx::fence_operand(remainder);
+          turns_.take();
           ptx::wgmma_fence();
 #pragma unroll
           for (int i = 0; i < Weight::kBlockMmas; ++i) {
@@ -177,6 +183,7 @@ class SwappedMainloop {
             if constexpr (Weight::kHasRemainder) start(partial, remainder, at, base, i, true, token);
           }
           ptx::wgmma_commit();
+          turns_.pass();
           if (last && block + 1 < kBlocks) read(block + 1);
           ptx::wgmma_wait<0>();
           ptx::fence_operand(partial);
@@ -187,19 +194,6 @@ class SwappedMainloop {
       if (kSpec.block_scales.a) release(at.stage());
       at.advance(kSlices);
     }
-  }
-
-  TGEMM_DEVICE void multiply_terms(Accumulator& accumulator, const WorkTile& work, Pipeline<kSpec> at, uint32_t first,
-                                   uint32_t end) {
-    TermProduct<kSpec, Instruction> product(accumulator[0], weight_, params_, work);
-#pragma unroll 1
-    for (uint32_t stage = first; stage < end; stage += kSlices) {
-      at.wait_until_full();
-      product.add_stage(at, first_tokens_.after(at.stage(), kStageBytes));
-      release(at.stage());
-      at.advance(kSlices);
-    }
-    product.finish();
   }
 
   template <class Partial, int kCount>
@@ -220,6 +214,7 @@ class SwappedMainloop {
   int warp_;  // in its slice
   Weight weight_;
   TileAddress first_tokens_;  // in stage 0
+  WarpgroupTurns<kSpec> turns_;
 };
 
 }  // namespace tgemm

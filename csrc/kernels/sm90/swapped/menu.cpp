@@ -21,16 +21,18 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(16, 64, 256, 1, 4), .cluster = true},
     {.tile = tile(32, 64, 256, 1, 4), .cluster = true},
     {.tile = tile(32, 128, 256, 2, 2)},
+    {.tile = tile(8, 128, 256, 2, 2), .niche = Niche::whole_blocks, .cluster = true},
+    {.tile = tile(16, 128, 256, 2, 2), .niche = Niche::whole_blocks, .cluster = true},
     {.tile = tile(32, 256, 256, 4), .niche = Niche::whole_blocks},
     {.tile = tile(64, 64, 128, 1, 2), .fewest_rows = 40, .cluster = true},
-    {.tile = tile(64, 128, 256, 2), .fewest_rows = 40, .cluster = true, .batched = true},
+    {.tile = tile(64, 128, 256, 2), .fewest_rows = 40, .batched = true},
     // Many: each weight is dequantised once for all tokens of a tile. Each height takes registers, so a kernel has few.
     {.tile = tile(96, 128, 256, 2), .fewest_rows = 72, .cluster = true},
     {.tile = tile(96, 256, 128, 2), .niche = Niche::whole_blocks},
     {.tile = tile(128, 128, 256, 2), .fewest_rows = 104, .cluster = true},
     {.tile = tile(128, 192, 128, 3), .fewest_rows = 72, .cluster = true},
     {.tile = tile(160, 128, 128, 2), .fewest_rows = 136, .cluster = true, .batched = true},
-    {.tile = tile(256, 128, 64, 2), .fewest_rows = 176, .cluster = true},
+    {.tile = tile(256, 128, 64, 2), .fewest_rows = 176, .cluster = true, .batched = true},
 };
 
 // Many groups fill the GPU without splitting K, so tiles of few tokens can be wide.
@@ -45,6 +47,8 @@ constexpr MenuEntry kGroupedMenu[] = {
 constexpr MenuEntry kDenseMenu[] = {
     {.tile = tile(16, 64, 128, 1), .cluster = true},
     {.tile = tile(32, 64, 128, 1), .cluster = true},
+    {.tile = tile(16, 128, 128, 2), .niche = Niche::whole_blocks, .cluster = true},
+    {.tile = tile(32, 128, 128, 2), .niche = Niche::whole_blocks, .cluster = true},
     {.tile = tile(144, 128, 128, 2), .fewest_rows = 136, .cluster = true},
     {.tile = tile(208, 128, 128, 2), .fewest_rows = 152},
     {.tile = tile(192, 192, 128, 3), .fewest_rows = 104},

@@ -19,7 +19,7 @@ constexpr MenuEntry kMenu[] = {
     {.tile = tile(32, 2), .cluster = true},
     {.tile = tile(32, 1, 3), .cluster = true},
     {.tile = tile(64, 2), .cluster = true, .batched = true},
-    {.tile = tile(64, 3)},
+    {.tile = tile(64, 3), .cluster = true, .batched = true},
     {.tile = tile(128, 1, 2), .cluster = true},
     {.tile = tile(128, 2), .cluster = true, .batched = true},
     {.tile = tile(16, 4), .niche = Niche::whole_blocks},

@@ -1,11 +1,10 @@
-// float32 as products of bfloat16 terms, for the swapped mainloop. The weight is split in registers, and the tokens
-// arrive split. A stage is one run of K.
+// The Hopper kernel for float32, as products of bfloat16 terms in the swapped mainloop. The weight is split in
+// registers, and the tokens arrive split. A stage is one run of K.
 #pragma once
 
 #include "device/layout/terms.cuh"
 #include "device/ptx/mma.cuh"
-#include "kernels/sm90/swapped/weight_reader.cuh"
-#include "kernels/sm90/wgmma.cuh"
+#include "kernels/sm90/kernel.cuh"
 
 namespace tgemm {
 
@@ -17,35 +16,33 @@ class TermProduct {
 
   TGEMM_DEVICE TermProduct(float (&sums)[kSums], WeightReader<kSpec>& weight, const GemmParams& params,
                            const WorkTile& work)
-      : sums_(sums), weight_(weight), tokens_(__shfl_sync(~0U, static_cast<int>(work.row_end - work.row), 0)) {
+      : sums_(sums),
+        weight_(weight),
+        cluster_ctas_(params.schedule.cluster_ctas.value),
+        tokens_(__shfl_sync(~0U, static_cast<int>(work.row_end - work.row), 0)) {
     constexpr int kOutColumns = kSpec.out_columns();
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower)
       has_row_[lower] = work.column + weight.row(0, lower) % kOutColumns < params.epilogue.n;
   }
 
-  // `tokens` is where the stage starts.
-  TGEMM_DEVICE void add_stage(const Pipeline<kSpec>& at, TileAddress tokens) {
-    Bytes16 weights[kTerms][kMmas];
-    const bool is_outside = split_weight(weights, at);
-    const bool is_irregular = __any_sync(~0U, is_outside || has_verbatim_token(at));
-
-    uint32_t left_out[kRounds]{};
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      if (round > 0 && round * kRoundTokens >= tokens_) break;
-      left_out[round] =
-          add_round(round * kRoundSums, weights, tokens.after(round * kRoundTokens, kRowBytes), is_irregular);
+  // A slice's share of the stages from `first` on. `tokens` is where stage 0 of the pipeline starts.
+  TGEMM_DEVICE void add_stages(Pipeline<kSpec> at, TileAddress tokens, uint32_t first, uint32_t end) {
+#pragma unroll 1
+    for (uint32_t stage = first; stage < end; stage += kSlices) {
+      at.wait_until_full();
+      add_stage(at, tokens.after(at.stage(), kStageBytes));
+      __syncwarp();  // every lane has read its weights
+      Pipeline<kSpec>::release(at.stage(), cluster_ctas_);
+      at.advance(kSlices);
     }
-    if (is_irregular) add_in_float64(at, left_out);
-  }
-
-  TGEMM_DEVICE void finish() {
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums_[i] += corrections_[i];
   }
 
  private:
+  static constexpr int kSlices = kSpec.tile.slices;
+  static constexpr int kStageBytes = Sm90Memory(kSpec).stage_bytes;
   static constexpr int kRoundTokens = wgmma_columns(kSpec);
   static constexpr int kRoundSums = kRoundTokens / 2;
   static constexpr int kRounds = kSums / kRoundSums;
@@ -58,6 +55,22 @@ class TermProduct {
   using Weights = Bytes16[kTerms][kMmas];
   static_assert(kSpec.tile.k == kTermRun && swapped_mmas(kSpec.tile) == 1 && kRoundSums <= 32);
 
+  TGEMM_DEVICE void add_stage(const Pipeline<kSpec>& at, TileAddress tokens) {
+    Bytes16 weights[kTerms][kMmas];
+    const bool is_outside = split_weight(weights, at);
+    const bool has_verbatim = has_verbatim_token(at);  // with no branch around its loads
+    const bool is_irregular = __any_sync(~0U, is_outside || has_verbatim);
+
+    uint32_t left_out[kRounds]{};
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (round > 0 && round * kRoundTokens >= tokens_) break;
+      left_out[round] =
+          add_round(round * kRoundSums, weights, tokens.after(round * kRoundTokens, kRowBytes), is_irregular);
+    }
+    if (is_irregular) add_in_float64(at, left_out);
+  }
+
   // Of a vector's 8 values of K, a lane has two in its upper row and two in its lower one.
   TGEMM_DEVICE float weight_at(const Bytes16& fragment, int lower, int index) const {
     return bit_cast<float>(fragment.at[2 * index + lower]);
@@ -65,21 +78,22 @@ class TermProduct {
 
   // A row with a value outside the TermRange gets NaN as its high term. Returns whether the lane has such a value.
   TGEMM_DEVICE bool split_weight(Weights& weights, const Pipeline<kSpec>& at) const {
+    Bytes16 fragments[kVectors];
     TermRange ranges[2];
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
-      const Bytes16 fragment = weight_.dense(at, 0, 0, vector);
+      fragments[vector] = weight_.dense(at, 0, 0, vector);
 #pragma unroll
-      for (int lower = 0; lower < 2; ++lower) {
-        const float first = weight_at(fragment, lower, 0);
-        const float second = weight_at(fragment, lower, 1);
-        ranges[lower].add(first);
-        ranges[lower].add(second);
-        const TermPair pair = TermPair::split(first, second);
+      for (int i = 0; i < 4; ++i) ranges[i % 2].add(weight_at(fragments[vector], i % 2, i / 2));
+    }
 #pragma unroll
-        for (int term = 0; term < kTerms; ++term)
-          weights[term][vector / 2].at[vector % 2 * 2 + lower] = pair.words[term];
-      }
+    for (int i = 0; i < 2 * kVectors; ++i) {
+      const int vector = i / 2;
+      const int lower = i % 2;
+      const TermPair pair = TermPair::split(weight_at(fragments[vector], lower, 0),
+                                            weight_at(fragments[vector], lower, 1), ranges[lower].rounding());
+#pragma unroll
+      for (int term = 0; term < kTerms; ++term) weights[term][vector / 2].at[vector % 2 * 2 + lower] = pair.words[term];
     }
     bool is_outside = false;
 #pragma unroll
@@ -99,8 +113,8 @@ class TermProduct {
     bool found = false;
 #pragma unroll
     for (int first = 0; first < kTokens; first += kWarpThreads) {
-      if (first + lane_index() < min(tokens_, kTokens))
-        found |= *reinterpret_cast<const uint32_t*>(own + first * kRowBytes) == TermPair::kNaN;
+      const uint32_t word = *reinterpret_cast<const uint32_t*>(own + first * kRowBytes);
+      found |= first + lane_index() < min(tokens_, kTokens) && word == TermPair::kNaN;
     }
     return found;
   }
@@ -114,11 +128,7 @@ class TermProduct {
     }
   }
 
-  template <class Start>
-  TGEMM_DEVICE static void run(Partial& partial, Start start_all) {
-    ptx::wgmma_fence();
-    start_all();
-    ptx::wgmma_commit();
+  TGEMM_DEVICE static void wait_for(Partial& partial) {
     ptx::wgmma_wait<0>();
     ptx::fence_operand(partial);
   }
@@ -141,7 +151,10 @@ class TermProduct {
   TGEMM_DEVICE uint32_t add_round(int first, Weights& weights, TileAddress tokens, bool is_irregular) {
     Partial partial;
     ptx::fence_operand(weights);
-    run(partial, [&] { start(partial, weights, tokens, kHigh, kHigh, false); });
+    ptx::wgmma_fence();
+    start(partial, weights, tokens, kHigh, kHigh, false);
+    ptx::wgmma_commit();
+    wait_for(partial);
 
     const uint32_t left_out = is_irregular ? clear_nans(partial) : 0;
 #pragma unroll
@@ -152,14 +165,15 @@ class TermProduct {
     }
 
     ptx::fence_operand(partial);
-    run(partial, [&] {
-      start(partial, weights, tokens, kHigh, kHigh);
-      start(partial, weights, tokens, kHigh, kLow);
-      start(partial, weights, tokens, kLow, kHigh);
-      start(partial, weights, tokens, kMiddle, kMiddle);
-      start(partial, weights, tokens, kHigh, kMiddle);
-      start(partial, weights, tokens, kMiddle, kHigh);
-    });
+    ptx::wgmma_fence();
+    start(partial, weights, tokens, kHigh, kHigh);
+    start(partial, weights, tokens, kHigh, kLow);
+    start(partial, weights, tokens, kLow, kHigh);
+    start(partial, weights, tokens, kMiddle, kMiddle);
+    start(partial, weights, tokens, kHigh, kMiddle);
+    start(partial, weights, tokens, kMiddle, kHigh);
+    ptx::wgmma_commit();
+    wait_for(partial);
     if (is_irregular) clear_nans(partial);
 #pragma unroll
     for (int i = 0; i < kRoundSums; ++i) corrections_[first + i] += partial[i];
@@ -192,16 +206,17 @@ class TermProduct {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if ((wanted >> i) % 2 == 1) add_compensated(first + i, static_cast<float>(exact[i]));
+        if ((wanted >> i) % 2 == 1) add_compensated(first + i, exact[i]);
       }
     }
   }
 
   // The leading part stays finite, so an infinity or a NaN is kept in the correction.
-  TGEMM_DEVICE void add_compensated(int index, float value) {
+  TGEMM_DEVICE void add_compensated(int index, double exact) {
     float& correction = corrections_[index];
+    const auto value = static_cast<float>(exact);
     const float sum = sums_[index] + value;
-    const float lost = value - (sum - sums_[index]);
+    const float lost = static_cast<float>(exact - (double{sum} - sums_[index]));
     correction += !isfinite(correction) ? value : !isfinite(sum) ? sum : isfinite(lost) ? lost : 0;
     if (isfinite(sum)) sums_[index] = sum;
   }
@@ -209,6 +224,7 @@ class TermProduct {
   float (&sums_)[kSums];
   float corrections_[kSums]{};
   const WeightReader<kSpec>& weight_;
+  uint32_t cluster_ctas_;
   int tokens_;  // from the tile's first to the operand's last
   bool has_row_[2]{};
 };
