@@ -216,13 +216,13 @@ def test_a_tail_that_rounds_in_the_middle_takes_effect(device, tail):
     assert_same(graph(a, b), function(a, b))
 
 
-def test_gate_and_up_take_two_calls_and_copy_no_weight(device):
+def test_gate_and_up_are_one_call_that_copies_no_weight(device):
     def function(x, gate, up):
         return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
     inputs = rand(B, S, K), rand(N, K), rand(N, K)
     graph = routed(function, *inputs)
-    assert operations(graph) == ["gemm", "gemm"]
+    assert operations(graph) == ["_gemm_results"]
     assert_right(graph(*inputs), function, *inputs)
 
 

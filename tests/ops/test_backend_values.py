@@ -165,7 +165,7 @@ def test_a_grouped_product_takes_a_tail_that_keeps_its_rows_of_zeros(case):
     [
         (lambda y: torch.where(y > 0.5, y, y * 0.1), ["gemm"]),
         (lambda y: (y * 0.1).clamp(-448, 448).to(E4M3), ["gemm"]),
-        (lambda y: y.relu().argmax(-1), ["gemm", "argmax"]),
+        (lambda y: y.relu().argmax(0), ["gemm", "argmax"]),
         (lambda y: torch.where(y * 0.1 > 0.5, y, 0), ["gemm", "mul", "gt", "where"]),
         (lambda y: (y * 0.1).floor(), ["gemm", "mul", "floor"]),
         (lambda y: y.tanh().argmax(-1), ["gemm", "tanh", "argmax"]),

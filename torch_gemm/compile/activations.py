@@ -34,7 +34,7 @@ def activations_in(tail: Tail) -> dict[fx.Node, tuple[str, fx.Node]]:
     found = {}
     # Where a formula cancels to 0, a whole activation gives a tiny number, which a division or a log would magnify.
     magnified: set[fx.Node] = set()
-    for node in reversed(tail.nodes[1:]):
+    for node in reversed(tail.behind):
         if node in magnified or not (passes_on(node) or name_of(node) in (*CASTS, "mul", "add", "sub")):
             magnified.update(node.all_input_nodes)
         for name, formula in () if node in magnified else _FORMULAS:
@@ -51,7 +51,7 @@ def _sources(formula: Any, given: Any, is_double: bool, tail: Tail) -> set[fx.No
         return set() if isinstance(given, (int, float)) and rounded(given, dtype) == rounded(formula, dtype) else None
     if given not in tail.nodes:
         return None
-    while given is not tail.nodes[0] and passes_on(given):
+    while given in tail.behind and passes_on(given):
         given = given.args[0]
     if formula == _X:
         return {given}

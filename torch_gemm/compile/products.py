@@ -7,9 +7,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_gemm.compile.nodes import VIEWS, add_call, aten, is_contiguous, likely, same, value_of
+from torch_gemm.compile.nodes import (
+    VIEWS,
+    add_call,
+    add_items,
+    arguments_of,
+    aten,
+    is_contiguous,
+    likely,
+    same,
+    value_of,
+)
 from torch_gemm.compile.traced_calls import as_compiled
-from torch_gemm.ops.calls import SCALE_BLOCK, Arguments, arguments_by_name
+from torch_gemm.ops.calls import SCALE_BLOCK, Arguments
 
 _ops = torch.ops.tgemm
 
@@ -22,7 +32,7 @@ _CLOSING = ("epilogue", "out_scale", "out_zero", "out_format", "interleave")
 @dataclass
 class Product:
     node: fx.Node
-    arguments: Arguments  # of `gemm`, or with `offsets` of `grouped_gemm`
+    arguments: Arguments  # of `gemm` or `_gemm_results`, or with `offsets` of `grouped_gemm`
     is_ours: bool = False
 
     @property
@@ -34,31 +44,39 @@ class Product:
 
     def add_call(self, arguments: Arguments, covered: Sequence[fx.Node]) -> fx.Node:
         """In place of `covered`, which is the product and its tail in the graph's order."""
-        graph, result = self.node.graph, value_of(covered[-1])
-        op = _ops.grouped_gemm.default if "offsets" in arguments else _ops.gemm.default
-        op, args, kwargs = as_compiled(op, *_positional(op, arguments | {"out_dtype": result.dtype}))
-        call = add_call(graph, op, *args, **kwargs)
-        if same(value_of(call).shape, result.shape):
-            return call
-        return add_call(graph, aten.reshape.default, call, _shape_argument(covered))
+        (call,) = add_product(self.node.graph, arguments | {"out_dtype": value_of(covered[-1]).dtype})
+        return add_reshape(call, covered, value_of(covered[-1]).shape[-1:])
 
     def __str__(self) -> str:
         a, b = (value_of(self.arguments[name]) for name in "ab")
         return f"{self.node.name} ({str(a.dtype).removeprefix('torch.')} {list(a.shape)} @ {list(b.shape)})"
 
 
-def _shape_argument(covered: Sequence[fx.Node]) -> list[Any]:
-    """The tail's last view has the sizes as nodes, where they are symbolic. Only the columns can have changed since."""
-    shape = value_of(covered[-1]).shape
-    if all(isinstance(size, int) for size in shape):
-        return list(shape)
-    views = (
-        node.args[1]
-        for node in reversed(covered)
-        if node.target in VIEWS and same(value_of(node).shape[:-1], shape[:-1])
+def add_product(graph: fx.Graph, arguments: Arguments) -> list[fx.Node]:
+    """Gives the call's results."""
+    is_private = (
+        arguments.get("other_weights") or arguments.get("pads_rows") or arguments.get("rms_epsilon") is not None
     )
-    sizes: Any = next(views)
-    return [*sizes[:-1], shape[-1] if isinstance(shape[-1], int) else sizes[-1]]
+    has_a_list = is_private or (arguments.get("epilogue") or "").startswith("v2")
+    op = (_ops._gemm_results if has_a_list else _ops.grouped_gemm if "offsets" in arguments else _ops.gemm).default
+    op, args, kwargs = as_compiled(op, *_positional(op, arguments))
+    call = add_call(graph, op, *args, **kwargs)
+    return add_items(call) if has_a_list else [call]
+
+
+def add_reshape(node: fx.Node, covered: Sequence[fx.Node], columns: Sequence[Any]) -> fx.Node:
+    """To the rows of the last of `covered`, a product and its tail. Its views have symbolic sizes as nodes."""
+    rows = value_of(covered[-1]).shape[:-1]
+    if same(value_of(node).shape, (*rows, *columns)):
+        return node
+    if not columns and same(value_of(node).shape[:-1], rows):
+        return add_call(node.graph, aten.squeeze.dim, node, -1)
+    sizes: Any = [*rows, *columns]
+    if not all(isinstance(size, int) for size in sizes):
+        views = (each for each in reversed(covered) if each.target in VIEWS and same(value_of(each).shape[:-1], rows))
+        given: Any = next(views).args[1]
+        sizes = [*given[:-1], *(size if isinstance(size, int) else given[-1] for size in columns)]
+    return add_call(node.graph, aten.reshape.default, node, sizes)
 
 
 def _positional(op: Any, arguments: Arguments) -> tuple[tuple[Any, ...], Arguments]:
@@ -75,10 +93,10 @@ def product_at(node: fx.Node) -> Product | str | None:
     if node.op != "call_function":
         return None
     if node.target in (_ops.gemm.default, _ops._gemm_by_name.default):
-        return Product(node, arguments_by_name(node.target, node.args, dict(node.kwargs)), is_ours=True)
+        return Product(node, arguments_of(node), is_ours=True)
     if node.target not in _READERS:
         return None
-    arguments = _READERS[node.target](**arguments_by_name(node.target, node.args, dict(node.kwargs)))
+    arguments = _READERS[node.target](**arguments_of(node))
     if isinstance(arguments, str):
         return arguments
     return Product(node, arguments) if is_contiguous(value_of(node)) else "its result is not contiguous"

@@ -4,7 +4,8 @@ Inductor rounds only what it stores, contracts products and sums, and has specia
 step sees behind any of those cannot be foretold, so no tail computes what a step reads.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable
 from operator import getitem
 from typing import Any
 
@@ -21,26 +22,51 @@ _WITH_INDICES = {"argmax", "argmin", "max", "min"}
 _SELECTIONS = {"abs", "clamp", "clamp_max", "clamp_min", "masked_fill", "maximum", "minimum", "neg", "relu", "where"}
 
 
-def keeps_steps(tail: Tail) -> bool:
-    """Whether every step in the tail or behind it sees the value that it would see in Inductor's code."""
-    steps = [node for node in tail.nodes[1:] if _is_step(node)]
+def keeps_steps(tail: Tail, fused: Collection[fx.Node] = ()) -> bool:
+    """Whether every step in the tail or behind it sees the value that it would see in Inductor's code.
+
+    `fused` are nodes behind it that the same kernel computes.
+    """
+    if any(name_of(node) in _WITH_INDICES for node in fused) and not _rounds_as_inductor(tail):
+        return False
+    steps = [node for node in tail.behind if _is_step(node)]
     if any(_is_fp8_cast(step) or not _has_exact_operands(step, tail) for step in steps):
         return False
-    return not reaches_a_step(node for node in tail.nodes[1:] if node not in steps and not _is_exact(node, tail))
+    return not reaches_a_step((node for node in tail.behind if node not in steps and not _is_exact(node, tail)), fused)
 
 
-def reaches_a_step(nodes: Iterable[fx.Node]) -> bool:
+def reaches_a_step(nodes: Iterable[fx.Node], ignored: Collection[fx.Node] = ()) -> bool:
     """Through code that Inductor may generate as one kernel."""
     waiting = list(nodes)
     seen = set(waiting)
     while waiting:
         for user in filter(_is_inlined, waiting.pop().users):
+            if user in ignored:
+                continue
             if _is_step(user):
                 return True
             if user not in seen and name_of(user) not in _WITH_INDICES:
                 seen.add(user)
                 waiting.append(user)
     return False
+
+
+def _rounds_as_inductor(tail: Tail) -> bool:
+    """Each operation is IEEE's, and contracting a product with a sum would change nothing."""
+    has_rounded_product = False
+    for node in tail.behind:
+        name = name_of(node)
+        if _is_exact(node, tail) or _is_step(node) or name in (*CASTS, "sqrt") or _scales_exactly(node):
+            continue
+        has_rounded_product |= name == "mul"
+        if name != "mul" and (name not in ("add", "sub") or has_rounded_product or node.kwargs):
+            return False
+    return True
+
+
+def _scales_exactly(node: fx.Node) -> bool:
+    factor = node.args[1] if name_of(node) in ("mul", "div") and not node.kwargs else None
+    return isinstance(factor, (int, float)) and abs(math.frexp(factor)[0]) == 0.5
 
 
 def _is_inlined(node: fx.Node) -> bool:

@@ -15,6 +15,7 @@ from torch_gemm.compile.nodes import (
     VIEWS,
     add_call,
     aten,
+    hoist,
     is_contiguous,
     is_tensor,
     likely,
@@ -36,28 +37,24 @@ _ROWS_OF_A_MATRIX = 128
 
 def arguments_with(product: Product, tail: Tail, rounds_each_step: bool) -> Arguments:
     """Those of one call for both. It adds the views that they need to the graph, or raises `UnsupportedError`."""
-    writer = _Writer(product, tail, rounds_each_step)
-    text, frame, statements = writer.text(), writer.frame(), writer.statements
-    arguments = dict(product.arguments)
-    if "offsets" in arguments and (statements.tensors or not _keeps_zero(text, statements)):
+    writer, end = Writer(product, tail, rounds_each_step), tail.nodes[-1]
+    (result,) = writer.write([before_rounding(end)])
+    text = writer.statements.text(result.index)
+    if "offsets" in product.arguments and (writer.statements.tensors or not _keeps_zero(text, writer.statements)):
         raise UnsupportedError  # rows past the last offset are zeroed, and pass through no epilogue
-    if frame is not None:
-        sizes: Any = frame.args[1]
-        a = arguments["a"]
-        arguments["a"] = add_call(frame.graph, aten.reshape.default, a, [*sizes[:-1], value_of(a).size(-1)])
-    tensors = [writer.in_frame(node, frame) for node in statements.tensors]
     named = {f"v1;y;{name} 0": name for name in ("relu", "gelu", "gelu_tanh", "silu")}
-    if value_of(tail.nodes[-1]).dtype == writer.result.dtype:  # rounding and relu commute
+    if value_of(end).dtype == writer.result.dtype:  # rounding and relu commute
         named |= {f"v1;y;{rounding} 0;relu 1": "relu" for rounding in ("to_f16", "to_bf16")}
-    if text in named and not arguments.get("activation"):
-        return arguments | {"activation": named[text]}
+    if text in named and not product.arguments.get("activation"):
+        return product.arguments | {"activation": named[text]}
     if text == "v1;y" and writer.result.is_floating_point():
-        return arguments
-    return arguments | {
-        "epilogue": text,
-        "epilogue_args": tensors or None,
-        "epilogue_numbers": statements.numbers or None,
-    }
+        return product.arguments
+    return writer.arguments(text)
+
+
+def before_rounding(stored: fx.Node) -> Any:
+    """The op itself rounds what it stores."""
+    return stored.args[0] if name_of(stored) in CASTS else stored
 
 
 def _keeps_zero(text: str, statements: Statements) -> bool:
@@ -66,7 +63,7 @@ def _keeps_zero(text: str, statements: Statements) -> bool:
         return not torch.ops.tgemm.reduce(zeros, epilogue=text, epilogue_numbers=statements.numbers).any()
 
 
-class _Writer:
+class Writer:
     """As in Inductor's code, the product is rounded to its type, and operations on 16 bits are not."""
 
     def __init__(self, product: Product, tail: Tail, rounds_each_step: bool) -> None:
@@ -78,26 +75,47 @@ class _Writer:
         self.values: dict[fx.Node, Value] = {}
         self.meets: dict[fx.Node, fx.Node] = {}  # a node of the tail for each other tensor
 
-    def text(self) -> str:
-        (start, *nodes), real = self.tail.nodes, self.statements.real
+    def write(self, ends: list[fx.Node], stored: fx.Node | None = None) -> list[Value]:
+        """Gives the values of `ends`. What follows `stored` sees it rounded."""
+        nodes, real = self.tail.behind, self.statements.real
         if real != torch.float64 and any(is_tensor(node) and value_of(node).itemsize == 8 for node in nodes):
             raise UnsupportedError
-        last: Any = nodes[-1].args[0] if name_of(nodes[-1]) in CASTS else nodes[-1]  # the op itself rounds
-        needed = {last}
+        needed = set(ends)
         for node in reversed(nodes):
             if node in needed:
                 needed.update([self.activations[node][1]] if node in self.activations else node.all_input_nodes)
-        self.values[start] = self._rounded(Value(self.statements, self.statements.leaf("y"), real), start)
+        y = Value(self.statements, self.statements.leaf("y"), real)
+        sums = [y] if self.tail.products == 1 else [y.half_of_columns(half) for half in ("first", "second")]
+        for start, value in zip(self.tail.nodes, sums, strict=False):
+            self.values[start] = self._rounded(value, start)
         for node in filter(needed.__contains__, nodes):
-            self.values[node] = self._written(node)
-        return self.statements.text(self.values[last].index)
+            value = self._written(node)
+            self.values[node] = self._rounded(value, node) if node is stored else value
+        return [self.values[end] for end in ends]
 
-    def frame(self) -> fx.Node | None:
+    def hoist_inputs(self, position: fx.Node) -> None:
+        """For a call that goes before the end of its tail."""
+        frame = self._frame()
+        if not hoist([*self.statements.tensors, *(frame.all_input_nodes[1:] if frame else ())], position):
+            raise UnsupportedError
+
+    def arguments(self, text: str) -> Arguments:
+        """The product's, with this text of the statements. It adds the views that they need to the graph."""
+        arguments, frame = dict(self.product.arguments), self._frame()
+        if frame is not None:
+            sizes: Any = frame.args[1]
+            a = arguments["a"]
+            arguments["a"] = add_call(frame.graph, aten.reshape.default, a, [*sizes[:-1], value_of(a).size(-1)])
+        tensors = [self._in_frame(node, frame) for node in self.statements.tensors]
+        numbers = self.statements.numbers
+        return arguments | {"epilogue": text, "epilogue_args": tensors or None, "epilogue_numbers": numbers or None}
+
+    def _frame(self) -> fx.Node | None:
         """The tail's view whose shape the product must have, if some tensor changes along only part of its rows."""
         shapes = [value_of(self.meets[node]).shape[:-1] for node in self.meets if self._needs_frame(node)]
         if not shapes:
             return None
-        others = self.product.arguments.keys() - {"a", "b", "bias", "alpha", "activation", "out_dtype"}
+        others = self.product.arguments.keys() - {"a", "b", "bias", "alpha", "activation", "out_dtype", "other_weights"}
         has_rows = any(is_tensor(self.product.arguments[name]) for name in others)
         inner = value_of(self.product.arguments["a"]).size(-1)
         if (
@@ -115,7 +133,7 @@ class _Writer:
             node for node in self.tail.nodes if node.target in VIEWS and same(value_of(node).shape[:-1], shapes[0])
         )
 
-    def in_frame(self, node: fx.Node, frame: fx.Node | None) -> fx.Node:
+    def _in_frame(self, node: fx.Node, frame: fx.Node | None) -> fx.Node:
         tensor = value_of(node)
         if frame is not None and self._has_rows(node):
             return node
@@ -155,14 +173,20 @@ class _Writer:
         value = self.values[source].half_of_columns(half)
         is_first = same(value_of(source).size(-1), self.result.size(-1)) and before in (None, self.statements.halving)
         copies_weight = alternates and not routing.is_k_major(value_of(self.product.arguments["b"]))
-        if not is_first or copies_weight or self.product.arguments.get("activation") in GATED.values():
+        if (
+            not is_first
+            or copies_weight
+            or self.tail.products > 1
+            or self.product.arguments.get("activation") in GATED.values()
+        ):
             raise UnsupportedError
         return value
 
     def _operand(self, operand: fx.Node, user: fx.Node) -> Any:
-        return self.values[operand] if operand in self.values else self._other(operand, user)
+        return self.values[operand] if operand in self.values else self.other(operand, user)
 
-    def _other(self, node: fx.Node, user: fx.Node) -> Any:
+    def other(self, node: fx.Node, user: fx.Node) -> Any:
+        """A value from outside the tail, which meets `user`."""
         if not is_tensor(node):
             raise UnsupportedError
         tensor, name = value_of(node), name_of(node)
@@ -179,7 +203,7 @@ class _Writer:
             and value_of(source).dtype in _STORED
             and (name == "expand" or widens(value_of(source).dtype, tensor.dtype))
         ):
-            return self._other(source, user)  # a kernel casts and broadcasts by itself
+            return self.other(source, user)  # a kernel casts and broadcasts by itself
         is_strided = (
             tensor.dim() > 1 and self._has_rows(node) and likely(tensor.size(-1)) > 1 and likely(tensor.stride(-1)) > 1
         )

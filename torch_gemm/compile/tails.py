@@ -9,7 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_gemm.compile.nodes import CASTS, COPIES, VIEWS, aten, is_contiguous, is_tensor, name_of, same, value_of
+from torch_gemm.compile.nodes import (
+    CASTS,
+    COPIES,
+    VIEWS,
+    aten,
+    is_contiguous,
+    is_tensor,
+    name_of,
+    passes_a_write,
+    same,
+    value_of,
+)
 from torch_gemm.compile.products import Product
 from torch_gemm.epilogues.values import is_pointwise
 
@@ -20,24 +31,30 @@ _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.fl
 
 @dataclass(frozen=True)
 class Tail:
-    nodes: list[fx.Node]  # the product first, and the one whose value others use last
+    nodes: list[fx.Node]  # the products first, and the one whose value others use last
+    products: int = 1  # two are a gate and its up layer
+
+    @property
+    def behind(self) -> list[fx.Node]:
+        return self.nodes[self.products :]
 
     def __str__(self) -> str:
-        names = (name_of(node) if _computes(node) else half_taken_by(node) for node in self.nodes[1:])
+        names = (name_of(node) if _computes(node) else half_taken_by(node) for node in self.behind)
         return ", ".join(filter(None, names))
 
 
-def tails_of(product: Product) -> Iterator[Tail]:
-    """The longest first."""
-    if not product.takes_tail:
+def tails_of(*products: Product) -> Iterator[Tail]:
+    """Those that take all of the products, the longest first."""
+    if not all(product.takes_tail for product in products):
         return
-    reached = _reach(product.node)
-    for end in reversed(reached[1:]):
-        nodes = _leading_to(end, reached)
+    starts = [product.node for product in products]
+    reached = reach(starts)
+    for end in reversed(reached[len(starts) :]):
+        nodes = leading_to([end], reached, len(starts))
         inside = set(nodes)
-        is_closed = all(user in inside for node in nodes[:-1] for user in node.users)
-        if is_closed and _pays(nodes) and not _passes_a_write(nodes[0], end):
-            yield Tail(nodes)
+        is_closed = inside.issuperset(starts) and all(user in inside for node in nodes[:-1] for user in node.users)
+        if is_closed and _pays(nodes) and not passes_a_write(nodes[0], end):
+            yield Tail(nodes, len(starts))
 
 
 def half_taken_by(node: fx.Node) -> str | None:
@@ -64,18 +81,22 @@ def half_taken_by(node: fx.Node) -> str | None:
     return next((name for name, half in halves.items() if half == taken), None)
 
 
-def _reach(start: fx.Node) -> list[fx.Node]:
-    """In the graph's order. Nothing behind a value that others need can end a tail, so the search stops there."""
+def reach(starts: list[fx.Node], past_shared: bool = False) -> list[fx.Node]:
+    """The starts, and then what continues them, in the graph's order.
+
+    Nothing behind a value that others need can end a tail of one result, so by default the search stops there.
+    """
     reached: list[fx.Node] = []
-    waiting, seen = [start], {start}
+    waiting, seen = sorted(starts), set(starts)
     while waiting and len(reached) < _MOST_NODES:
         node = heapq.heappop(waiting)
         reached.append(node)
-        if all(_continues(node, user) for user in node.users):
-            for user in node.users.keys() - seen:
+        users = {user for user in node.users if _continues(node, user)}
+        if past_shared or len(users) == len(node.users):
+            for user in users - seen:
                 seen.add(user)
                 heapq.heappush(waiting, user)
-    return reached
+    return starts + [node for node in reached if node not in starts]
 
 
 def _continues(source: fx.Node, node: fx.Node) -> bool:
@@ -100,10 +121,10 @@ def _keeps_columns(source: fx.Node, view: fx.Node) -> bool:
     return value_of(view).dim() > 0 and same(value_of(view).size(-1), value_of(source).size(-1))
 
 
-def _leading_to(end: fx.Node, reached: list[fx.Node]) -> list[fx.Node]:
-    needed = {end}
-    for node in reversed(reached):
-        if node in needed and node is not reached[0]:
+def leading_to(ends: list[fx.Node], reached: list[fx.Node], starts: int = 1) -> list[fx.Node]:
+    needed = set(ends)
+    for node in reversed(reached[starts:]):
+        if node in needed:
             needed.update(node.all_input_nodes)
     return [node for node in reached if node in needed]
 
@@ -119,12 +140,3 @@ def _pays(nodes: list[fx.Node]) -> bool:
         return False
     is_needed_so = all(user.op == "output" for user in nodes[-1].users)
     return end.itemsize <= product.itemsize or is_needed_so
-
-
-def _passes_a_write(node: fx.Node, end: fx.Node) -> bool:
-    """The product moves to the end of its tail, and must still find its operands as they were."""
-    while node is not end:
-        node = node.next
-        if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
-            return True
-    return False
