@@ -53,3 +53,9 @@ def device(request):
 def cuda():
     with torch.device("cuda"):
         yield
+
+
+@pytest.fixture
+def always_quantizing(monkeypatch):
+    """Layers with 8-bit inputs treat few rows as they do many."""
+    monkeypatch.setattr("torch_gemm.formats.inputs.FEW_ROWS", 0)

@@ -117,6 +117,7 @@ def test_one_batch_is_not_taken_for_a_list_of_them(batch):
 @each_static
 @each("poison", [torch.nan, torch.inf])
 @each("activation", [None, torch.nn.ReLU, torch.nn.Sigmoid])
+@pytest.mark.usefixtures("always_quantizing")
 def test_a_row_that_is_not_finite_stays_so_and_alone(device, precision, poison, activation):
     model, x = plain_mlp() if activation else GatedMlp(), rows(2, 4)
     if activation:

@@ -62,10 +62,12 @@ def quantisations_under_inductor(function, x):
 
 
 @each_8_bits
+@pytest.mark.usefixtures("always_quantizing")
 def test_layers_with_one_input_quantise_it_once(device, precision):
     assert quantisations_under_inductor(Projections(precision, precision, precision), rows(5)) == 1
 
 
+@pytest.mark.usefixtures("always_quantizing")
 def test_a_quantisation_that_differs_is_not_shared():
     model = Projections("fp8", "int8", "fp8_block")
     assert quantisations_under_inductor(lambda x: [*model(x), *torch_gemm.quantize(x, I8)], rows(5)) == 3

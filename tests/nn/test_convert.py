@@ -68,6 +68,7 @@ def test_each_precision_stays_near_the_original(device, kind, precision):
 
 
 @each_precision
+@pytest.mark.usefixtures("always_quantizing")
 def test_the_kernels_of_a_gated_mlp(device, precision):
     expected = {None: ["gemm", "gemm"], "fp8_block": ["quantize", "gemm_quant", "gemm"]}
     assert ops_in(convert(GatedMlp(), precision), rows(3)) == expected.get(precision, ["quantize", "gemm"] * 2)

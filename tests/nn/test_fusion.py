@@ -241,6 +241,7 @@ def test_a_sequential_grows_and_drops_out():
     assert_near(model.eval().append(nn.Tanh())(x), expected.tanh(), "int8")
 
 
+@pytest.mark.usefixtures("always_quantizing")
 def test_two_conversions_fuse_two_mlps_of_one_module():
     model, x = nn.Sequential(*plain_mlp(), *plain_mlp()).eval(), rows(4)
     expected = model(x)

@@ -15,6 +15,7 @@ def float_layer(outputs=320, inputs=256, bias=True):
 
 @each_precision
 @each("activation", [None, "relu", "gelu_tanh", "swiglu"])
+@pytest.mark.usefixtures("always_quantizing")
 def test_a_layer_is_the_linear_layer_and_its_activation(device, precision, activation):
     original, x = float_layer(), rows(2, 7)
     layer = Linear.from_float(original, precision, activation=activation)
@@ -62,6 +63,7 @@ def test_a_new_layer_starts_from_pytorchs_initial_weights(precision):
 
 @each_8_bits
 @each("dtype", [F16, F32, F64])
+@pytest.mark.usefixtures("always_quantizing")
 def test_a_cast_reaches_the_bias_alone(precision, dtype):
     layer = Linear.from_float(float_layer(), precision)
     weight, scale, expected = layer.weight.codes.clone(), layer.weight_scale.clone(), layer(x := rows(4))

@@ -53,6 +53,7 @@ def exact(layer, x):
 
 
 @each_low_bit
+@pytest.mark.usefixtures("always_quantizing")
 def test_a_layer_is_one_call_on_its_stored_bytes(device, precision):
     original, x = float_layer(), rows(2, 7, width=400)
     layer, (error, *form) = Linear.from_float(original, precision), FORMS[precision]
@@ -147,6 +148,7 @@ def test_other_input_types(precision, dtype):
 
 
 @each_low_bit
+@pytest.mark.usefixtures("always_quantizing")
 def test_a_gated_mlp(device, precision):
     original, x = GatedMlp(), rows(5)
     expected = with_rounded_weights(original, precision)(x)
@@ -251,7 +253,9 @@ def test_compiled_and_exported(precision, tmp_path):
 @each_low_bit
 def test_warmup_sees_the_stored_weights(precision):
     model = convert(torch.nn.Sequential(GatedMlp(), GatedMlp()), precision)
-    calls = [call.arguments(100) for call in calls_of(runs_of(model)) if "a" in call.for_two]
+    calls = [
+        call.arguments(100) for call in calls_of(runs_of(model)) if "a" in call.for_two and not call.is_for_few_rows
+    ]
     assert [(len(call["a"]), call["b"].dtype) for call in calls] == [(100, FORMS[precision][1])] * 2
 
 

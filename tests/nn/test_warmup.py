@@ -23,7 +23,8 @@ def test_equal_layers_make_one_call_for_any_number_of_tokens(precision):
         calibrate(model, [x])
     expected = model(x)
     calls = calls_of(runs_of(model))
-    assert [call.op.overloadpacket.__name__ for call in calls] == OPS[precision]
+    assert [call.op.overloadpacket.__name__ for call in calls if not call.is_for_few_rows] == OPS[precision]
+    assert [call.for_two["a"].dtype for call in calls if call.is_for_few_rows] == [x.dtype] * 2 * bool(precision)
     assert all(next(iter(call.arguments(300).values())).size(0) == 300 for call in calls)
     assert_same(model(x), expected)
 

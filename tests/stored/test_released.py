@@ -45,6 +45,7 @@ def assert_gives_the_stored_result(model, release, name, device="cpu"):
 
 
 @each_model
+@pytest.mark.usefixtures("always_quantizing")
 def test_a_state_dict_loads_and_is_saved_as_it_was(device, release, name):
     stored, model = STATE_DICTS[release][name], new_model(name)
     model.load_state_dict(stored)
@@ -59,6 +60,7 @@ def test_a_state_dict_loads_and_is_saved_as_it_was(device, release, name):
 
 
 @each_model
+@pytest.mark.usefixtures("always_quantizing")
 def test_a_pickled_model_opens_whole(release, name, pickled):
     assert_gives_the_stored_result(pickled, release, name)
     twin, x = new_model(name), RESULTS[release]["input"]

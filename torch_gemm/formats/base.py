@@ -43,7 +43,8 @@ class Weight(NamedTuple):
 class Quantized(NamedTuple):
     """What the first layer of an MLP hands to the second: 8-bit `values` that stand for `values * scale` in `dtype`.
 
-    If the second is calibrated they count in units of its `channel_scale`, and may have no `scale`.
+    If the second is calibrated they count in units of its `channel_scale`, may have no `scale`, and few rows stay in
+    16 bits.
     """
 
     values: Tensor

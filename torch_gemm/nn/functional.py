@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from torch_gemm.epilogues.tracing import epilogue_arguments
 from torch_gemm.formats.base import Format, Quantized, Weight, result_dtype
+from torch_gemm.formats.inputs import are_few_in_16_bits, rows_for
 from torch_gemm.ops.calls import SCALE_BLOCK, Arguments, gemm, gemm_quant, quantize
 
 Activation = str | Callable[..., Any]
@@ -35,8 +36,12 @@ def linear(
     activation: Activation | None = None,
     batch_invariant: bool = False,
     into: Weight | None = None,
+    always_quantizes: bool = False,
 ) -> Any:
-    """`activation(x @ weight.t() + bias)`. It is `Quantized` if it goes `into` a next layer's weight of this format."""
+    """`activation(x @ weight.t() + bias)`. It may be `Quantized`, to go `into` a next layer's weight of this format.
+
+    A format with 8-bit inputs takes few rows in their 16 bits, unless it is `batch_invariant` or `always_quantizes`.
+    """
     if isinstance(x, Quantized):
         if not format.feeds:
             raise TypeError(f"tgemm: the input is quantised, expected a tensor for precision {format.precision!r}")
@@ -47,14 +52,17 @@ def linear(
         return _on_gated_shards(x, format, weight, bias, activation, batch_invariant)
     else:
         dtype, granularity, scale_a = result_dtype(x), format.granularity, None
-        a = x if format.precision is None else _rows_for(x, format, weight, dtype)
+        a = x if format.precision is None else rows_for(x, format, weight, dtype)
+        if granularity and not (batch_invariant or always_quantizes) and are_few_in_16_bits(a):
+            granularity, into = None, into if format.calibrates else None
 
     # When decoding, the host's time is the model's, so the usual eager call is one dispatch. Tracers see the steps.
+    # PyTorch takes 2 µs to convert a dtype, so the default goes unsaid.
     is_usual = type(a) is Tensor and not callable(activation) and (into is None or not format.calibrates)
     if is_usual and not (is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_any_autocast_enabled()):
         y = (_linear if into is None else _linear_quant)(
             a, weight.values, bias, weight.scale, weight.zero_point, weight.scale_2, format.scale_block(weight),
-            format.b_format, granularity, activation, batch_invariant, scale_a, dtype,
+            format.b_format, granularity, activation, batch_invariant, scale_a, None if dtype == a.dtype else dtype,
         )  # fmt: skip
         return y if into is None else Quantized(y[0], y[1], dtype)
 
@@ -68,7 +76,7 @@ def linear(
         return gemm(**arguments, out_dtype=dtype)
     if not format.calibrates:
         return Quantized(*gemm_quant(**arguments), dtype)
-    values = gemm(**arguments, out_scale=into.channel_scale, out_dtype=format.input_type)
+    values = gemm(**arguments, out_scale=into.channel_scale, out_dtype=a.dtype)
     # int8 has no NaN, so a row's scale carries it: 1, or NaN where the input's is not finite.
     return Quantized(values, None if values.is_floating_point() or scale_a is None else scale_a / scale_a, dtype)
 
@@ -78,18 +86,6 @@ def operands(format: Format, weight: Weight) -> Arguments:
     stored = {"b": weight.values, "scale_b": weight.scale, "zero_b": weight.zero_point, "scale_b2": weight.scale_2}
     transposed = {name: tensor.transpose(-1, -2) for name, tensor in stored.items() if tensor is not None}
     return transposed | {"b_format": format.b_format, "scale_block": format.scale_block(weight)}
-
-
-def _rows_for(x: Tensor, format: Format, weight: Weight, dtype: torch.dtype) -> Tensor:
-    """The input as a quantised weight meets it, before any quantising."""
-    if (given := x.dtype).itemsize == 1 or not given.is_floating_point:
-        raise RuntimeError(f"tgemm: the input is {given}, expected floats of 16 bits or more")
-    format.check_inputs(x, weight)
-    if weight.input_order is not None:
-        x = x.index_select(-1, weight.input_order)
-    if given.itemsize > 2 or given != dtype:
-        x = x.to(format.rows_dtype(given if format.granularity else dtype))
-    return x if weight.channel_scale is None else x / weight.channel_scale
 
 
 def _on_nested(x: Any, function: Callable[[Tensor], Tensor]) -> Tensor:

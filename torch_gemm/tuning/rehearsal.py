@@ -6,6 +6,7 @@ The code's calls of our ops are recorded, and then rehearsed: on meta tensors th
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
+from torch_gemm.formats.inputs import FEW_ROWS
 from torch_gemm.ops.calls import Arguments, arguments_by_name
 from torch_gemm.ops.dtensors import is_dtensor
 
@@ -33,24 +35,31 @@ class Call(NamedTuple):
     device: torch.device
     for_two: Arguments
     for_three: Arguments
+    is_for_few_rows: bool = False
 
     def arguments(self, tokens: int) -> Arguments:
-        arguments = dict(self.for_two)
-        for name, later in self.for_three.items():
-            sizes = zip(arguments[name].shape, later.shape, strict=True)
-            arguments[name] = later.new_empty([two + (three - two) * (tokens - 2) for two, three in sizes])
-        return arguments
+        return _with_more_tokens(self.for_two, self.for_three, tokens - 2)
 
 
 def calls_of(runs: Iterable[Run]) -> list[Call]:
-    """The distinct ones."""
-    calls = {}
-    for run in runs:
-        for (op, device, two), (_, _, three) in zip(recorded(run, 2), recorded(run, 3), strict=True):
-            grown = {name: x for name, x in three.items() if isinstance(x, Tensor) and x.shape != two[name].shape}
+    """The distinct ones. A layer may treat few rows in its own way, but not where their number is symbolic."""
+    calls: dict[object, Call] = {}
+    for tokens, run in product((FEW_ROWS + 1, 2), list(runs)):
+        for (op, device, first), (_, _, second) in zip(recorded(run, tokens), recorded(run, tokens + 1), strict=True):
+            grown = {name: x for name, x in second.items() if isinstance(x, Tensor) and x.shape != first[name].shape}
+            two, three = (_with_more_tokens(first, grown, count - tokens) for count in (2, 3))
             form = tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.storage_offset(), x.dtype), two)
-            calls[op, device, repr(form)] = Call(op, device, two, grown)
+            call = Call(op, device, two, {name: three[name] for name in grown}, tokens <= FEW_ROWS)
+            calls.setdefault((op, device, repr(form)), call)
     return list(calls.values())
+
+
+def _with_more_tokens(arguments: Arguments, with_one_more: Arguments, more: int) -> Arguments:
+    grown = dict(arguments)
+    for name, later in with_one_more.items():
+        sizes = zip(arguments[name].shape, later.shape, strict=True)
+        grown[name] = later.new_empty([size + (next_size - size) * more for size, next_size in sizes])
+    return grown
 
 
 def token_counts(max_tokens: int, beyond: bool = False) -> list[int]:
@@ -84,7 +93,8 @@ def _rehearse(device: int, arch: str | None, share: tuple[Call, list[int]]) -> i
     try:
         with torch.inference_mode():
             for tokens in counts:
-                call.op(**call.arguments(tokens))
+                if tokens <= FEW_ROWS or not call.is_for_few_rows:
+                    call.op(**call.arguments(tokens))
     finally:
         count: int = _ops._end_rehearsal()
     return count

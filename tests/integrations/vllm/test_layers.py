@@ -1,15 +1,18 @@
 """The plug-in in vLLM's real models and loaders, on the CPU. `make vllm-test` runs this with each release."""
 
 import copy
+import json
 import pickle
 import subprocess
 import sys
 import weakref
 
 import pytest
+import safetensors.torch
 import torch
 from torch.utils._pytree import tree_map_only
 
+from benchmarks.workloads import engines
 from tests.integrations.vllm.cases import CASES, CHECKPOINTS, needs_checkpoints
 from tests.integrations.vllm.hopper import Hopper, config_of, loaded, vllm
 from tests.integrations.vllm.layers import check, error_of, precisions_of, products_of
@@ -223,3 +226,15 @@ def test_warmup_foresees_the_engine_s_calls_from_shapes_alone(case, monkeypatch)
         assert needed
     foreseen = forms(runs_of(str(CHECKPOINTS / name), precision or None, "cpu"))
     assert needed <= foreseen, (needed - foreseen, foreseen - needed)
+
+
+@each("case", [("llama", "w4a16", "int4_weight"), ("qwen", "w4a16", "int4_weight"), ("llama", "fp8", "fp8")])
+def test_the_race_s_random_checkpoints_load(case, tmp_path):
+    name, format, precision = case
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"vocab_size": 128} | ({"num_experts": 8} if name == "qwen" else {})
+    config = engines.config_of(engines.MODELS[name] | sizes, engines.QUANTIZATIONS[format], 1)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(dict(engines.random_tensors(config, "cpu")), tmp_path / "model.safetensors")
+    with loaded(config_of(tmp_path)) as model:
+        assert precisions_of(model) == {precision}

@@ -50,14 +50,12 @@ def _is_swiglu(tail: Tail) -> bool:
 
     def source(node: Any) -> Any:
         """Inductor's own code skips these roundings too."""
-        while node in tail.nodes[1:] and (
-            passes_on(node) or (name_of(node) in CASTS and value_of(node).dtype == dtype)
-        ):
+        while node in tail.behind and (passes_on(node) or (name_of(node) in CASTS and value_of(node).dtype == dtype)):
             node = node.args[0]
         return node
 
     def half(node: Any) -> str | None:
-        if (node := source(node)) not in tail.nodes[1:] or not half_taken_by(node):
+        if (node := source(node)) not in tail.behind or not half_taken_by(node):
             return None
         whole = node.args[0].args[0] if node.target is getitem else node.args[0]
         return half_taken_by(node) if source(whole) is product else None

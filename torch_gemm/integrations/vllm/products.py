@@ -38,7 +38,8 @@ def multiply(
     invariant: bool,
 ) -> Tensor:
     if scale is None:
-        y: Tensor = linear(a, format, weight, bias, activation, invariant)
+        # A compiled engine's number of rows is symbolic, and it must find the kernels that were made ready.
+        y: Tensor = linear(a, format, weight, bias, activation, invariant, always_quantizes=True)
         return y
     # vLLM's own kernel for scales by row leaves its sums in the tensor cores too.
     options: Arguments = {"fast_accum": format.precision == "fp8", "batch_invariant": invariant, "out_dtype": dtype}
