@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from torch_gemm.epilogues.tracing import EpilogueLike, arguments_and_layout, epilogue_arguments
 
@@ -109,9 +110,12 @@ def gemm(
         "plan": plan,
     }
     of_epilogue, layout = arguments_and_layout(epilogue, epilogue_args, a.dtype)
-    options |= of_epilogue
     if out is None:
         options["out_dtype"] = out_dtype
+    if not is_compiling():  # PyTorch converts a keyword that is given far more slowly than it fills one in
+        options = {name: value for name, value in options.items() if value is not _DEFAULTS[name]}
+    options |= of_epilogue
+    if out is None:
         if layout is None:
             return torch.ops.tgemm.gemm.default(*tensors, **options)
         return layout.arranged(torch.ops.tgemm._gemm_results.default(*tensors, **options))
@@ -121,6 +125,9 @@ def gemm(
         raise RuntimeError(f"tgemm: out_dtype is {out_dtype}, expected None or out's dtype, {out.dtype}")
     torch.ops.tgemm.gemm_out.default(out, *tensors, **options)
     return out
+
+
+_DEFAULTS = gemm.__kwdefaults__ or {}
 
 
 def gemm_quant(
