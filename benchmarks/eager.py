@@ -5,6 +5,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch_gemm.formats import FORMATS
 
 ORIGINAL = "original"
 LAYER_CALLS = 100  # too few to fill the launch queue, so the host never waits for the GPU
-PROMPT, NEW_TOKENS = 8, 16
+PROMPT, NEW_TOKENS, BATCHES = 8, 16, (1, 32)
 
 
 def median_seconds(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -44,11 +45,21 @@ def report_layers(precisions: list[str | None]) -> None:
         print(f"a layer's host time  {name:14}{seconds / LAYER_CALLS * 1e6:6.1f} us", flush=True)
 
 
-def report_generate(models: dict[str, Any], batch: int, rounds: int) -> None:
+def generations(models: dict[str, Any], batch: int) -> dict[str, Callable[[], object]]:
     ids = torch.randint(1000, (batch, PROMPT), device="cuda")
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
-    calls = {name: partial(model.generate, ids, pad_token_id=0, **options) for name, model in models.items()}
-    times = median_seconds(calls, rounds)
+    return {name: partial(model.generate, ids, pad_token_id=0, **options) for name, model in models.items()}
+
+
+def compile_kernels(models: dict[str, Any]) -> None:
+    """In threads, so that they compile at once."""
+    with ThreadPoolExecutor(len(models)) as pool:
+        for batch in BATCHES:
+            list(pool.map(lambda call: call(), generations(models, batch).values()))
+
+
+def report_generate(models: dict[str, Any], batch: int, rounds: int) -> None:
+    times = median_seconds(generations(models, batch), rounds)
     for name, seconds in times.items():
         each, ratio = seconds / NEW_TOKENS * 1e3, times[ORIGINAL] / seconds
         print(f"generate, batch {batch:<4} {name:14}{each:6.2f} ms a token  x{ratio:.3f}", flush=True)
@@ -66,8 +77,9 @@ def main() -> None:
     models = {ORIGINAL: original} | {
         str(each): torch_gemm.convert(copy.deepcopy(original), each) for each in precisions
     }
+    compile_kernels(models)
     report_layers(precisions)
-    for batch in (1, 32):
+    for batch in BATCHES:
         report_generate(models, batch, rounds)
 
 

@@ -1,9 +1,10 @@
-"""Race models, converted or under our back end, against the originals in bfloat16, all compiled and in CUDA graphs.
+"""Race models, converted or under our back end, against the originals, all compiled and in CUDA graphs.
 
 Each contender has a process of its own, so that several compile at once. They are then timed in turns.
 """
 
 import argparse
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from torch import Tensor
 
 import torch_gemm
 from benchmarks.workloads.experts import with_grouped_mm
-from benchmarks.workloads.models import CASES, Case, new_input, new_model, step_of
+from benchmarks.workloads.models import BOTH, CASES, Case, new_input, new_model, step_of
 from torch_gemm.formats import PRECISIONS
 from torch_gemm.tuning.timing import Replay, size_of
 
@@ -62,11 +63,38 @@ def sample_of(result: Tensor) -> list[float]:
     return result.flatten()[-(1 << 16) :].tolist()
 
 
+def built(case: Case, variant: str, dtype: torch.dtype) -> tuple[Any, Callable[[Tensor], Tensor], Tensor]:
+    """The model, its step and its input, with the same random values each time."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model, ids, calibration = new_model(case, variant), new_input(case), new_input(case)
+        if dtype != case.dtype:
+            model, ids = model.to(dtype), ids.to(dtype) if ids.is_floating_point() else ids
+        if variant not in (*case.originals, "backend"):
+            torch_gemm.convert(model, None if variant == "bfloat16" else variant)
+        if variant == "int8":
+            torch_gemm.calibrate(model, [calibration])
+        return model, step_of(model, case), ids
+
+
+def exact_sample(case: Case) -> list[float] | None:
+    if case.wider is None:
+        return None
+    _, step, ids = built(case, "original", case.wider)
+    return sample_of(step(ids))
+
+
+def distance(sample: list[float], expected: list[float]) -> float:
+    return math.dist(sample, expected) / math.hypot(*expected)
+
+
 @dataclass(frozen=True)
 class Prepared:
     sample: list[float]
     # None where the original's sample is the one to meet.
     expected: list[float] | None
+    # Of the model in a wider type, from the original alone.
+    exact: list[float] | None
     layer_bytes: int
     # Of a second torch.compile, which finds Inductor's caches warm.
     compile_seconds: float
@@ -83,21 +111,14 @@ class Contender:
     @classmethod
     def prepare(cls, case: Case, variant: str) -> Prepared:
         torch.set_grad_enabled(False)
-        torch.manual_seed(0)
-        with torch.device("cuda"):
-            model = new_model(case, variant)
-            cls.ids, calibration = new_input(case), new_input(case)
-            if variant not in (*case.originals, "backend"):
-                torch_gemm.convert(model, None if variant == "bfloat16" else variant)
-            if variant == "int8":
-                torch_gemm.calibrate(model, [calibration])
-            step = step_of(model, case)
-        low_bit = variant in LOW_BIT_TOLERANCES
+        exact, precision = exact_sample(case) if variant == "original" else None, variant.removesuffix("+backend")
+        model, step, cls.ids = built(case, precision, case.dtype)
+        low_bit = precision in LOW_BIT_TOLERANCES
         expected = sample_of(in_pytorchs_matmul(model, lambda: step(cls.ids))) if low_bit else None
         for _ in range(2 if "backend" in case.bars and variant in ("original", "backend") else 1):
             torch.compiler.reset()
             start = time.process_time()  # the other contenders share the host
-            backend = "tgemm" if variant == "backend" else "inductor"
+            backend = "tgemm" if variant.endswith("backend") else "inductor"
             cls.step = torch.compile(step, fullgraph=True, dynamic=False, backend=backend)
             sample = sample_of(cls.step(cls.ids))
             seconds = time.process_time() - start
@@ -110,7 +131,8 @@ class Contender:
             or hasattr(layer, "nf")
             or isinstance(getattr(layer, "down_proj", None), Tensor)
         ]
-        return Prepared(sample, expected, sum(size_of(*layer.state_dict().values()) for layer in layers), seconds)
+        layer_bytes = sum(size_of(*layer.state_dict().values()) for layer in layers or [model])
+        return Prepared(sample, expected, exact, layer_bytes, seconds)
 
     @classmethod
     def microseconds(cls) -> float:
@@ -133,16 +155,20 @@ def report(name: str, workers: dict[str, ProcessPoolExecutor], prepared: dict[st
             times[variant].append(workers[variant].submit(Contender.microseconds).result())
     original = min(statistics.median(times.pop(each)) for each in CASES[name].originals)
     for variant, measured in times.items():
-        expected = torch.tensor(prepared[variant].expected or prepared["original"].sample)
         share = prepared[variant].layer_bytes / prepared["original"].layer_bytes
-        error = float((torch.tensor(prepared[variant].sample) - expected).norm() / expected.norm())
+        error = distance(prepared[variant].sample, prepared[variant].expected or prepared["original"].sample)
         ours, bar = statistics.median(measured), CASES[name].bars.get(variant)
         verdict = "" if bar is None else f"{'holds' if original / ours >= bar else 'SHORT'} (bar {bar})"
         if variant == "backend":
             verdict += f"  warm compile x{prepared[variant].compile_seconds / prepared['original'].compile_seconds:.2f}"
-        tolerance = max(TOLERANCES[variant], ROUTED_TOLERANCE if CASES[name].model == "qwen3_moe" else 0)
+        if exact := prepared["original"].exact:
+            errors = (f"{distance(prepared[each].sample, exact):.2e}" for each in (variant, "original"))
+            verdict += "  from {}: {}, and the original {}".format(CASES[name].wider, *errors)
+        tolerance = max(
+            TOLERANCES[variant.removesuffix("+backend")], ROUTED_TOLERANCE if CASES[name].model == "qwen3_moe" else 0
+        )
         print(
-            f"{name:20}{variant:13}original {original:8.1f} us  ours {ours:8.1f} us  x{original / ours:.3f}  weights "
+            f"{name:20}{variant:21}original {original:8.1f} us  ours {ours:8.1f} us  x{original / ours:.3f}  weights "
             f"{share:6.2%}  error {error:.3f}  {verdict if error <= tolerance else 'WRONG'}",
             flush=True,
         )
@@ -164,9 +190,14 @@ def race(variants: dict[str, list[str]], profiles: bool) -> None:
             name: {each: worker.submit(Contender.prepare, CASES[name], each) for each, worker in own.items()}
             for name, own in workers.items()
         }
-        prepared = {name: {each: future.result() for each, future in own.items()} for name, own in pending.items()}
-        for name in variants:
-            report(name, workers[name], prepared[name])
+        # A contender that fails does not cost the others their compile.
+        failures = [error for own in pending.values() for future in own.values() if (error := future.exception())]
+        for name, own in pending.items():
+            prepared = {each: future.result() for each, future in own.items() if not future.exception()}
+            if all(each in prepared for each in CASES[name].originals):
+                report(name, {each: workers[name][each] for each in prepared}, prepared)
+        if failures:
+            raise failures[0]
         if profiles:
             profile({f"{name} {each}": worker for name in workers for each, worker in workers[name].items()})
 
@@ -174,7 +205,7 @@ def race(variants: dict[str, list[str]], profiles: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
-    parser.add_argument("--variants", nargs="+", choices=TOLERANCES, help="instead of those that have a bar")
+    parser.add_argument("--variants", nargs="+", choices=[*TOLERANCES, *BOTH], help="instead of those that have a bar")
     parser.add_argument("--low-bit", action="store_true", help="Llama in int4_weight and int4_fp8 alone")
     parser.add_argument("--backend", action="store_true", help="the unconverted models under our back end alone")
     parser.add_argument("--profile", action="store_true", help="list each contender's kernels")

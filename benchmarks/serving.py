@@ -46,6 +46,7 @@ class Engine:
         if contender == "marlin":
             os.environ["VLLM_DISABLED_KERNELS"] = "MacheteLinearKernel"
         config = config_of(MODELS[model], QUANTIZATIONS[format], layers)
+        Path(folder).mkdir(exist_ok=True)
         Path(folder, "config.json").write_text(json.dumps(config))
         _register_random_loader(config)
         tokens = max(BATCHES) * (PROMPT + LONG + 2)
@@ -121,11 +122,18 @@ def report(case: str, workers: dict[str, ProcessPoolExecutor], started: dict[str
         print(f"{case} {name}:", *figures, f"{same} of {max(BATCHES)} first tokens are vLLM's", sep="\n  ", flush=True)
 
 
+def restart(case: str, layers: int | None, root: str) -> None:
+    with ProcessPoolExecutor(1, get_context("spawn")) as worker:
+        seconds = worker.submit(Engine.start, case, "tgemm", layers, f"{root}/{case}-tgemm").result()["start-up, s"]
+        print(f"{case} tgemm with warm caches: ready after {seconds:.0f} s", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=CONTENDERS, help="as many as the GPU has memory for")
     parser.add_argument("--layers", type=int, help="fewer keep the tokens comparable, and leave the host as the limit")
     parser.add_argument("--profile", type=int, nargs="+", default=[], metavar="BATCH", help="list a step's kernels")
+    parser.add_argument("--restart", action="store_true", help="then start the first case's tgemm with warm caches")
     args = parser.parse_args()
     workers = {
         case: {name: ProcessPoolExecutor(1, get_context("spawn")) for name in CONTENDERS[case]} for case in args.cases
@@ -133,7 +141,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         pending = {
             case: {
-                name: worker.submit(Engine.start, case, name, args.layers, tempfile.mkdtemp(dir=root))
+                name: worker.submit(Engine.start, case, name, args.layers, f"{root}/{case}-{name}")
                 for name, worker in workers[case].items()
             }
             for case in workers
@@ -154,6 +162,10 @@ def main() -> None:
             }
             for (case, name), kernels in lists.items():
                 print(f"{case} {name}, batch {batch}", kernels.result(), sep="\n", flush=True)
+        if args.restart:
+            for worker in (worker for each in workers.values() for worker in each.values()):
+                worker.shutdown(wait=False)
+            restart(args.cases[0], args.layers, root)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ __all__ = ["Field", "measure", "measure_all"]
 
 # Seconds before a contender counts as hung
 PATIENCE_TO_COMPILE, PATIENCE_ONCE_COMPILED = 100, 40
+WITH_INDUCTOR = {"fused", "mlp", "w8a8", "tail", "layer", "reduced", "odd_head", "moe", "moe_4bit"}
 
 
 def surviving(stage: Stage, case: Case, field: Field, failures: dict[str, str], worker: Worker) -> Result:
@@ -38,9 +39,7 @@ def compile_all(cases: list[Case], field: Field, jobs: int) -> dict[Case, dict[s
     start = time.monotonic()
     peaks = [Case("sweep", kind, PEAK_SHAPE) for kind in {peak_kind(case.kind) for case in cases}]
     # Inductor takes longest, so it starts first.
-    cases = sorted(
-        cases + peaks, key=lambda case: case.group not in ("fused", "mlp", "w8a8", "tail", "moe", "moe_4bit")
-    )
+    cases = sorted(cases + peaks, key=lambda case: case.group not in WITH_INDUCTOR)
     tasks = [partial(surviving, compile_contenders, case, field, {}) for case in cases]
     crashes = {}
     with in_parallel(tasks, jobs, PATIENCE_TO_COMPILE) as futures:

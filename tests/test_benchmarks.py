@@ -16,7 +16,7 @@ from benchmarks.planner.draw import draw
 from benchmarks.report.results import OURS, Result, Run, merged, verdicts
 from benchmarks.report.tables import TABLES, with_tables
 from benchmarks.speed import surviving
-from benchmarks.workloads import tails
+from benchmarks.workloads import layers, tails
 from benchmarks.workloads.kinds import KINDS
 from tests.support import each, tf32
 
@@ -40,7 +40,10 @@ def test_every_case_has_a_kind_and_every_bar_has_cases():
     assert set(BARS) <= {case.group for case in CASES}
 
 
-@each("kind", [pytest.param(kind, marks=[pytest.mark.exhaustive] * (kind in tails.KINDS)) for kind in KINDS])
+@each(
+    "kind",
+    [pytest.param(kind, marks=[pytest.mark.exhaustive] * (kind in tails.KINDS | layers.KINDS)) for kind in KINDS],
+)
 def test_our_call_passes_the_check_and_a_wrong_one_does_not(kind):
     work = KINDS[kind](Shape(1, 32, 256, 256))
     inputs = work.inputs("cpu")

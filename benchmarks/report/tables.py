@@ -21,7 +21,8 @@ WORK = {
     "deep_k": ("a small output with a deep K", CUBLAS),
     "ragged": ("bfloat16, sizes that fit no tile", CUBLAS),
     "odd": ("bfloat16, unaligned sizes", CUBLAS),
-    "wide": ("TF32, float32 and float64", CUBLAS),
+    "wide": ("TF32 and float64", CUBLAS),
+    "fp32": ("float32, with no TF32", CUBLAS),
     "thin": ("few rows, long dots, tiny matrices", CUBLAS),
     "fp8": ("fp8", "`torch._scaled_mm`"),
     "block": ("fp8 with block scales", "`torch._scaled_mm`"),
@@ -37,6 +38,9 @@ WORK = {
     "moe": ("layers of experts, bfloat16 and fp8", GROUPED_MM),
     "moe_4bit": ("layers of experts, 4-bit weights", GROUPED_MM),
     "tail": ("with a pointwise tail, under `torch.compile`", "Inductor"),
+    "layer": ("a decoder layer without its attention, under `torch.compile`", "Inductor"),
+    "reduced": ("with a reduction along the rows, under `torch.compile`", "Inductor"),
+    "odd_head": ("a head of 50,257 tokens and its loss, under `torch.compile`", "Inductor"),
 }
 HEADLINES = ["large", "decode", "block", "weight_few", "serving", "fp12", "moe", "tail"]
 VARIANTS = {"zero_points": "Zero points", "float16": "float16 inputs and scales", "groups_of_32": "Groups of 32"}

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.harness.cases import Shape
 from benchmarks.harness.work import on_sets, rand
-from benchmarks.workloads import experts, low_bit, tails
+from benchmarks.workloads import experts, layers, low_bit, tails
 from benchmarks.workloads.kinds import KINDS
 from torch_gemm.tuning.timing import Contender, Replay, race
 
@@ -17,6 +17,7 @@ PEAK_SHAPE = Shape(1, 4224, 4096, 8192)
 PEAK_KIND = {"bias_gelu": "bf16", "swiglu": "bf16", "fp8": "fp8_tensor_fast", "int4": "int8"}
 PEAK_KIND |= {kind: "fp8_tensor_fast" if kind.endswith("_fp8") else "bf16" for kind in low_bit.KINDS}
 PEAK_KIND |= {kind: "fp8_tensor_fast" if "block" in kind else "bf16" for kind in (*experts.KINDS, *tails.KINDS)}
+PEAK_KIND |= dict.fromkeys(layers.KINDS, "bf16")
 PEAK_KIND["moe_mxfp4_fp8"] = "fp8_tensor_fast"
 
 

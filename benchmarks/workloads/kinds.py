@@ -25,7 +25,7 @@ from benchmarks.harness.work import (
     scales,
 )
 from benchmarks.rivals import dense as rivals
-from benchmarks.workloads import experts, low_bit, tails
+from benchmarks.workloads import experts, layers, low_bit, tails
 from torch_gemm.tuning.timing import Inputs
 
 
@@ -283,4 +283,5 @@ KINDS: dict[str, Kind] = {
     **low_bit.KINDS,
     **experts.KINDS,
     **tails.KINDS,
+    **layers.KINDS,
 }

@@ -27,6 +27,7 @@ SIZES: dict[str, dict[str, Any]] = {
     | {"num_mel_bins": 128, "decoder_layers": 0},
 }
 FLUX_WIDTH, FLUX_HEADS = 3072, 24
+CENTRES, DIMENSIONS = 4096, 256
 
 # Under torch.compile, transformers hands SDPA a mask even where none is needed. It makes none for this name.
 transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
@@ -34,7 +35,10 @@ transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
 
 @dataclass(frozen=True)
 class Case:
-    """A variant is a precision for `convert`, "bfloat16" for none, or "backend" for the unconverted model."""
+    """A variant is a precision for `convert`, "bfloat16" for none, or "backend" for the unconverted model.
+
+    A precision with "+backend" is the converted model under the back end.
+    """
 
     model: str
     batch: int
@@ -46,12 +50,18 @@ class Case:
     padding_mask: bool = False
     # The unconverted contenders. With experts, the faster of transformers' implementations counts.
     originals: tuple[str, ...] = ("original",)
+    dtype: torch.dtype = torch.bfloat16
+    # Unless it is None, each variant's error against the model in this type is shown beside the original's.
+    wider: torch.dtype | None = None
 
 
 DECODE, PREFILL = {"bfloat16": 1.04, "fp8": 1.4}, {"bfloat16": 1.0, "fp8": 1.4}
 BACKEND, EITHER = {"backend": 1.0}, ("original", "batched_mm")
+ONE_TOKEN = DECODE | {"fp12_weight": 1.3, "int4_weight": 2.2}
+BOTH = {"bfloat16+backend": 1.16, "fp8+backend": 1.85, "int4_weight+backend": 2.8}
+FLOAT32: dict[str, Any] = {"dtype": torch.float32, "wider": torch.float64}
 CASES = {
-    "decode_1": Case("llama", 1, 1, DECODE | {"fp12_weight": 1.3, "int4_weight": 2.2} | BACKEND, cached=127),
+    "decode_1": Case("llama", 1, 1, ONE_TOKEN | BACKEND | BOTH, cached=127, wider=torch.float32),
     "decode_16": Case("llama", 16, 1, DECODE | {"int4_weight": 1.9}, cached=127),
     "prefill": Case("llama", 1, 4096, PREFILL | {"int4_weight": 0.95, "int4_fp8": 1.15}),
     "encoder": Case("bert", 128, 128, {"int8": 1.25} | BACKEND, padding_mask=True),
@@ -65,6 +75,8 @@ CASES = {
     "whisper": Case("whisper", 4, 3000, BACKEND, attention="unmasked"),
     "flux": Case("flux", 1, 4608, BACKEND),
     "gpt2": Case("gpt2", 8, 1024, BACKEND, attention="unmasked"),
+    "encoder_float32": Case("bert", 128, 128, {"backend": 1.5}, padding_mask=True, **FLOAT32),
+    "distances": Case("centres", 1, 65536, {"backend": 1.6}, **FLOAT32),
 }
 
 
@@ -88,28 +100,43 @@ class DiffusionBlock(torch.nn.Module):
         return result
 
 
+class Centres(torch.nn.Module):
+    """Gives each point's distance to each centre."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.centres = torch.nn.Parameter(torch.randn(CENTRES, DIMENSIONS))
+
+    def forward(self, points: Tensor) -> Tensor:
+        return torch.cdist(points, self.centres)
+
+
+OWN_MODELS = {"flux": DiffusionBlock, "centres": Centres}
+
+
 def new_model(case: Case, variant: str) -> Any:
     """Only GPT-2 has an output head."""
-    if case.model == "flux":
-        return DiffusionBlock().bfloat16()
+    if case.model in OWN_MODELS:
+        return OWN_MODELS[case.model]().to(case.dtype)
     config = transformers.AutoConfig.for_model(case.model, **SIZES.get(case.model, {}))
     models: Any = transformers.AutoModelForCausalLM if case.model == "gpt2" else transformers.AutoModel
     options = {"attn_implementation": case.attention}
     if case.model == "qwen3_moe":
         options["experts_implementation"] = "batched_mm" if variant == "batched_mm" else "grouped_mm"
-    model = models.from_config(config, dtype=torch.bfloat16, **options).eval()
+    model = models.from_config(config, dtype=case.dtype, **options).eval()
     return model.encoder if case.model == "whisper" else model
 
 
 def new_input(case: Case) -> Tensor:
     shapes = {"vit": (3, 224, 224), "whisper": (128, case.tokens), "flux": (case.tokens, FLUX_WIDTH)}
+    shapes["centres"] = case.tokens, DIMENSIONS
     if case.model in shapes:
-        return torch.randn(case.batch, *shapes[case.model], dtype=torch.bfloat16)
+        return torch.randn(case.batch, *shapes[case.model], dtype=case.dtype)
     return torch.randint(1000, (case.batch, case.tokens))
 
 
 def step_of(model: Any, case: Case) -> Callable[[Tensor], Tensor]:
-    if case.model in ("vit", "whisper", "flux"):
+    if case.model in ("vit", "whisper", *OWN_MODELS):
         return lambda x: model(x)[0]
     if not case.cached:
         mask = torch.ones(case.batch, case.tokens, dtype=torch.int64) if case.padding_mask else None

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import torch_gemm
-from benchmarks.workloads.engines import offline_engine
+from benchmarks.workloads.engines import QUANTIZATIONS, config_of, offline_engine
 from tests.integrations.vllm.cases import CASES, CHECKPOINTS, needs_checkpoints
 from tests.support import each
 
@@ -74,13 +74,26 @@ def test_log_probabilities_agree_with_vllm_s_own(name):
     assert_agree(ours, of_vllm(name), CASES[name])
 
 
+def in_fp8(name, folder):
+    """The float checkpoint with each row of its projections rounded to fp8, as compressed-tensors."""
+    config = json.loads((CHECKPOINTS / name / "config.json").read_text())
+    config["quantization_config"] = config_of(config, QUANTIZATIONS["fp8"], None)["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = safetensors.torch.load_file(CHECKPOINTS / name / "model.safetensors")
+    for key in [key for key in tensors if key.endswith("_proj.weight")]:
+        scale = tensors[f"{key}_scale"] = tensors[key].float().abs().amax(1, keepdim=True) / 448
+        tensors[key] = (tensors[key] / scale).to(torch.float8_e4m3fn)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
 @each("precision", ["fp12_weight", "fp8"])
 @each("name", ["qwen2-floats", "qwen3_moe-floats"])
-def test_quantised_as_it_loads(name, precision):
-    """Against the floats, so in fp8 the weights' rounding counts too, and the routes that it changes."""
+def test_quantised_as_it_loads(name, precision, tmp_path):
+    """Against vLLM's kernels on the same weights. In fp8 they are far enough from the floats to change routes."""
     with engine(name, f"tgemm_{precision}") as llm:
         ours = log_probabilities(llm)
-    assert_agree(ours, of_vllm(name), precision)
+    assert_agree(ours, of_vllm(in_fp8(name, tmp_path) if precision == "fp8" else name), precision)
 
 
 def test_it_wakes_from_sleep_as_it_was():
