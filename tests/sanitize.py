@@ -81,6 +81,11 @@ def calls(tool):
         groups = {"b": whole(4, n, 400, dtype=F16).mT, "offsets": torch.tensor([0, 131, 132, 190], dtype=torch.int32)}
         yield torch_gemm.grouped_gemm, layer(F16, 200) | groups | {"plan": plan}
         yield torch_gemm.grouped_gemm, layer(F16) | groups | {"a_rows": torch.randint(-1, 71, (200,)), "plan": plan}
+    for plan in ("sm90:tile=128x128", "sm90:tile=32x64,swap=1"):
+        others = [whole(n, 400, dtype=F16).t() for _ in range(2)]
+        yield torch.ops.tgemm._gemm_results, layer(F16) | {"other_weights": others, "plan": plan}
+        gated = {"other_weights": others[:1], "epilogue": "v1;y;first 0;second 0;sub 1 2", "plan": plan}
+        yield torch.ops.tgemm._gemm_results, layer(F16) | gated
     for plan in ("sm90:tile=128x128", "sm90:tile=32x64,slices=3"):
         in_terms = layer(F32) | {"plan": plan, "split_k": 1}
         in_terms["a"][3, 40] = in_terms["b"][300, 7] = 2.0**-100  # outside the range of terms

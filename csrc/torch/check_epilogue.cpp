@@ -154,9 +154,9 @@ class EpilogueCheck {
                     args_.activation.value_or(""), "' has, expected one halving");
       TGEMM_REQUIRE(context_.interleave == 0,
                     "the epilogue halves the columns, expected none that does with interleave");
+      spec_.gated = spec_.user_halves = true;
       TGEMM_REQUIRE(same(all_columns() % 2, 0), "the epilogue halves the columns and N is ", product_.n,
                     ", expected an even N");
-      spec_.gated = spec_.user_halves = true;
       spec_.alternating = program.halving == Halving::alternating;
     }
     for (int i = 0; i < program.tensors; ++i) check_program_tensor(program, i);

@@ -14,6 +14,7 @@ from tests.support import (
     I8,
     I32,
     MULTISTAGE_TILES,
+    SMALL_MATRIX_TILE,
     U8,
     assert_clean,
     each,
@@ -101,7 +102,7 @@ def test_every_tile(case):
     call = {"dtype": OPERANDS[operands], "arch": f"sm_{architecture}", **gated}
     tiles = [tile for tile in MULTISTAGE_TILES if fits(f"{family}:tile={tile}", **call)]
     for_low_bits_alone = {"64x256", "64x192", "16x128"}
-    assert set(MULTISTAGE_TILES) - for_low_bits_alone - set(tiles) <= {"128x256"}
+    assert set(MULTISTAGE_TILES) - for_low_bits_alone - set(tiles) <= {"128x256", SMALL_MATRIX_TILE}
     for tile in tiles:
         compiled(*case, tile, **gated)
 
@@ -172,7 +173,7 @@ CHOICES = {
     75: "simt simt sm75 simt sm75 sm75 sm75",
     80: "sm80 simt sm80 sm80 sm80 sm80 sm80",
     89: "sm80 simt sm80 sm80 sm80 sm80 sm80",
-    90: "sm80 simt sm90 sm90 sm90 sm90 sm80",
+    90: "sm80 sm90 sm90 sm90 sm90 sm90 sm80",
     120: "sm80 simt sm80 sm80 sm80 sm80 sm80",
 }
 

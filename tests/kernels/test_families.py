@@ -16,9 +16,11 @@ from tests.support import (
     LAYOUTS,
     MULTISTAGE_TILES,
     OUTPUTS,
+    SMALL_MATRIX_TILE,
     SPLIT_MODES,
     U8,
     as_output,
+    assert_clean,
     assert_same,
     check,
     check_out,
@@ -27,7 +29,9 @@ from tests.support import (
     finish,
     fits,
     gemm,
+    has_tile,
     linear_gates,
+    meta,
     needs_gpu,
     operands,
     powers_of_two,
@@ -86,6 +90,27 @@ def test_transposed_and_gated_in_every_tile(case):
     family, dtype, tile = case
     a, b = operands(264, 592, 75, dtype, "tn")
     check_tile(a, b, f"{family}:tile={tile}", **linear_gates(592), out_dtype=F32)
+
+
+@needs_gpu
+@each("layout", LAYOUTS)
+@each("aligned", [True, False])
+def test_the_tile_for_batches_of_small_matrices(layout, aligned):
+    hint = f"simt:tile={SMALL_MATRIX_TILE}"
+    for m, n, k in [(1, 2, 1), (33, 32, 16), (142, 22, 300)]:
+        a, b = operands(m, n, k, F32, layout, (3,), aligned)
+        check_tile(a, b, hint, c=whole(3, m, n), bias=whole(n), activation="relu")
+        check_tile(a, b, hint, **linear_gates(n))
+    for mode in SPLIT_MODES:
+        check_tile(a, b, hint, split_k=3, split_k_mode=mode)
+
+
+def test_such_a_batch_gets_that_tile():
+    a, b = meta(1216, 142, 16, dtype=F32), meta(1216, 16, 32, dtype=F32)
+    with tf32(False):
+        plan = torch_gemm.explain(a, b, arch="sm_90")
+    assert has_tile(plan, f"simt:tile={SMALL_MATRIX_TILE}")
+    assert_clean(plan)
 
 
 @needs_gpu

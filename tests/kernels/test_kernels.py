@@ -68,7 +68,7 @@ def test_every_layer_on_the_planner_s_tile(layer):
 
 @each("layer", ["promoted", "block_scales", "float32"])
 def test_few_sums_take_all_their_operands_from_one_register_bank(layer, tmp_path):
-    plan = explain(SIZE, SIZE, SIZE, **(LAYERS | {"float32": {"dtype": F32}})[layer])
+    plan = explain(SIZE, SIZE, SIZE, **(LAYERS | {"float32": {"dtype": F32, "plan": "simt"}})[layer])
     instructions = re.findall(r"FFMA (.*);", machine_code(plan.compile(), tmp_path))
     registers = [[int(number) for number in re.findall(r"\bR(\d+)", text)] for text in instructions]
     banks = [{number % 2 for number in sources} for target, *sources in registers if target in sources]

@@ -13,6 +13,7 @@ from tests.support import (
     F32,
     FP8_PAIRS,
     I8,
+    SMALL_MATRIX_TILE,
     assert_clean,
     assert_same,
     check_out,
@@ -43,7 +44,7 @@ ops = torch.ops.tgemm
 
 
 SWAPPED = [f"sm90:{hint}" for hint in ops._menu("sm90_swapped")]
-MULTISTAGE = [f"sm80:{hint}" for hint in ops._menu("multistage")]
+MULTISTAGE = [f"sm80:{hint}" for hint in ops._menu("multistage") if SMALL_MATRIX_TILE not in hint]
 TILE_CASES = [(hint, "int4") for hint in MULTISTAGE]
 # With 128 accumulators a thread has no registers for narrow copies, so these serve only rows of whole vectors.
 ALIGNED_ONLY = ["sm80:tile=128x256,slices=1", "sm80:tile=64x192,slices=2"]

@@ -72,7 +72,7 @@ def test_nan_and_infinities_reduce_as_in_pytorch(device, name):
         results = getattr(mask - x @ weight, name)(-1)
         return tuple(results) if name == "max" else results
 
-    x, weight, mask = whole(4, 16), whole(16, 200), torch.zeros(4, 200)
+    x, weight, mask = whole(4, 64), whole(200, 64).t(), torch.zeros(4, 200)
     mask[0], mask[1, 150], mask[2, 7], mask[2, 170] = -torch.inf, torch.inf, torch.inf, torch.nan
     graph = routed(function, x, weight, mask)
     assert computed(graph) == [ONE]

@@ -1,5 +1,7 @@
 """Several weights against one input, and RMSNorm's factor from sums of squares: what the back end asks of the op."""
 
+import random
+
 import pytest
 import torch
 
@@ -84,6 +86,16 @@ def test_a_gate_and_its_up_layer_lie_apart_in_either_order(device, kind, m):
     calls = calls_of(kind, m, [208, 208])
     check_gated(calls)
     check_gated(calls[::-1])
+
+
+@each("kind", ["nt", "fp8_block", "gptq", "fp12"])
+def test_seeded_random_shapes(device, kind):
+    draw = random.Random(kind)
+    for _ in range(12):
+        m, k = draw.choice([draw.randint(1, 16), draw.randint(17, 300)]), 32 * draw.randint(1, 24)
+        widths = [draw.randint(2, 400) for _ in range(draw.randint(2, 3))]
+        check_each(calls_of(kind, m, widths, k))
+        check_gated(calls_of(kind, m, widths[:1] * 2, k))
 
 
 def test_two_weights_and_more_than_a_launch_takes(device):

@@ -200,8 +200,20 @@ def spoiled_sinks(seed, device):
     return described(lambda: torch.ops.tgemm._gemm_results(a, b, epilogue=text))
 
 
+def spoiled_other_weights(seed, device):
+    generator = random.Random(seed)
+
+    def tensor(*shapes):
+        return torch.zeros(generator.choice(shapes), dtype=generator.choice([BF16] * 8 + [F32, U8]), device=device)
+
+    others = [tensor((8, 6), (8, 6), (8, 6), (8, 2), (8, 0), (4, 6), (6,), ()) for _ in range(generator.randint(1, 4))]
+    choices = [{}, {}, {"activation": "swiglu"}, {"bias": tensor((6,))}, {"c": tensor((4, 6))}, {"rms_epsilon": 1.0}]
+    a, b, options = tensor((4, 8), (4, 8), (2, 4, 8), (8,)), tensor((8, 6)), generator.choice(choices)
+    return described(lambda: torch.ops.tgemm._gemm_results(a, b, other_weights=others, **options))
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("spoiled", [spoiled_call, spoiled_call_on_weights, spoiled_sinks])
+@pytest.mark.parametrize("spoiled", [spoiled_call, spoiled_call_on_weights, spoiled_sinks, spoiled_other_weights])
 def test_spoiled_calls_end_as_on_meta(device, spoiled):
     expected = {seed: spoiled(seed, "meta") for seed in range(10000)}
     refused = [seed for seed, result in expected.items() if isinstance(result, str)]

@@ -55,10 +55,14 @@ def in_terms(a, weight, _):
     return gemm(a.float(), weight.float().t(), plan="sm90:tile=64x128,split_k=1")
 
 
+def joined(a, weight, _):
+    return torch.ops.tgemm._gemm_results(a, weight.t(), other_weights=[weight[:8].t()], plan=PLANS[0])[1]
+
+
 def one_call(generator, x):
     m, n, k = generator.randint(2, 64), 8 * generator.randint(2, 64), 8 * generator.randint(32, 63)
     offset = generator.randint(0, 1)  # an unaligned a is repacked
-    others = [with_program, with_reductions, in_terms, in_12_bits, mxfp4_against_fp8]
+    others = [with_program, with_reductions, in_terms, in_12_bits, mxfp4_against_fp8, joined]
     (call,) = generator.choices([dense, low_bit, grouped, *others], [12, 2, 2] + [1] * len(others))
     return call(x[:m, offset : k + offset], x[:n, :k], generator)
 

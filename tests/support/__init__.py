@@ -41,6 +41,7 @@ def menu(kind):
 # (M, N, schedule)
 TILES = [(*map(int, hints["tile"].split("x")), hints["schedule"]) for hints in menu("sm90")]
 MULTISTAGE_TILES = [hints["tile"] for hints in menu("multistage")]
+SMALL_MATRIX_TILE = "32x32"  # it serves batches of float32 alone
 THIN_TILES = torch.ops.tgemm._menu("thin")
 SWAPPED_DENSE_TILES = torch.ops.tgemm._menu("sm90_swapped_dense")
 # The heights below a menu's tile, which its kernel serves too
