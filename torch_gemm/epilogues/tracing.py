@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, float64
+from torch import bool as boolean
 from torch._compile import _disable_dynamo
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from torch_gemm.epilogues.results import Layout, Result, WithIndices
 from torch_gemm.epilogues.statements import MAX_NUMBERS, Statements, UnsupportedError, unsupported
@@ -70,8 +71,8 @@ def arguments_and_layout(
             raise RuntimeError("tgemm: epilogue_args is given, expected an epilogue too")
         return {}, None
     # After a graph break, Dynamo would try to compile each function that tracing calls.
-    is_hidden = not is_compiling() and _frame_compiler() is not None
-    real = torch.float64 if operand == torch.float64 else torch.float32
+    is_hidden = not is_dynamo_compiling() and _frame_compiler() is not None
+    real = float64 if operand is float64 else float32
     return (_hidden_from_dynamo if is_hidden else _arguments)(epilogue, args, real)
 
 
@@ -84,7 +85,7 @@ def _arguments(epilogue: EpilogueLike, args: Sequence[Any], real: torch.dtype) -
         if isinstance(each, Tensor):
             dtype = each.dtype
             tensors.append(each.to(real) if dtype in _UNREAD_TYPES else each)
-            kinds.append((dtype == torch.bool, each.ndim == 0))
+            kinds.append((dtype is boolean, each.ndim == 0))
         else:
             numbers.append(each)
             kinds.append(isinstance(each, (int, float, torch.SymInt, torch.SymFloat)))
@@ -93,11 +94,11 @@ def _arguments(epilogue: EpilogueLike, args: Sequence[Any], real: torch.dtype) -
         if (known := traces.get(tuple(kinds))) is None:
             statements, text, layout = _trace(epilogue, args, real)
             known = _Trace(text, statements.tensors[len(tensors) :], statements.numbers[len(numbers) :], layout)
-            if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():  # or its tensors are fake
+            if is_dynamo_compiling() or not torch.compiler.is_exporting():  # or its tensors are fake
                 traces[tuple(kinds)] = known
-        epilogue, layout = known.text, known.layout
-        numbers += known.numbers
-        for tensor in known.tensors:
+        epilogue, own_tensors, own_numbers, layout = known
+        numbers += own_numbers
+        for tensor in own_tensors:
             tensors.append(tensor.to(real) if tensor.dtype in _UNREAD_TYPES else tensor)
     return {"epilogue": epilogue, "epilogue_args": tensors or None, "epilogue_numbers": numbers or None}, layout
 

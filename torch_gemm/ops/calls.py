@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from torch_gemm.epilogues.tracing import EpilogueLike, arguments_and_layout, epilogue_arguments
 
@@ -112,7 +112,7 @@ def gemm(
     of_epilogue, layout = arguments_and_layout(epilogue, epilogue_args, a.dtype)
     if out is None:
         options["out_dtype"] = out_dtype
-    if not is_compiling():  # PyTorch converts a keyword that is given far more slowly than it fills one in
+    if not is_dynamo_compiling():  # PyTorch converts a keyword that is given far more slowly than it fills one in
         options = {name: value for name, value in options.items() if value is not _DEFAULTS[name]}
     options |= of_epilogue
     if out is None:
