@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.harness.cases import WITHOUT_RIVALS, Case
 from benchmarks.harness.isolation import first_line, suspect
-from benchmarks.harness.work import Function, Prepared, Route, Work, on_sets
+from benchmarks.harness.work import Function, Route, Work, on_sets, tidied
 from benchmarks.report.results import INVARIANT, OURS, Result
 from benchmarks.rivals import dense as rivals
 from benchmarks.workloads.floor import floor_microseconds
@@ -89,8 +89,7 @@ def race_contenders(case: Case, field: Field, failures: dict[str, str]) -> Resul
             continue
         with on_trial(name, result):
             contender = on_sets(route, sets)
-            output = contender(*sets[0])
-            output = route.tidy(output, *sets[0]) if isinstance(route, Prepared) else output
+            output = tidied(route, contender(*sets[0]), sets[0])
             tolerance = work.tolerance if name in (OURS, INVARIANT) else PEER_TOLERANCE
             check(output, work.answers[name](*sets[0]) if name in work.answers else exact, tolerance)
             Replay(contender, sets, 1).microseconds()  # a failure to capture shows here, and not in the race

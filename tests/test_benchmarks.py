@@ -11,7 +11,7 @@ import torch_gemm
 from benchmarks import layouts, measure
 from benchmarks.harness.cases import BARS, EXTRAS, SUITE, Case, Shape, read_cases
 from benchmarks.harness.isolation import Crash, Worker, suspect
-from benchmarks.harness.work import on_sets, product
+from benchmarks.harness.work import on_sets, product, tidied
 from benchmarks.planner.draw import draw
 from benchmarks.report.results import OURS, Result, Run, merged, verdicts
 from benchmarks.report.tables import TABLES, with_tables
@@ -46,8 +46,8 @@ def test_every_case_has_a_kind_and_every_bar_has_cases():
 )
 def test_our_call_passes_the_check_and_a_wrong_one_does_not(kind):
     work = KINDS[kind](Shape(1, 32, 256, 256))
-    inputs = work.inputs("cpu")
-    output, exact = on_sets(work.ours(), [inputs])(*inputs), work.exact(*inputs)
+    inputs, route = work.inputs("cpu"), work.ours()
+    output, exact = tidied(route, on_sets(route, [inputs])(*inputs), inputs), work.exact(*inputs)
     measure.check(output, exact, work.tolerance)
     with pytest.raises(ValueError, match="WRONG"):
         measure.check(output.double().flip(0), exact, measure.PEER_TOLERANCE)

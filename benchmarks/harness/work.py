@@ -40,6 +40,10 @@ def on_sets(route: Route, sets: list[Inputs]) -> Function:
     return lambda first, *_: calls[id(first)]()
 
 
+def tidied(route: Route, result: Tensor, inputs: Inputs) -> Tensor:
+    return route.tidy(result, *inputs) if isinstance(route, Prepared) else result
+
+
 @dataclass
 class Work:
     make: Callable[[], Inputs]  # on the default device

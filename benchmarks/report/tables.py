@@ -34,6 +34,11 @@ WORK = {
     "serving": ("a server's batches, 80 to 448 rows", "cuBLAS on the unquantised weights, or `torch._scaled_mm`"),
     "fp12": ("bfloat16 weights in 12 bits, 1 to 64 rows", "cuBLAS in bfloat16"),
     "fp12_many": ("bfloat16 weights in 12 bits, many rows", "cuBLAS in bfloat16"),
+    "fp4_fp8": ("MXFP4 against fp8 inputs, dense and as experts", "cuBLAS or `torch._grouped_mm`, in bfloat16"),
+    "every_batch": ("4-bit weights, 8 to 512 rows", "cuBLAS on the unquantised weights"),
+    "sm80": ("int4 on the kernel of other GPUs", "none: Marlin stands in"),
+    "dense_sm80": ("bfloat16 on the kernel of other GPUs", "cuBLAS, with its `wgmma`"),
+    "mlp": ("a SwiGLU MLP in fp8 with block scales", "the compiled chain"),
     "grouped": ("grouped products, bfloat16 and fp8", "`torch._grouped_mm`, in bfloat16"),
     "moe": ("layers of experts, bfloat16 and fp8", GROUPED_MM),
     "moe_4bit": ("layers of experts, 4-bit weights", GROUPED_MM),
@@ -108,7 +113,7 @@ def groups(raced: Groups) -> Rows:
             ratios = against_pytorch(results), *against_best(results)
             yield [
                 f"`{group}`",
-                *WORK.get(group, ("", "")),
+                *WORK[group],
                 *(f"{ratio:.3f}" for ratio in ratios),
                 strongest_in(results),
             ]

@@ -36,6 +36,7 @@ def small_llama(precision):
 
 @pytest.mark.exhaustive
 @each_precision
+@pytest.mark.usefixtures("always_quantizing")
 def test_a_transformer_is_one_graph_at_every_length(device, precision):
     model = small_llama(precision)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -110,6 +111,7 @@ class EveryDtypeArgument(torch.nn.Module):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("always_quantizing")
 def test_aot_inductor_gets_each_dtype_right(tmp_path):
     model, x = EveryDtypeArgument(), whole(19, 256)
     with torch.no_grad():

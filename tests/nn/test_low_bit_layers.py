@@ -238,6 +238,7 @@ def test_version_1_keeps_its_meaning():
 
 @pytest.mark.exhaustive
 @each_low_bit
+@pytest.mark.usefixtures("always_quantizing")
 def test_compiled_and_exported(precision, tmp_path):
     torch._dynamo.reset()
     model, x = convert(GatedMlp(200, 72), precision), rows(5, width=200)

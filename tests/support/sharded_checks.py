@@ -149,23 +149,23 @@ def stored_values(model, name):
 
 @check
 def an_mlp_keeps_half_its_weights_and_gathers_nothing(mesh):
-    for precision, names in itertools.product(PRECISIONS, [("gate_up_proj", "down_proj"), ("0", "3")]):
-        model, x = convert((plain_mlp if "0" in names else GatedMlp)(hidden=512), precision), rows(2, 5)
+    for precision, names, count in itertools.product(PRECISIONS, [("gate_up_proj", "down_proj"), ("0", "3")], [5, 20]):
+        model, x = convert((plain_mlp if "0" in names else GatedMlp)(hidden=512), precision), rows(2, count)
         parts = sharded(model, mesh, *names)
         with CommDebugMode() as collectives:
             result = parts(x)
         assert_near(result, model(x))
         for name in names:
             assert 2 * stored_values(parts, name).to_local().numel() == stored_values(model, name).numel()
-        # A scale for a whole row needs its largest value from every rank.
-        counts = {str(op): count for op, count in collectives.get_comm_counts().items()}
-        assert counts == {"c10d_functional.all_reduce": 2 if precision in ("fp8", "int8") else 1}
+        # A scale for a whole row needs its largest value from every rank. Few rows have no scales.
+        counts = {str(op): calls for op, calls in collectives.get_comm_counts().items()}
+        assert counts == {"c10d_functional.all_reduce": 2 if precision in ("fp8", "int8") and count == 20 else 1}
 
 
 @check
 def a_low_bit_mlp_keeps_half_its_bytes_and_gathers_nothing(mesh):
     for precision, names in itertools.product(LOW_BIT, [("gate_up_proj", "down_proj"), ("0", "3")]):
-        make, x = functools.partial(plain_mlp if "0" in names else GatedMlp, hidden=512), rows(2, 5)
+        make, x = functools.partial(plain_mlp if "0" in names else GatedMlp, hidden=512), rows(2, 20)
         model, other = convert(make(), precision), convert(make(), precision)
         parts, other_parts = sharded(model, mesh, *names), sharded(other, mesh, *names)
         with CommDebugMode() as collectives:
