@@ -160,7 +160,7 @@ def test_the_flops_of_vectors_and_packed_operands():
 
 @needs_gpu
 def test_the_profiler_names_each_kernels_work():
-    model, x = convert(GatedMlp(), "fp8"), rows(16)
+    model, x = convert(GatedMlp(), "fp8"), rows(48)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         model(x)
         torch.cuda.synchronize()
