@@ -227,7 +227,8 @@ def test_llama_has_four_calls_a_layer_and_one_for_its_head(device, precision):
 
     compiled = torch.compile(model, options={"post_grad_custom_pre_pass": count}, dynamic=False)
     assert relative_error(compiled(ids, use_cache=False).logits, model(ids, use_cache=False).logits) < 2e-2
-    assert len([call for call in calls if call.args[1].meta["val"].dim() == 2]) == 2 * 4 + 1
+    # Some releases of transformers write the rotary angles as a product with a K of 1.
+    assert len([call for call in calls if call.args[0].meta["val"].size(-1) > 1]) == 2 * 4 + 1
 
 
 @pytest.mark.exhaustive
