@@ -179,11 +179,12 @@ def _wrap(stored: Weight, precision: str, compute_dtype: torch.dtype, *view: Any
         weight = Tensor._make_wrapper_subclass(QuantizedWeight, size, stride, offset, dtype=dtype, device=values.device)
     shape = _shape_of(FORMATS[precision], stored)
     strides = make_contiguous_strides_for(shape)
-    wholes = {(_swapped(shape), _swapped(strides)): True, (shape, strides): False}
+    wholes = [(shape, strides), (_swapped(shape), _swapped(strides))]  # no dict, as these may be symbolic
     is_whole = dtype == compute_dtype and all(type(each) is int for each in (*size, *stride))
     vars(weight).update(zip((*_FIELDS, "group_size"), stored, strict=True))
     weight.precision, weight.compute_dtype = precision, compute_dtype
-    weight.transposed = wholes.get((tuple(size), tuple(stride))) if is_whole else None
+    own = tuple(size), tuple(stride)
+    weight.transposed = own != wholes[0] if is_whole and own in wholes else None
     return weight
 
 
