@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import lowering
 
 import torch_gemm
 from tests.ops.test_backend import ANYWHERE, operations, routed
@@ -71,7 +72,19 @@ def compiled(function, ours):
     return torch.compile(function, backend="tgemm" if ours else "inductor", options=options, dynamic=False)
 
 
+@pytest.fixture
+def constants_as_on_cuda(monkeypatch):
+    """PyTorch 2.16's Inductor rounds a number that it adds to 16 bits on the CPU. The back end follows CUDA's code."""
+    promote = lowering.promote_constants
+
+    def without_rounding(*args, round_scalars_to_tensor_dtype=False, **kwargs):
+        return promote(*args, **kwargs)
+
+    monkeypatch.setattr(lowering, "promote_constants", without_rounding)
+
+
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("constants_as_on_cuda")
 @each("seed", range(4))
 def test_random_graphs_give_inductor_s_values(device, seed, caplog):
     """Inductor drops the roundings that a graph spells out. Those may take effect, as they do in eager mode."""
