@@ -164,15 +164,15 @@ def an_mlp_keeps_half_its_weights_and_gathers_nothing(mesh):
 
 @check
 def a_low_bit_mlp_keeps_half_its_bytes_and_gathers_nothing(mesh):
-    for precision, names in itertools.product(LOW_BIT, [("gate_up_proj", "down_proj"), ("0", "3")]):
-        make, x = functools.partial(plain_mlp if "0" in names else GatedMlp, hidden=512), rows(2, 20)
+    for precision, names, count in itertools.product(LOW_BIT, [("gate_up_proj", "down_proj"), ("0", "3")], [5, 20]):
+        make, x = functools.partial(plain_mlp if "0" in names else GatedMlp, hidden=512), rows(2, count)
         model, other = convert(make(), precision), convert(make(), precision)
         parts, other_parts = sharded(model, mesh, *names), sharded(other, mesh, *names)
         with CommDebugMode() as collectives:
             result = copy.deepcopy(parts)(x)  # the mode leaves hooks behind
         assert_near(result, model(x))
-        counts = {str(op): count for op, count in collectives.get_comm_counts().items()}
-        assert counts == {"c10d_functional.all_reduce": 2 if precision.endswith("_fp8") else 1}
+        counts = {str(op): calls for op, calls in collectives.get_comm_counts().items()}
+        assert counts == {"c10d_functional.all_reduce": 2 if precision.endswith("_fp8") and count == 20 else 1}
         for name in names:
             assert 2 * stored_values(parts, name).to_local().numel() == stored_values(model, name).numel()
         other.load_state_dict({name: gathered(tensor) for name, tensor in parts.state_dict().items()})
