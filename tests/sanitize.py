@@ -77,7 +77,8 @@ def calls(tool):
     for plan in ("sm90:tile=128x128", "sm90:tile=64x128,swap=1", "sm80:tile=64x64"):
         program = {"epilogue": halved, "epilogue_args": (whole(70, n), whole(70, 1)), "out_dtype": F32}
         yield gemm, layer(F16, n=2 * n) | program | {"plan": plan, "split_k": 1}
-        yield gemm, layer(F16) | {"epilogue": reduced, "plan": plan, "split_k": 1}
+        for epilogue in (reduced, lambda y: y.argmin(-1)):
+            yield gemm, layer(F16) | {"epilogue": epilogue, "plan": plan, "split_k": 1}
         groups = {"b": whole(4, n, 400, dtype=F16).mT, "offsets": torch.tensor([0, 131, 132, 190], dtype=torch.int32)}
         yield torch_gemm.grouped_gemm, layer(F16, 200) | groups | {"plan": plan}
         yield torch_gemm.grouped_gemm, layer(F16) | groups | {"a_rows": torch.randint(-1, 71, (200,)), "plan": plan}
@@ -89,6 +90,7 @@ def calls(tool):
     for plan in ("sm90:tile=128x128", "sm90:tile=32x64,slices=3"):
         in_terms = layer(F32) | {"plan": plan, "split_k": 1}
         in_terms["a"][3, 40] = in_terms["b"][300, 7] = 2.0**-100  # outside the range of terms
+        in_terms["a"][5, 64] = 1024  # its run is wide
         yield gemm, in_terms
     # The row of a pair without an expert is never written, yet it is loaded, and then dropped.
     ids = (0, 8) if tool == "initcheck" else (-1, 9)

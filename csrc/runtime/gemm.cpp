@@ -118,7 +118,7 @@ bool is_merged(const Call& call, int sink) {
 int64_t bytes_of_partials(const Call& call, int sink) {
   if (!is_merged(call, sink)) return 0;
   return call.matrices() * call.m * ceil_div(call.out_columns(), kScaleBlock) * words_of_partial(call, sink) *
-         bytes_of(call.tensors[sink_slot(sink)].type);
+         bytes_of(call.epilogue.reduced());
 }
 
 // The product's kernel leaves a partial result for each block of a row, and a pass for each reduction merges them.
@@ -141,8 +141,8 @@ void run_with_reductions(Stream& stream, const GemmCall& whole, const Request& r
       const int64_t words = words_of_partial(call, sink);
       const int64_t pitch = ceil_div(call.out_columns(), kScaleBlock) * words;
       partials.at(sink) = stream.workspace(bytes_of_partials(call, sink));
-      into_partials.tensors[slot] = {reinterpret_cast<uintptr_t>(partials.at(sink).get()), call.tensors[slot].type,
-                                     pitch, words};
+      into_partials.tensors[slot] = {reinterpret_cast<uintptr_t>(partials.at(sink).get()), spec.reduced(), pitch,
+                                     words};
       into_partials.stack(slot, slot, call.m * pitch);
     }
     if (call.n > 0 && call.k > 0) run_without_wrapping(stream, into_partials, request);

@@ -142,6 +142,8 @@ void write_sink(SinkKind kind, int sink, const at::Tensor& y, const Views& views
     case SinkKind::amax: out.copy_(y.amax(-1, true)); break;
     case SinkKind::amin: out.copy_(y.amin(-1, true)); break;
     case SinkKind::logsumexp: out.copy_(y.logsumexp(-1, true)); break;
+    case SinkKind::argmax: out.copy_(y.argmax(-1, true)); break;
+    case SinkKind::argmin: out.copy_(y.argmin(-1, true)); break;
     case SinkKind::max:
     case SinkKind::min: {
       const auto [values, indices] = kind == SinkKind::max ? y.max(-1, true) : y.min(-1, true);

@@ -96,7 +96,7 @@ Call Matrices::call() const {
     const Type type = slot == kA                                 ? checked_.a
                       : slot == kB                               ? checked_.b
                       : slot == kOut && call.epilogue.stores > 0 ? call.epilogue.out
-                      : slot >= kFirstIndices                    ? Type::f64  // only its size counts
+                      : tensor.scalar_type() == at::kLong        ? Type::f64  // of indices, only the size counts
                       : tensor.scalar_type() == at::kBool        ? Type::u8
                                                                  : scale_type_of(tensor.scalar_type());
     call.tensors[slot] = {address, type, dimension(slot, 1).second, dimension(slot, 0).second};

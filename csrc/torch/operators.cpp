@@ -130,9 +130,10 @@ at::Tensor add_results(GemmArguments& args, const Checked& checked, const at::Te
     const SinkKind kind = program_of(spec.user.id).sinks[sink].kind;
     const c10::SymDimVector shape =
         checked.product.with_columns(kind == SinkKind::block_sums ? blocks_of(checked.out_shape.back()) : 1);
-    const at::ScalarType real = spec.accumulator == Type::f64 ? at::kDouble : at::kFloat;
-    args.results.emplace_back(sink_slot(sink), new_tensor(shape, real, like));
-    if (has_index(kind)) args.results.emplace_back(indices_slot(sink), new_tensor(shape, at::kLong, like));
+    const at::ScalarType type = has_value(kind) ? dtype_of(spec.reduced()) : at::kLong;
+    args.results.emplace_back(sink_slot(sink), new_tensor(shape, type, like));
+    if (has_value(kind) && has_index(kind))
+      args.results.emplace_back(indices_slot(sink), new_tensor(shape, at::kLong, like));
   }
   return args.results.front().second;
 }

@@ -51,6 +51,10 @@ def with_three_terms(*shape):
     return torch.randint(-(2**18), 2**18, shape).float() * (torch.rand(shape) < 8 / max(shape))
 
 
+def heavy_tailed(rows, k, deviation):
+    return (deviation * torch.randn(rows, k)).exp()
+
+
 @each("hint", TILES)
 def test_a_hint_gets_its_tile(hint):
     assert has_tile(explain(1000, 1000, 1000, F32, plan=hint), hint)
@@ -148,8 +152,9 @@ def test_groups(hint, gathers):
 
 @needs_gpu
 @each("scale", [1, 2.0**-45, 2.0**-100, 2.0**-140, 2.0**120])
-def test_a_permutation_moves_every_bit(scale):
-    values, order = torch.randn(96, 96) * scale, torch.randperm(96)
+@each("draw", [torch.randn, torch.rand, lambda *shape: heavy_tailed(*shape, 3) / 2**16])
+def test_a_permutation_moves_every_bit(scale, draw):
+    values, order = draw(96, 96) * scale, torch.randperm(96)
     assert_same(gemm(values, torch.eye(96)[:, order], plan="sm90"), values[:, order])
     assert_same(gemm(torch.eye(96)[order], values, plan="sm90"), values[order])
 
@@ -171,12 +176,35 @@ def test_whole_numbers_of_24_bits_are_exact():
 
 @needs_gpu
 @each("k", [64, 384, 4096])
-@each("data", [name for name in DATA if name != "log-normal"])
+@each("data", DATA)
 def test_the_error_is_no_larger_than_that_of_fmas(data, k):
     a, b = DATA[data](128, 128, k)
     ours, of_fmas = (errors(gemm(a, b, plan=f"{family}:tile=128x128,split_k=1"), a, b) for family in ("sm90", "simt"))
     assert ours[0] <= of_fmas[0]
     assert ours[1] <= of_fmas[1]
+
+
+@needs_gpu
+@each("hint", TILES)
+@each("deviations", [(3, 3), (3, 0.5), (0.5, 3)])
+@each("negative", [0, 0.1, 1])
+def test_small_products_of_one_sign_are_not_cut_off(hint, deviations, negative):
+    a, b = heavy_tailed(150, 256, deviations[0]), heavy_tailed(200, 256, deviations[1]).t()
+    b = torch.where(torch.rand_like(b) < negative, -b, b)
+    ours, of_fmas = (errors(gemm(a, b, plan=plan, split_k=1), a, b) for plan in (hint, "simt:tile=128x128"))
+    assert ours[0] <= of_fmas[0]
+    assert ours[1] <= of_fmas[1]
+
+
+@needs_gpu
+@each("hint", TILES)
+def test_wide_rows_of_one_sign_are_found_among_others(hint):
+    a, b = torch.rand(150, 256), torch.rand(200, 256)
+    a[::3], b[::5] = heavy_tailed(50, 256, 3), heavy_tailed(40, 256, 3)
+    ours, of_fmas = (gemm(a, b.t(), plan=plan, split_k=1) for plan in (hint, "simt:tile=128x128"))
+    for rows, columns in product(range(3), range(5)):
+        part, own = (slice(rows, None, 3), slice(columns, None, 5)), (a[rows::3], b[columns::5].t())
+        assert errors(ours[part], *own)[0] <= errors(of_fmas[part], *own)[0]
 
 
 @needs_gpu
@@ -205,6 +233,7 @@ def test_infinities_and_nan_are_where_fmas_put_them(hint, layout):
 @needs_gpu
 def test_a_row_s_bits_depend_on_no_other_row():
     a, b = torch.randn(200, 200), torch.randn(136, 200).t()
+    a[::7], b[:, ::3] = heavy_tailed(29, 200, 3), torch.rand(200, 46)
     a[5, 7], a[130, 100], b[40, 9] = torch.nan, 1e-30, 1e20
     everything = gemm(a, b, plan="sm90", batch_invariant=True)
     for rows in (slice(0, 1), slice(6, 40), slice(100, 131), slice(131, 200)):

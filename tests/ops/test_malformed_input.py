@@ -192,7 +192,11 @@ def spoiled_call_on_weights(seed, device):
 
 def spoiled_sinks(seed, device):
     generator = random.Random(seed)
-    sinks = ["store 1", "store 2", "sum 1", "mean 0", "amin 2", "max 1", "logsumexp 0"] * 3 + ["sum 9", "neg 0", "max"]
+    sinks = ["store 1", "store 2", "sum 1", "mean 0", "amin 2", "max 1", "argmin 0", "logsumexp 0"] * 3 + [
+        "sum 9",
+        "neg 0",
+        "max",
+    ]
     first, second = generator.choice(["neg 0", "even 0", "constant 1"]), generator.choice(["exp 1", "add 0 1"])
     text = ";".join(["v2;y", first, second, *generator.choices(sinks, k=generator.randint(0, 5))])
     shapes = generator.choice([(4, 8), (8,), (2, 0, 8)]), generator.choice([(8, 6), (8, 6), (8, 3), (8, 0), (8,)])

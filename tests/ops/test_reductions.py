@@ -238,8 +238,9 @@ def test_only_gemm_has_them():
 def test_version_2_of_the_text_keeps_its_meaning(device):
     a, b = operands(4, 8, 16)
     y = a.float() @ b.float()
-    results = torch.ops.tgemm._gemm_results(a, b, epilogue="v2;y;neg 0;store 1;min 0;sum 1")
-    for result, expected in zip(results, [-y.to(BF16), *y.min(-1, True), -y.sum(-1, True)], strict=True):
+    results = torch.ops.tgemm._gemm_results(a, b, epilogue="v2;y;neg 0;store 1;min 0;argmax 0;sum 1")
+    wanted = [-y.to(BF16), *y.min(-1, True), y.argmax(-1, True), -y.sum(-1, True)]
+    for result, expected in zip(results, wanted, strict=True):
         assert_same(result, expected)
 
 
@@ -307,6 +308,21 @@ def test_autograd_autocast_and_the_flop_counter_see_a_product():
 def test_each_epilogue_compiles_cleanly(plan, function):
     args = (meta(4096, 4096), meta(4096)) if function is before_a_norm else ()
     assert_clean(explain(4096, 4096, 1024, plan=plan, split_k=1, epilogue=function, epilogue_args=args))
+
+
+@pytest.mark.exhaustive
+@each("dtype", [BF16, E4M3, I8])
+@each(
+    "function",
+    [
+        lambda y: (y, torch.nn.functional.gelu(y)),
+        lambda y: (y, y.relu(), y.sigmoid(), y.sum(-1)),
+        lambda y: (y, y.exp(), y.tanh(), -y),
+        lambda y: (y, y.exp(), y.logsumexp(-1), y.argmax(-1)),
+    ],
+)
+def test_several_stores_compile_cleanly(dtype, function):
+    assert_clean(explain(4096, 4096, 4096, dtype, epilogue=function, out_dtype=BF16))
 
 
 @each("dtype", [BF16, E4M3])

@@ -1,6 +1,7 @@
 """Reductions along the rows of a product's tail, as sinks of its epilogue."""
 
 import math
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -33,8 +34,11 @@ _SINKS: dict[Any, str] = {
     aten.mean.dim: "mean",
     aten.amax.default: "amax",
     aten.amin.default: "amin",
+    aten.max.dim: "max",
+    aten.min.dim: "min",
+    aten.argmax.default: "argmax",
+    aten.argmin.default: "argmin",
 }
-_SINKS |= {aten.max.dim: "max", aten.min.dim: "min", aten.argmax.default: "max", aten.argmin.default: "min"}
 
 
 class Reduction(NamedTuple):
@@ -75,7 +79,7 @@ def _add_call(
     sources = [each.source for each in reductions] + ([] if stored is None else [stored])
     statements = {node: value.index for node, value in zip(sources, writer.write(sources, stored), strict=True)}
     wanted = {
-        node: (Result(each.sink, statements[each.source], not value_of(node).is_floating_point()), each.source)
+        node: (Result(each.sink, statements[each.source], _is_second(node)), each.source)
         for each in reductions
         for node in each.results
     }
@@ -92,6 +96,10 @@ def _add_call(
             (node, _like(node, tensor, nodes[: nodes.index(source) + 1]))
             for (node, (_, source)), tensor in zip(wanted.items(), tensors, strict=True)
         ]
+
+
+def _is_second(result: fx.Node) -> bool:
+    return result.target is getitem and result.args[1] == 1
 
 
 def _like(old: fx.Node, new: fx.Node, covered: list[fx.Node]) -> fx.Node:

@@ -56,7 +56,7 @@ def reduction(name: str, statement: int, args: Sequence[Any], kwargs: dict[str, 
         raise unsupported(f"calls {name}, a reduction, with other arguments than dim=-1 and keepdim")
     if name in _WITH_INDICES:
         return WithIndices(Result(name, statement, False, keepdim), Result(name, statement, True, keepdim))
-    return Result(name.removeprefix("arg"), statement, name.startswith("arg"), keepdim)
+    return Result(name, statement, keepdim=keepdim)
 
 
 class Layout:

@@ -10,14 +10,18 @@ constexpr int kMaxEpilogueNumbers = 16;
 constexpr int kMaxSinks = 4;
 
 // Where an epilogue's values go. Stored text holds these names, and can have any but the last.
-#define TGEMM_SINK_KINDS(X) X(store) X(sum) X(mean) X(amax) X(amin) X(max) X(min) X(logsumexp) X(block_sums) X(quantize)
+#define TGEMM_SINK_KINDS(X) \
+  X(store) X(sum) X(mean) X(amax) X(amin) X(max) X(min) X(argmax) X(argmin) X(logsumexp) X(block_sums) X(quantize)
 enum class SinkKind : uint8_t { TGEMM_SINK_KINDS(TGEMM_ENUMERATOR) };
 
 constexpr bool adds_up(SinkKind kind) {
   return kind == SinkKind::sum || kind == SinkKind::mean || kind == SinkKind::block_sums;
 }
-constexpr bool has_index(SinkKind kind) { return kind == SinkKind::max || kind == SinkKind::min; }
-constexpr bool seeks_least(SinkKind kind) { return kind == SinkKind::amin || kind == SinkKind::min; }
+constexpr bool has_value(SinkKind kind) { return kind != SinkKind::argmax && kind != SinkKind::argmin; }
+constexpr bool has_index(SinkKind kind) { return kind == SinkKind::max || kind == SinkKind::min || !has_value(kind); }
+constexpr bool seeks_least(SinkKind kind) {
+  return kind == SinkKind::amin || kind == SinkKind::min || kind == SinkKind::argmin;
+}
 
 // The tensors of a call. The epilogue has those before kA. For `gemm_quant`, kOutScale is written. kPartials is the
 // first of the partial sums that a reduce adds. The result of the first sink is kOut.
@@ -38,7 +42,7 @@ enum Slot : uint8_t {
   kB,
   kZeroB,
   kPartials,
-  kFirstIndices,  // of the sinks that have them
+  kFirstIndices,  // of the sinks that have them beside their values
   kSlots = kFirstIndices + kMaxSinks
 };
 
@@ -143,6 +147,7 @@ struct EpilogueSpec {
   constexpr int sinks() const { return stores + reductions; }
   constexpr bool only_fills_out() const { return stores == 1 && reductions == 0; }
   constexpr bool needs_whole_blocks() const { return quantize || reductions > 0; }
+  constexpr Type reduced() const { return accumulator == Type::f64 ? Type::f64 : Type::f32; }
   constexpr bool has_c() const { return c != Type::none; }
 
   // For a tile of the product.

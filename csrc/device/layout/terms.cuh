@@ -1,9 +1,11 @@
 // A float32 value as the sum of three bfloat16 terms, which tensor cores multiply (docs/architecture.md).
 //
 // In memory, a run of kTermRun values of K is its high terms, then its middle ones, then its low ones. Word i of a
-// vector has the terms of the values i and i + 4, which are those that a lane holds of a float32 weight.
+// vector has the terms of the values i and i + 4, which are those that a lane holds of a float32 weight. The signs in
+// the first word of the low terms are the run's marks.
 #pragma once
 
+#include "device/ptx/mma.cuh"
 #include "device/ptx/number.cuh"
 #include "device/ptx/packed.cuh"
 
@@ -42,6 +44,52 @@ class TermRange {
   uint32_t bits_ = 0;
 };
 
+// Tensor cores cut off the products that lie far below the largest. Those losses add up to more than FMAs lose if both
+// runs lean to one sign, and either is wide. Four neighbouring lanes hold a run's high terms, and the whole warp asks.
+class HighTerms {
+ public:
+  TGEMM_DEVICE explicit HighTerms(const Bytes16& words) : words_(words) {}
+
+  TGEMM_DEVICE bool leans() const {
+    constexpr uint32_t kSigns = 0xFDB9;  // -1 or 0, in a byte for each value
+    int negatives = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i += 2)
+      ptx::dp4a<Type::i8, Type::i8>(negatives, ptx::permute(words_.at[i], words_.at[i + 1], kSigns), ~0U);
+    negatives = sum_of_run(negatives);
+    return negatives <= kFew || negatives >= kTermRun - kFew;
+  }
+
+  // Several values, none of them zero, are below 2^-7 of the largest.
+  TGEMM_DEVICE bool is_wide() const {
+    constexpr int kSevenBinades = 7 << 7;
+    int largest = 0;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) largest = max(largest, magnitude(i));
+    largest = max(largest, __shfl_xor_sync(~0U, largest, 1));
+    largest = max(largest, __shfl_xor_sync(~0U, largest, 2));
+    int small = 0;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) small += magnitude(i) != 0 && magnitude(i) < largest - kSevenBinades ? 1 : 0;
+    return sum_of_run(small) >= kFew;
+  }
+
+ private:
+  static constexpr int kValues = 8;
+  static constexpr int kFew = 6;
+
+  TGEMM_DEVICE int magnitude(int i) const { return static_cast<int>(words_.at[i / 2] >> i % 2 * 16) & 0x7FFF; }
+
+  TGEMM_DEVICE static int sum_of_run(int own) {
+    own += __shfl_xor_sync(~0U, own, 1);
+    return own + __shfl_xor_sync(~0U, own, 2);
+  }
+
+  Bytes16 words_;
+};
+
+enum RunMark : uint32_t { kLeans = 1U << 15, kLeansAndIsWide = 1U << 31 };
+
 // Two values, with one word for each term.
 struct TermPair {
   static constexpr uint32_t kNaN = ~0U;
@@ -65,6 +113,20 @@ struct TermPair {
   // For a run with a value outside the TermRange. Its high terms are NaN, and the others keep the values' bits.
   TGEMM_DEVICE static TermPair verbatim(float first, float second) {
     return {{kNaN, bit_cast<uint32_t>(first), bit_cast<uint32_t>(second)}};
+  }
+
+  // The same values, with `signs` as those of the low terms: each middle term is rounded up or down to make them so.
+  TGEMM_DEVICE TermPair marked(uint32_t signs) const {
+    float middle[2];
+    float low[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float rest = half_of(words[kMiddle], i) + half_of(words[kLow], i);
+      const bool away_from_zero = (rest < 0) != ((signs & (i == 0 ? kLeans : kLeansAndIsWide)) != 0);
+      middle[i] = half_of(bit_cast<uint32_t>(rest) + (away_from_zero ? 0xFFFF : 0), 1);
+      low[i] = fabs(rest - middle[i]);
+    }
+    return {{words[kHigh], ptx::pack_bf16(middle[0], middle[1]), ptx::pack_bf16(low[0], low[1]) | signs}};
   }
 
   TGEMM_DEVICE float value(int index) const {

@@ -160,6 +160,7 @@ class MultistageMainloop {
     warp.load(fragments[0], reading, groups_of(0), 0);
 
     const uint32_t stages = ceil_div(k_, kStageK);
+    const uint32_t within_run = promoted_k() - 1;
 #pragma unroll 1
     for (uint32_t stage = 0; stage < stages; ++stage) {
 #pragma unroll
@@ -181,7 +182,7 @@ class MultistageMainloop {
         else Warp::multiply(accumulators, fragments[i % 2]);
       }
       if constexpr (kSpec.promote) {
-        if ((stage + 1) * kStageK % kPromotedK == 0 || stage + 1 == stages)
+        if (((stage + 1) * kStageK & within_run) == 0 || stage + 1 == stages)
           warp.promote(accumulators, run, scales_of(stage), groups_of(stage));
       }
     }
@@ -195,13 +196,19 @@ class MultistageMainloop {
   static constexpr int kStageBytes = MultistageMemory(kSpec).stage_bytes;
   static constexpr int kABytes = MultistageMemory(kSpec).a.bytes();
   static constexpr uint32_t kKTile = kSpec.k_tile();
-  static constexpr uint32_t kPromotedK = min<uint32_t>(kKTile, kScaleBlock);
   static constexpr uint32_t kStageK = kSpec.tile.k;
   static constexpr bool kTall =
       kSpec.family == Family::sm80 && kSpec.b.is_widened() && Warp::kDown > 4 && !kSpec.promote;
   static constexpr uint32_t kStagesPerTable = stages_per_table(kSpec);
   static_assert(kFragments % 2 == 0 && (kAsync || kStages == 2));
   static_assert(!kSpec.has_scales() || kStageK <= kScaleBlock);
+
+  // A power of two. FMAs lose bits in a run and in the sum of runs, and the least if a run has about K^(2/3) values.
+  TGEMM_DEVICE uint32_t promoted_k() const {
+    constexpr uint32_t kShortest = min<uint32_t>(kKTile, kScaleBlock);
+    if constexpr (kSpec.family != Family::simt || kSpec.has_scales()) return kShortest;
+    else return max(kShortest, 1U << 2 * (31 - __clz(static_cast<int>(params_.k | 1))) / 3);
+  }
 
   TGEMM_DEVICE static int scales_offset(uint32_t stage) {
     constexpr int kFirst = MultistageMemory(kSpec).scales;

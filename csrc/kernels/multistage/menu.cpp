@@ -133,7 +133,7 @@ std::optional<GemmSpec> configure(GemmSpec draft, const Problem& problem, const 
   if (tile.thread_accumulators() > most_accumulators) return std::nullopt;
 
   // One long chain of float32 additions loses more bits than cuBLAS, which splits a deep K or a small output's. Small
-  // tiles have the registers to promote each k-tile. That changes the order of the sum, unless no other tile may run.
+  // tiles have the registers to promote runs of K. That changes the order of the sum, unless no other tile may run.
   if (draft.family == Family::simt && draft.a.type == Type::f32) {
     const bool is_deep = problem.k > kLongestChain;
     const bool has_room = tile.thread_accumulators() <= 64;

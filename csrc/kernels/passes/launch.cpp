@@ -177,16 +177,17 @@ void run_tail_reduce(Stream& stream, const GemmSpec& spec, const GemmParams& gem
 
 void run_merge(Stream& stream, const Call& call, const Call& partials, int sink) {
   const int64_t lines = call.matrices() * call.m;
+  const SinkKind kind = program_of(call.epilogue.user.id).sinks[sink].kind;
   MergeParams params{.partials = partials.view(sink_slot(sink)),
                      .values = call.view(sink_slot(sink)),
-                     .indices = call.view(indices_slot(sink)),
+                     .indices = call.view(has_value(kind) ? indices_slot(sink) : sink_slot(sink)),
                      .batch = call.batch_shape(),
                      .rows = Divisor::of(call.m),
                      .lines = static_cast<uint32_t>(lines),
                      .columns = static_cast<uint32_t>(call.out_columns())};
   constexpr int64_t kColumnsForOneWarp = 512L * kScaleBlock;
   const MergeSpec spec{
-      call.tensors[sink_slot(sink)].type, program_of(call.epilogue.user.id).sinks[sink].kind,
+      partials.tensors[sink_slot(sink)].type, kind,
       static_cast<uint8_t>(call.out_columns() > kColumnsForOneWarp ? kMergeThreads / kWarpThreads : 1)};
   launch(stream, spec, {ceil_div(lines * spec.row_warps * kWarpThreads, kMergeThreads), kMergeThreads}, &params);
 }

@@ -25,6 +25,7 @@ class RowMerger {
       const Greatest<Value> greatest = merger.greatest();
       value = greatest.value;
       if (threadIdx.x % kRowThreads == 0) *coord.in<int64_t>(params.indices) = greatest.column;
+      if constexpr (!has_value(kSpec.kind)) return;
     } else if constexpr (kSpec.kind == SinkKind::logsumexp) {
       const Value shift = shift_for(merger.maximum());
       value = op::log(merger.sum([&](Value partial) { return op::exp(partial - shift); })) + shift;

@@ -51,6 +51,15 @@ TGEMM_DEVICE void split(const SplitParams& params) {
 #pragma unroll
     for (int term = 0; term < kTerms; ++term) terms[term].at[i] = pair.words[term];
   }
+  const HighTerms high(terms[kHigh]);
+  const bool leans = high.leans();
+  const bool is_wide = high.is_wide();
+  if (vector == 0 && !is_outside) {
+    const TermPair first{{terms[kHigh].at[0], terms[kMiddle].at[0], terms[kLow].at[0]}};
+    const TermPair marked = first.marked((leans ? kLeans : 0) | (leans && is_wide ? kLeansAndIsWide : 0));
+    terms[kMiddle].at[0] = marked.words[kMiddle];
+    terms[kLow].at[0] = marked.words[kLow];
+  }
   if (!exists) return;
   const uint32_t runs_before = (matrix * params.rows.value + row) * params.runs.value + run;
 #pragma unroll

@@ -52,6 +52,14 @@ bool is_lean(const EpilogueSpec& epilogue) {
          (plain_out ? most_broadcasts <= 1 : epilogue.exact && most_broadcasts == 0);
 }
 
+// Several sinks may hold more than a program's estimate can say.
+bool has_crowded_sinks(const GemmSpec& kernel) {
+  const EpilogueSpec& epilogue = kernel.epilogue;
+  const bool is_tight = kernel.tile.n == 256 && (kernel.promote || epilogue.needs.heavy_steps > 0);
+  return !epilogue.gated && (epilogue.stores > (is_tight ? 1 : 2) ||
+                             (epilogue.reductions > 1 && epilogue.needs.registers == kMostProgramRegisters));
+}
+
 bool fits_in_registers(const GemmSpec& kernel) {
   const int accumulators = kernel.tile.thread_accumulators();
   const int k_tile_accumulators = kernel.promote ? wgmma_columns(kernel) / 2 : 0;
@@ -62,11 +70,7 @@ bool fits_in_registers(const GemmSpec& kernel) {
   constexpr int kForTheLoop = 12;
   constexpr int kMostBesideAnyEpilogue = 160;
   constexpr int kForAnyEpilogue = 32;
-  // Several reductions may hold more than a program's estimate can say.
-  const EpilogueSpec& epilogue = kernel.epilogue;
-  if (epilogue.reductions > 1 && epilogue.needs.registers == kMostProgramRegisters && !epilogue.gated &&
-      accumulators > kMostProgramRegisters)
-    return false;
+  if (accumulators > kMostProgramRegisters && has_crowded_sinks(kernel)) return false;
   if (const int program = kernel.epilogue.needs.registers;
       program > 0 && accumulators + kForAnyEpilogue + program > consumer_registers(kernel))
     return false;

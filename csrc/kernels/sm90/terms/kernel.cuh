@@ -59,14 +59,20 @@ class TermProduct {
     Bytes16 weights[kTerms][kMmas];
     const bool is_outside = split_weight(weights, at);
     const bool has_verbatim = has_verbatim_token(at);  // with no branch around its loads
-    const bool is_irregular = __any_sync(~0U, is_outside || has_verbatim);
+    const HighTerms rows[2]{high_terms(weights, 0), high_terms(weights, 1)};
+    const bool leans[2]{rows[0].leans() && has_row_[0], rows[1].leans() && has_row_[1]};
 
-    uint32_t left_out[kRounds]{};
+    uint32_t left_out[kRounds]{};  // a bit for each sum that gets this stage from float64
+    bool is_irregular = __any_sync(~0U, is_outside || has_verbatim || leans[0] || leans[1]);
+    if (is_irregular) {
+      const bool has_biased = find_biased(left_out, rows, leans, at);
+      is_irregular = __any_sync(~0U, is_outside || has_verbatim || has_biased);
+    }
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (round > 0 && round * kRoundTokens >= tokens_) break;
-      left_out[round] =
-          add_round(round * kRoundSums, weights, tokens.after(round * kRoundTokens, kRowBytes), is_irregular);
+      add_round(round * kRoundSums, weights, tokens.after(round * kRoundTokens, kRowBytes), is_irregular,
+                left_out[round]);
     }
     if (is_irregular) add_in_float64(at, left_out);
   }
@@ -119,6 +125,40 @@ class TermProduct {
     return found;
   }
 
+  TGEMM_DEVICE static HighTerms high_terms(const Weights& weights, int lower) {
+    const auto& [first, second] = weights[kHigh];
+    return HighTerms({{first.at[lower], first.at[2 + lower], second.at[lower], second.at[2 + lower]}});
+  }
+
+  // The sums in which what tensor cores cut off would add up. Returns whether the lane has any.
+  TGEMM_DEVICE bool find_biased(uint32_t (&biased)[kRounds], const HighTerms (&rows)[2], const bool (&leans)[2],
+                                const Pipeline<kSpec>& at) const {
+    constexpr int kTokens = kSpec.tile.m;
+    constexpr uint32_t kFirstOfEachGroup = 0x11111111;  // of a lane's sums, which are two tokens by two rows
+    const bool is_wide[2]{rows[0].is_wide(), rows[1].is_wide()};
+    const uint8_t* const lows = shared_memory + at.a_offset() + kLow * kTermBytes;
+    bool found = false;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        const int token = round * kRoundTokens + 2 * lane_index() + odd;
+        const uint32_t marks = token < min(tokens_, kTokens)
+                                   ? *reinterpret_cast<const uint32_t*>(lows + Layout::byte_offset(token, 0))
+                                   : 0;
+        const uint32_t leaning = __ballot_sync(~0U, (marks & kLeans) != 0);
+        const uint32_t wide_too = __ballot_sync(~0U, (marks & kLeansAndIsWide) != 0);
+#pragma unroll
+        for (int lower = 0; lower < 2; ++lower) {
+          const uint32_t lanes = !leans[lower] ? 0 : is_wide[lower] ? leaning : wide_too;
+          biased[round] |= (lanes >> lane_index() % 4 & kFirstOfEachGroup) << (2 * lower + odd);
+        }
+      }
+      found |= biased[round] != 0;
+    }
+    return found;
+  }
+
   TGEMM_DEVICE static void start(Partial& partial, const Weights& weights, TileAddress tokens, Term of_weight,
                                  Term of_tokens, bool accumulate = true) {
 #pragma unroll
@@ -134,21 +174,22 @@ class TermProduct {
   }
 
   // Returns a bit for each.
-  TGEMM_DEVICE static uint32_t clear_nans(Partial& partial) {
+  TGEMM_DEVICE static uint32_t find_nans(const Partial& partial) {
     uint32_t found = 0;
 #pragma unroll
-    for (int i = 0; i < kRoundSums; ++i) {
-      if (!isnan(partial[i])) continue;
-      found |= 1U << i;
-      partial[i] = 0;
-    }
+    for (int i = 0; i < kRoundSums; ++i) found |= isnan(partial[i]) ? 1U << i : 0;
     return found;
+  }
+
+  TGEMM_DEVICE static void clear(Partial& partial, uint32_t which) {
+#pragma unroll
+    for (int i = 0; i < kRoundSums; ++i) partial[i] = (which >> i) % 2 == 1 ? 0 : partial[i];
   }
 
   // Tensor cores truncate each sum. So the high terms are multiplied twice: for an estimate, which goes into the
   // leading part, and again on top of the negative of what went in, which leaves a small number with all the lost bits.
-  // Returns a bit for each sum that a NaN term has spoilt, and that is left as it was.
-  TGEMM_DEVICE uint32_t add_round(int first, Weights& weights, TileAddress tokens, bool is_irregular) {
+  // The sums of `left_out` stay as they were, and those that a NaN term has spoilt join them.
+  TGEMM_DEVICE void add_round(int first, Weights& weights, TileAddress tokens, bool is_irregular, uint32_t& left_out) {
     Partial partial;
     ptx::fence_operand(weights);
     ptx::wgmma_fence();
@@ -156,7 +197,10 @@ class TermProduct {
     ptx::wgmma_commit();
     wait_for(partial);
 
-    const uint32_t left_out = is_irregular ? clear_nans(partial) : 0;
+    if (is_irregular) {
+      left_out |= find_nans(partial);
+      clear(partial, left_out);
+    }
 #pragma unroll
     for (int i = 0; i < kRoundSums; ++i) {
       float& sum = sums_[first + i];
@@ -174,10 +218,9 @@ class TermProduct {
     start(partial, weights, tokens, kMiddle, kHigh);
     ptx::wgmma_commit();
     wait_for(partial);
-    if (is_irregular) clear_nans(partial);
+    if (is_irregular) clear(partial, left_out);
 #pragma unroll
     for (int i = 0; i < kRoundSums; ++i) corrections_[first + i] += partial[i];
-    return left_out;
   }
 
   // The sums that were left out. float64 has the range for any product of float32, and IEEE's infinities and NaN.
