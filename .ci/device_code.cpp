@@ -28,6 +28,7 @@ T __shfl_up_sync(unsigned mask, T value, int lanes);
 unsigned __ballot_sync(unsigned mask, bool predicate);
 bool __any_sync(unsigned mask, bool predicate);
 int __popc(unsigned value);
+int __clz(int value);
 unsigned __reduce_max_sync(unsigned mask, unsigned value);
 uint64_t __cvta_generic_to_shared(const void* pointer);
 int __float2int_rn(float value);

@@ -58,21 +58,28 @@ class TermProduct {
   TGEMM_DEVICE void add_stage(const Pipeline<kSpec>& at, TileAddress tokens) {
     Bytes16 weights[kTerms][kMmas];
     const bool is_outside = split_weight(weights, at);
-    const bool has_verbatim = has_verbatim_token(at);  // with no branch around its loads
     const HighTerms rows[2]{high_terms(weights, 0), high_terms(weights, 1)};
     const bool leans[2]{rows[0].leans() && has_row_[0], rows[1].leans() && has_row_[1]};
+    Partial partial;
+    start_estimate(partial, weights, tokens);
+    const bool has_verbatim = has_verbatim_token(at);  // with no branch around its loads
+    bool is_irregular = __any_sync(~0U, is_outside || has_verbatim || leans[0] || leans[1]);
+    wait_for(partial);
 
     uint32_t left_out[kRounds]{};  // a bit for each sum that gets this stage from float64
-    bool is_irregular = __any_sync(~0U, is_outside || has_verbatim || leans[0] || leans[1]);
     if (is_irregular) {
       const bool has_biased = find_biased(left_out, rows, leans, at);
       is_irregular = __any_sync(~0U, is_outside || has_verbatim || has_biased);
     }
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      if (round > 0 && round * kRoundTokens >= tokens_) break;
-      add_round(round * kRoundSums, weights, tokens.after(round * kRoundTokens, kRowBytes), is_irregular,
-                left_out[round]);
+      const TileAddress own = tokens.after(round * kRoundTokens, kRowBytes);
+      if (round > 0) {
+        if (round * kRoundTokens >= tokens_) break;
+        start_estimate(partial, weights, own);
+        wait_for(partial);
+      }
+      add_round(round * kRoundSums, partial, weights, own, is_irregular, left_out[round]);
     }
     if (is_irregular) add_in_float64(at, left_out);
   }
@@ -168,6 +175,13 @@ class TermProduct {
     }
   }
 
+  TGEMM_DEVICE static void start_estimate(Partial& partial, Weights& weights, TileAddress tokens) {
+    ptx::fence_operand(weights[kHigh]);
+    ptx::wgmma_fence();
+    start(partial, weights, tokens, kHigh, kHigh, false);
+    ptx::wgmma_commit();
+  }
+
   TGEMM_DEVICE static void wait_for(Partial& partial) {
     ptx::wgmma_wait<0>();
     ptx::fence_operand(partial);
@@ -189,14 +203,8 @@ class TermProduct {
   // Tensor cores truncate each sum. So the high terms are multiplied twice: for an estimate, which goes into the
   // leading part, and again on top of the negative of what went in, which leaves a small number with all the lost bits.
   // The sums of `left_out` stay as they were, and those that a NaN term has spoilt join them.
-  TGEMM_DEVICE void add_round(int first, Weights& weights, TileAddress tokens, bool is_irregular, uint32_t& left_out) {
-    Partial partial;
-    ptx::fence_operand(weights);
-    ptx::wgmma_fence();
-    start(partial, weights, tokens, kHigh, kHigh, false);
-    ptx::wgmma_commit();
-    wait_for(partial);
-
+  TGEMM_DEVICE void add_round(int first, Partial& partial, Weights& weights, TileAddress tokens, bool is_irregular,
+                              uint32_t& left_out) {
     if (is_irregular) {
       left_out |= find_nans(partial);
       clear(partial, left_out);
@@ -208,6 +216,7 @@ class TermProduct {
       sum -= partial[i];
     }
 
+    ptx::fence_operand(weights);
     ptx::fence_operand(partial);
     ptx::wgmma_fence();
     start(partial, weights, tokens, kHigh, kHigh);
@@ -233,35 +242,43 @@ class TermProduct {
       for (int i = 0; i < 4; ++i) weights[vector][i / 2][i % 2] = weight_at(fragment, i % 2, i / 2);
     }
     const uint32_t own = at.a_tile() + Layout::byte_offset(lane_index() % 8, lane_index() / 8 * kVectorBytes);
+    // Two groups of 8 tokens hide each other's latency, where there are registers for them.
+    constexpr int kAtOnce = min(kRoundSums, consumer_warpgroups(kSpec.tile) > 2 ? 4 : 8);
 #pragma unroll
-    for (int first = 0; first < kSums; first += 4) {
-      const uint32_t wanted = (left_out[first / kRoundSums] >> first % kRoundSums) % 16;
+    for (int first = 0; first < kSums; first += kAtOnce) {
+      const uint32_t wanted = (left_out[first / kRoundSums] >> first % kRoundSums) % (1U << kAtOnce);
       if (!__any_sync(~0U, wanted != 0)) continue;
-      Bytes16 terms[kTerms];
 #pragma unroll
-      for (int term = 0; term < kTerms; ++term)
-        terms[term] = ptx::ldmatrix<false>(own + term * kTermBytes + first / 4 * kGroupColumns * kRowBytes);
-      double exact[4]{};
+      for (int group = 0; group < kAtOnce; group += 4) {
+        double exact[4]{};
+        multiply_group(exact, weights, own + (first + group) / 4 * kGroupColumns * kRowBytes);
 #pragma unroll
-      for (int i = 0; i < 2 * kVectors; ++i) {
-        const TermPair pair{{terms[kHigh].at[i / 2], terms[kMiddle].at[i / 2], terms[kLow].at[i / 2]}};
-        ptx::mma_16x8_f64(exact, weights[i / 2][i % 2], pair.value(i % 2));
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if ((wanted >> i) % 2 == 1) add_compensated(first + i, exact[i]);
+        for (int i = 0; i < 4; ++i)
+          add_compensated(first + group + i, (wanted >> (group + i)) % 2 == 1 ? static_cast<float>(exact[i]) : 0);
       }
     }
   }
 
-  // The leading part stays finite, so an infinity or a NaN is kept in the correction.
-  TGEMM_DEVICE void add_compensated(int index, double exact) {
+  TGEMM_DEVICE static void multiply_group(double (&sums)[4], const double (&weights)[kVectors][2][2], uint32_t tokens) {
+    Bytes16 terms[kTerms];
+#pragma unroll
+    for (int term = 0; term < kTerms; ++term) terms[term] = ptx::ldmatrix<false>(tokens + term * kTermBytes);
+#pragma unroll
+    for (int i = 0; i < 2 * kVectors; ++i) {
+      const TermPair pair{{terms[kHigh].at[i / 2], terms[kMiddle].at[i / 2], terms[kLow].at[i / 2]}};
+      ptx::mma_16x8_f64(sums, weights[i / 2][i % 2], pair.value(i % 2));
+    }
+  }
+
+  // The leading part stays finite, so an infinity or a NaN is kept in the correction. Adding zero changes neither.
+  TGEMM_DEVICE void add_compensated(int index, float value) {
     float& correction = corrections_[index];
-    const auto value = static_cast<float>(exact);
     const float sum = sums_[index] + value;
-    const float lost = static_cast<float>(exact - (double{sum} - sums_[index]));
-    correction += !isfinite(correction) ? value : !isfinite(sum) ? sum : isfinite(lost) ? lost : 0;
-    if (isfinite(sum)) sums_[index] = sum;
+    const float lost = value - (sum - sums_[index]);
+    const float of_finite = isfinite(lost) ? lost : 0;
+    const float of_infinite = isfinite(correction) ? sum : value;
+    correction += isfinite(sum) ? of_finite : of_infinite;
+    sums_[index] = isfinite(sum) ? sum : sums_[index];
   }
 
   float (&sums_)[kSums];
