@@ -131,9 +131,15 @@ def _mend_scale(tensors: dict[str, Tensor], expected: Expected) -> None:
     if values is not None and values.dtype in (E4M3, torch.float8_e5m2) and scale.dtype in (torch.uint8, E8M0):
         scale = scale.view(E8M0).float()
     tensors["weight_scale"] = scale
+    if len(expected.parts) > 1:
+        spread_scales_of_parts(tensors, expected.parts)
+
+
+def spread_scales_of_parts(tensors: dict[str, Tensor], parts: Sequence[int]) -> None:
+    """A scale for each of several joined layers becomes one for each row. `parts` has their rows."""
     for name in tensors.keys() & {"weight_scale", "weight_scale_2", "weight_global_scale"}:
-        if len(expected.parts) > 1 and tensors[name].shape == (len(expected.parts),):
-            counts = torch.tensor(expected.parts, device=scale.device)
+        if tensors[name].shape == (len(parts),):
+            counts = torch.tensor(parts, device=tensors[name].device)
             tensors[name] = tensors[name].repeat_interleave(counts)[:, None]
 
 

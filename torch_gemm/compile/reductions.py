@@ -99,7 +99,7 @@ def _add_call(
 
 
 def _is_second(result: fx.Node) -> bool:
-    return result.target is getitem and result.args[1] == 1
+    return result.target is getitem and result.args[1:] == (1,)
 
 
 def _like(old: fx.Node, new: fx.Node, covered: list[fx.Node]) -> fx.Node:

@@ -37,6 +37,11 @@ _IN_FLOATS = report.Reason("not quantised, as the checkpoint has it in floats", 
 _DEQUANTIZED = report.Reason("dequantised, because no kernel serves the checkpoint's form")
 
 
+def refuse_disk(device_map: Any) -> None:
+    if isinstance(device_map, dict) and "disk" in device_map.values():
+        raise ValueError("tgemm: the device_map has 'disk', expected the model to fit in GPU and CPU memory")
+
+
 class Loading:
     def __init__(self, model: Any, config: TgemmConfig, checkpoint: Checkpoint, name_of: Callable[[str], str]) -> None:
         """`name_of` gives the model's name for a key of the checkpoint."""

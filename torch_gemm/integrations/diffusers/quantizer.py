@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_gemm.integrations.checkpoint import Checkpoint
 from torch_gemm.integrations.config import TgemmConfig
-from torch_gemm.integrations.loading import Loading
+from torch_gemm.integrations.loading import Loading, refuse_disk
 
 
 class TgemmQuantizer(DiffusersQuantizer):
@@ -24,8 +24,7 @@ class TgemmQuantizer(DiffusersQuantizer):
         self.to_save: dict[str, Tensor] | None = None
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
-        if isinstance(device_map, dict) and "disk" in device_map.values():
-            raise ValueError("tgemm: the device_map has 'disk', expected the model to fit in GPU and CPU memory")
+        refuse_disk(device_map)
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         """The list is corrected once the model is known, before the loader reads it."""

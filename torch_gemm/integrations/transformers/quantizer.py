@@ -19,7 +19,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.hub import cached_file
 
 from torch_gemm.integrations.checkpoint import Checkpoint
-from torch_gemm.integrations.loading import Loading
+from torch_gemm.integrations.loading import Loading, refuse_disk
 
 
 class TgemmQuantizer(HfQuantizer):
@@ -32,8 +32,7 @@ class TgemmQuantizer(HfQuantizer):
         self.to_save: dict[str, Tensor] = {}
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
-        if isinstance(device_map, dict) and "disk" in device_map.values():
-            raise ValueError("tgemm: the device_map has 'disk', expected the model to fit in GPU and CPU memory")
+        refuse_disk(device_map)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         self.model, self.files = model, checkpoint_files or []

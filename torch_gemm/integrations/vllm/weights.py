@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_gemm.checkpoints.layers import spread_scales_of_parts
 from torch_gemm.checkpoints.reading import read_published
 from torch_gemm.checkpoints.state_dicts import form_of
 from torch_gemm.formats.base import STORED_NAMES, Format, Weight
@@ -18,7 +19,6 @@ PROCESSED = "_already_called_process_weights_after_loading"
 
 # The names of a weight's values. vLLM's LoRA looks for them, so they stay.
 _VALUES = ("weight", "weight_packed", "qweight")
-_ONE_FOR_EACH_PART = ("weight_scale", "weight_scale_2", "weight_global_scale")
 _SAME_FOR_ALL_PARTS = {"weight_shape", "g_idx", "weight_g_idx"}
 _FIRST_PARTS = (None, 0, "q", "w1", "w2")
 
@@ -83,10 +83,7 @@ class Source(NamedTuple):
             tensors.pop(name, None)
         if "weight_packed" in tensors:
             tensors["weight_shape"] = torch.tensor([rows, inputs], device="cpu")
-        for name in _ONE_FOR_EACH_PART:
-            if name in tensors and tensors[name].shape == (len(parts),):
-                counts = torch.tensor(parts, device=tensors[name].device)
-                tensors[name] = tensors[name].repeat_interleave(counts)[:, None]
+        spread_scales_of_parts(tensors, parts)
         block = getattr(self.settings, "weight_block_size", None)
         if block and (list(block) != [SCALE_BLOCK] * 2 or any(part % SCALE_BLOCK for part in parts[:-1])):
             raise ValueError(f"tgemm: its scales are for blocks of {block}, in parts of {parts[0]} rows")
