@@ -9,10 +9,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import torch_gemm
 from tests.support import BF16, E4M3, F16, F32, I8, U8, assert_same, each, gemm, meta, needs_gpu, whole
 from tests.support.small_models import (
+    CONFIGS,
     GatedMlp,
     assert_near,
     each_8_bits,
     each_precision,
+    fused_activations,
     logits,
     rows,
     tokens,
@@ -43,6 +45,18 @@ def test_a_transformer_is_one_graph_at_every_length(device, precision):
     for ids, stance in ((tokens(2, 9), "default"), (tokens(3, 40), "fail_on_recompile")):
         with torch.compiler.set_stance(stance):
             assert_near(logits(compiled, ids), logits(model, ids))
+
+
+@pytest.mark.exhaustive
+@each("kind", CONFIGS)
+@each("precision", [None, "int8"])
+def test_every_architecture_is_one_graph_and_exports(kind, precision):
+    model, ids = convert(transformer(kind), precision), tokens()
+    if precision and fused_activations(model):
+        calibrate(model, [ids])
+    expected = logits(model, ids)
+    assert_same(logits(torch.compile(model, backend="eager", fullgraph=True), ids), expected)
+    assert_same(logits(export(model, (ids,)).module(), ids), expected)
 
 
 class Projections(torch.nn.Module):

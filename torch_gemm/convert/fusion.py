@@ -39,7 +39,9 @@ class FusedMethod:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(getattr(type(self.owner()), self.name).__get__(self.owner()))
+        # Dynamo, which traces this for BERT, cannot bind a method.
+        unbound = inspect.signature(getattr(type(self.owner()), self.name))
+        return unbound.replace(parameters=list(unbound.parameters.values())[1:])
 
     @property
     def __code__(self) -> Any:
