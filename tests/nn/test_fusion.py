@@ -79,6 +79,18 @@ def test_each_layer_and_slice_computes_what_it_did(device, precision):
         assert_near(result, before, precision)
 
 
+class Negating(Linear):
+    def __call__(self, x):
+        return -super().__call__(x)
+
+
+@each("index", [0, 3])
+def test_a_layer_s_own_call_runs(index):
+    model, x = convert(plain_mlp()), rows(4)
+    model[index].__class__ = Negating
+    assert_near(model(x), nn.Sequential(*model)(x))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

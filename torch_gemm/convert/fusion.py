@@ -116,7 +116,7 @@ class FusedBertMethod(FusedMethod):
             return None
         chain, layer = fused.chain(), second._modules.get(self.pattern[2])
         calls = None if chain is None else mlp.calls_of([*chain, layer])
-        return calls[:-1] if calls and calls[-1].module is layer and calls[-1].activation is None else None
+        return calls[:-1] if calls and calls[-1].module is layer and not calls[-1].activation else None
 
 
 def fuse_mlps(model: Module) -> None:

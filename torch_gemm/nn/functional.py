@@ -18,7 +18,7 @@ from torch_gemm.ops.calls import SCALE_BLOCK, Arguments, gemm, gemm_quant, quant
 Activation = str | Callable[..., Any]
 
 _ops = torch.ops.tgemm
-_linear, _linear_quant = _ops._linear.default, _ops._linear_quant.default
+_linear, _linear_quant = _ops._linear.default.op, _ops._linear_quant.default.op
 
 
 class Projection(NamedTuple):
@@ -42,6 +42,7 @@ def linear(
 
     A format with 8-bit inputs takes few rows in their 16 bits, unless it is `batch_invariant` or `always_quantizes`.
     """
+    is_eager = not (is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_any_autocast_enabled())
     if isinstance(x, Quantized):
         if not format.feeds:
             raise TypeError(f"tgemm: the input is quantised, expected a tensor for precision {format.precision!r}")
@@ -51,18 +52,17 @@ def linear(
     elif weight.values.dim() > 2:
         return _on_gated_shards(x, format, weight, bias, activation, batch_invariant)
     else:
-        dtype, granularity, scale_a = result_dtype(x), format.granularity, None
+        dtype, granularity, scale_a = x.dtype if is_eager else result_dtype(x), format.granularity, None
         a = x if format.precision is None else rows_for(x, format, weight, dtype)
         if granularity and not (batch_invariant or always_quantizes) and are_few_in_16_bits(a):
             granularity, into = None, into if format.calibrates else None
 
     # When decoding, the host's time is the model's, so the usual eager call is one dispatch. Tracers see the steps.
     # PyTorch takes 2 µs to convert a dtype, so the default goes unsaid.
-    is_usual = type(a) is Tensor and not callable(activation) and (into is None or not format.calibrates)
-    if is_usual and not (is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_any_autocast_enabled()):
+    if is_eager and type(a) is Tensor and not callable(activation) and (into is None or not format.calibrates):
         y = (_linear if into is None else _linear_quant)(
             a, weight.values, bias, weight.scale, weight.zero_point, weight.scale_2, format.scale_block(weight),
-            format.b_format, granularity, activation, batch_invariant, scale_a, None if dtype == a.dtype else dtype,
+            format.b_format, granularity, activation, batch_invariant, scale_a, None if dtype is a.dtype else dtype,
         )  # fmt: skip
         return y if into is None else Quantized(y[0], y[1], dtype)
 

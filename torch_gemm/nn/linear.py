@@ -250,10 +250,11 @@ def apply_layer(layer: LinearLayer, x: Any, activation: Activation | None, secon
 
 def can_feed(first: LinearLayer, second: LinearLayer) -> bool:
     """A hook on the second layer expects floats, and those of a sharded layer pass on nothing else."""
-    if second._forward_pre_hooks:
+    format, stored = first.stored()
+    if not format.feeds or second._forward_pre_hooks:
         return False
-    (format, stored), (next_format, next_stored) = first.stored(), second.stored()
-    return format.feeds and format is next_format and not (is_dtensor(stored.values) or is_dtensor(next_stored.values))
+    next_format, next_stored = second.stored()
+    return format is next_format and not (is_dtensor(stored.values) or is_dtensor(next_stored.values))
 
 
 def is_conv1d(layer: Module) -> bool:

@@ -21,10 +21,10 @@ _ACTIVATIONS = {"torch.nn.modules.activation": _OF_TORCH, "transformers.activati
 
 
 class Call(NamedTuple):
-    """Of a module. With an `activation` it is a layer's product, which goes to `second` alone if there is one."""
+    """A layer's product, for `second` alone if there is one. Where `activation` is False, the module is called."""
 
     module: Any
-    activation: Any = None
+    activation: Any
     second: LinearLayer | None = None
 
 
@@ -56,7 +56,7 @@ def calls_of(chain: Sequence[Any]) -> list[Call] | None:
             activation = chain[at] if isinstance(chain[at], str) else activation_of(chain[at])
             at += activation is not None
         if not activation:
-            calls.append(Call(module))
+            calls.append(Call(module, activation))
             continue
         after = at
         while after < len(chain) and _does_nothing(chain[after]):
@@ -69,13 +69,13 @@ def calls_of(chain: Sequence[Any]) -> list[Call] | None:
 
 def run(calls: list[Call], x: Any) -> Any:
     for module, activation, second in calls:
-        x = module(x) if activation is None else apply_layer(module, x, activation, second)
+        x = module(x) if activation is False else apply_layer(module, x, activation, second)
     return x
 
 
 def _is_bare(module: Any, or_feeding: bool = False) -> bool:
     """Whether a call of it is `apply_layer` and nothing else."""
-    is_ours = getattr(type(module), "forward", None) is LinearLayer.forward
+    is_ours = getattr(type(module), "forward", None) is LinearLayer.forward and type(module).__call__ is Module.__call__
     return is_ours and not has_hooks(module) and (or_feeding or not module._fed)
 
 
