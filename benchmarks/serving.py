@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.harness.kernels import longest_kernels
 from benchmarks.workloads.engines import MODELS, QUANTIZATIONS, config_of, offline_engine, random_tensors
 
 BATCHES, PROMPT, PREFILL, ROUNDS = (1, 16, 64, 160), 64, 4096, 3
@@ -90,10 +91,7 @@ class Engine:
 
     @classmethod
     def kernels(cls, batch: int) -> str:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-            cls.generate(batch, 1, SHORT)
-        events = sorted(trace.key_averages(), key=lambda event: -event.device_time_total)[:12]
-        return "\n".join(f"{e.device_time_total / SHORT:10.1f} us {e.count // SHORT:4} x {e.key[:90]}" for e in events)
+        return longest_kernels(lambda: cls.generate(batch, 1, SHORT), SHORT)
 
 
 def _register_random_loader(config: dict[str, Any]) -> None:

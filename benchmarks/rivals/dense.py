@@ -40,7 +40,10 @@ def deepgemm() -> Any:
 
 def deepgemm_bf16(a: Tensor, b: Tensor) -> Tensor:
     out = output_for(a, b)
+    # Otherwise it calls cuBLASLt, which is raced already, and not its own kernel.
+    deepgemm().use_deterministic_algorithms(True)
     deepgemm().bf16_gemm_nt(a, b.T, out)
+    deepgemm().use_deterministic_algorithms(False)
     return out
 
 

@@ -1,6 +1,7 @@
 """The rivals' grouped products and layers of experts, put together as their servers do."""
 
 import ast
+import functools
 import json
 from collections.abc import Callable
 from functools import cache, partial
@@ -114,22 +115,18 @@ def humming(gate_up: Stack, down: Stack, fp8_inputs: bool) -> Callable[..., Call
 
 @cache
 def triton_layer() -> dict[str, Any]:
-    """The few definitions of vLLM's module that need none of the server that it imports."""
-    triton, path = import_module("triton"), rivals.vllm_folder() / "fused_moe.py"
+    """The few definitions of vLLM's modules that need none of the server that they import."""
     needed = {"fused_moe_kernel", "write_zeros_to_output", "invoke_fused_moe_triton_kernel", "get_default_config"}
-    body: list[ast.stmt] = [
-        x for x in ast.parse(path.read_text()).body if isinstance(x, ast.FunctionDef) and x.name in needed
-    ]
-    scope = {
-        "__name__": path.stem,
-        "Any": Any,
-        "torch": torch,
-        "triton": triton,
-        "tl": import_module("triton.language"),
-    }
+    needed.add("enable_swap_ab")
+    scope: dict[str, Any] = {"__name__": "fused_moe", "Any": Any, "torch": torch, "functools": functools}
+    scope |= {"triton": import_module("triton"), "tl": import_module("triton.language")}
     scope["envs"] = SimpleNamespace(VLLM_BATCH_INVARIANT=False)
-    scope["current_platform"] = SimpleNamespace(is_rocm=lambda: False)
-    exec(compile(ast.Module(body, []), path, "exec"), scope)
+    scope["current_platform"] = SimpleNamespace(is_rocm=lambda: False, is_device_capability=lambda asked: asked == 90)
+    for path in (rivals.vllm_folder() / name for name in ("fused_moe.py", "utils.py")):
+        body: list[ast.stmt] = [
+            x for x in ast.parse(path.read_text()).body if isinstance(x, ast.FunctionDef) and x.name in needed
+        ]
+        exec(compile(ast.Module(body, []), path, "exec"), scope)
     return scope
 
 

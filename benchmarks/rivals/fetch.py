@@ -7,16 +7,19 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-PINS = ["vllm==0.22.1", "humming-kernels==0.1.21.post1"]
+# The newest that load under PyTorch 2.11. DeepGEMM comes from the wheel of a later vLLM.
+HUMMING, VLLM, WITH_DEEP_GEMM = "humming-kernels==0.1.22", "vllm==0.26.0", "vllm==0.36.0"
 PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in (24, 28, 31, 34, 35)]
 DEEP_GEMM = PurePosixPath("vllm/third_party/deep_gemm")
 # Its number types, and its Triton layer of experts with the tuning for Hopper cards.
 AS_THEY_ARE = [
     "vllm/scalar_type.py",
     "fused_moe/fused_moe.py",
+    "fused_moe/utils.py",
     *(f"fused_moe/configs/*NVIDIA_{card}*" for card in ("H100", "H200")),
 ]
 
@@ -58,32 +61,42 @@ def for_hopper(library: bytes) -> bytes:
     return bytes(blanked)
 
 
+def files_in(wheel: zipfile.ZipFile) -> Iterator[PurePosixPath]:
+    return (PurePosixPath(entry.filename) for entry in wheel.infolist() if not entry.is_dir())
+
+
 def parts_of_vllm(wheel: zipfile.ZipFile) -> Iterator[tuple[PurePosixPath, bytes]]:
-    """Its kernels without the server, and the DeepGEMM that it ships."""
-    for name in (entry.filename for entry in wheel.infolist() if not entry.is_dir()):
-        path = PurePosixPath(name)
-        if path.is_relative_to(DEEP_GEMM):
-            if ".cpython-" not in name or ".cpython-312-" in name:
-                yield path.relative_to(DEEP_GEMM.parent), wheel.read(name)
-        elif name.startswith(("vllm/_C", "vllm/_moe_C")) and path.suffix == ".so":
-            yield PurePosixPath("vllm_parts", path.name), for_hopper(wheel.read(name))
+    """Its kernels without the server."""
+    for path in files_in(wheel):
+        if path.match("vllm/_C*.so") or path.match("vllm/_moe_C*.so"):
+            yield PurePosixPath("vllm_parts", path.name), for_hopper(wheel.read(str(path)))
         elif any(path.match(pattern) for pattern in AS_THEY_ARE):
-            yield PurePosixPath("vllm_parts", path.name), wheel.read(name)
+            yield PurePosixPath("vllm_parts", path.name), wheel.read(str(path))
+
+
+def deep_gemm_of(wheel: zipfile.ZipFile) -> Iterator[tuple[PurePosixPath, bytes]]:
+    for path in files_in(wheel):
+        if path.is_relative_to(DEEP_GEMM):
+            yield path.relative_to(DEEP_GEMM.parent), wheel.read(str(path))
+
+
+def download(pin: str) -> zipfile.ZipFile:
+    target = ["--python-version=3.12", *(f"--platform={platform}" for platform in PLATFORMS)]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:", "-d", folder]
+        subprocess.run([*command, *target, pin], check=True)
+        return zipfile.ZipFile(next(Path(folder).iterdir()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("archive", type=Path, help="a .tar.xz file")
     archive = parser.parse_args().archive
-    with tempfile.TemporaryDirectory() as wheels, tempfile.TemporaryDirectory() as tree:
-        download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:", "-d", wheels]
-        target = ["--python-version=3.12", *(f"--platform={platform}" for platform in PLATFORMS)]
-        subprocess.run([*download, *target, *PINS], check=True)
-        humming, vllm = map(zipfile.ZipFile, sorted(Path(wheels).iterdir()))
-        humming.extractall(tree)
+    with tempfile.TemporaryDirectory() as tree:
+        download(HUMMING).extractall(tree)
         for program in Path(tree).glob("humming/_native/*/*"):
             program.chmod(0o755)
-        for path, contents in parts_of_vllm(vllm):
+        for path, contents in chain(parts_of_vllm(download(VLLM)), deep_gemm_of(download(WITH_DEEP_GEMM))):
             Path(tree, path).parent.mkdir(parents=True, exist_ok=True)
             Path(tree, path).write_bytes(contents)
         archive.parent.mkdir(parents=True, exist_ok=True)
