@@ -7,6 +7,7 @@ domain. It is Project Gutenberg's text, with a paragraph on each line.
 import argparse
 import copy
 import importlib
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 VARIANTS: tuple[str, ...] = ("unquantised", "fp8", "fp8 calibrated", "fp8_block", "int8", "int8 calibrated")
 # A number is the size of a group. "llmcompressor" is that package's plain rounding to int4.
 VARIANTS += ("fp12_weight", "int8_weight", "fp8_weight", "mxfp4_weight", "nvfp4_weight", "int4_fp8", "mxfp4_fp8")
-VARIANTS += ("int4_weight 128", "llmcompressor 128", "int4_weight 32", "llmcompressor 32")
+VARIANTS += ("int4_weight", "llmcompressor 128", "int4_weight 32", "llmcompressor 32")
 WINDOW = 512
 CALIBRATION_WINDOWS = 2
 
@@ -112,16 +113,20 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens each")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--variants", nargs="+", default=VARIANTS, choices=VARIANTS)
+    parser.add_argument("--out", type=Path, help="write the perplexities here, as docs/perplexities.json has them")
     args = parser.parse_args()
     original, converted = classifications(device=args.device)
     print(
         f"{CLASSIFIER}: calibrated int8 agrees on {int((original == converted).sum())} of {len(original)} sentences, "
         f"of which the original finds {int(original.sum())} positive"
     )
+    results = {}
     for name in LANGUAGE_MODELS:
-        results = perplexities(name, args.windows, tuple(args.variants), device=args.device)
-        for variant, value in results.items():
-            print(f"{name}  {variant:20}{value:8.3f}  {value / results['original'] - 1:+.2%}")
+        results[name] = own = perplexities(name, args.windows, tuple(args.variants), device=args.device)
+        for variant, value in own.items():
+            print(f"{name}  {variant:20}{value:8.3f}  {value / own['original'] - 1:+.2%}")
+    if args.out:
+        args.out.write_text(json.dumps(results) + "\n")
 
 
 if __name__ == "__main__":

@@ -7,17 +7,20 @@ import argparse
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import torch_gemm
+from benchmarks.harness.kernels import longest_kernels
+from benchmarks.report.models import Speed, write_speeds
 from benchmarks.workloads.experts import with_grouped_mm
 from benchmarks.workloads.models import BOTH, CASES, Case, new_input, new_model, step_of
 from torch_gemm.formats import PRECISIONS
@@ -26,12 +29,11 @@ from torch_gemm.tuning.timing import Replay, size_of
 ROUNDS = 9
 MOST_AT_ONCE = 12  # contenders, for the memory of an 80 GB card
 # Of the last hidden state, against the original's. Random weights amplify rounding more than trained ones.
-TOLERANCES = {"bfloat16": 0.05, "backend": 0.05, "fp8": 0.4, "fp8_block": 0.4, "int8": 0.1}
+TOLERANCES = {"unquantised": 0.05, "backend": 0.05, "fp8": 0.4, "fp8_block": 0.4, "int8": 0.4, "int8+calibrated": 0.1}
 # These are held against their own weights' values in PyTorch's matmul, since 4 bits' error would hide a kernel's.
 LOW_BIT_TOLERANCES = {precision: 0.05 for precision in PRECISIONS if precision.endswith("_weight")}
 LOW_BIT_TOLERANCES |= {"int4_fp8": 0.4, "mxfp4_fp8": 0.4}
 TOLERANCES |= LOW_BIT_TOLERANCES
-LOW_BIT_RUN = ["decode_1", "decode_16", "prefill"], ["int4_weight", "int4_fp8"]
 # A rounding that changes a router's choice changes a token's state far more.
 ROUTED_TOLERANCE = 0.2
 
@@ -71,8 +73,8 @@ def built(case: Case, variant: str, dtype: torch.dtype) -> tuple[Any, Callable[[
         if dtype != case.dtype:
             model, ids = model.to(dtype), ids.to(dtype) if ids.is_floating_point() else ids
         if variant not in (*case.originals, "backend"):
-            torch_gemm.convert(model, None if variant == "bfloat16" else variant)
-        if variant == "int8":
+            torch_gemm.convert(model, None if variant == "unquantised" else variant.removesuffix("+calibrated"))
+        if variant.endswith("+calibrated"):
             torch_gemm.calibrate(model, [calibration])
         return model, step_of(model, case), ids
 
@@ -141,37 +143,46 @@ class Contender:
 
     @classmethod
     def kernels(cls) -> str:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-            cls.replay.microseconds()
-        events = sorted(trace.key_averages(), key=lambda event: -event.device_time_total)[:14]
-        calls = cls.replay.calls
-        return "\n".join(f"{e.device_time_total / calls:10.1f} us {e.count // calls:4} x {e.key[:90]}" for e in events)
+        return longest_kernels(cls.replay.microseconds, cls.replay.calls)
 
 
-def report(name: str, workers: dict[str, ProcessPoolExecutor], prepared: dict[str, Prepared]) -> None:
+def report(name: str, workers: dict[str, ProcessPoolExecutor], prepared: dict[str, Prepared]) -> Iterator[Speed]:
     times: dict[str, list[float]] = {variant: [] for variant in workers}
     for turn in range(ROUNDS):
         for variant in list(workers)[:: 1 if turn % 2 else -1]:
             times[variant].append(workers[variant].submit(Contender.microseconds).result())
     original = min(statistics.median(times.pop(each)) for each in CASES[name].originals)
+    theirs = prepared["original"]
     for variant, measured in times.items():
-        share = prepared[variant].layer_bytes / prepared["original"].layer_bytes
-        error = distance(prepared[variant].sample, prepared[variant].expected or prepared["original"].sample)
-        ours, bar = statistics.median(measured), CASES[name].bars.get(variant)
-        verdict = "" if bar is None else f"{'holds' if original / ours >= bar else 'SHORT'} (bar {bar})"
-        if variant == "backend":
-            verdict += f"  warm compile x{prepared[variant].compile_seconds / prepared['original'].compile_seconds:.2f}"
-        if exact := prepared["original"].exact:
-            errors = (f"{distance(prepared[each].sample, exact):.2e}" for each in (variant, "original"))
-            verdict += "  from {}: {}, and the original {}".format(CASES[name].wider, *errors)
-        tolerance = max(
-            TOLERANCES[variant.removesuffix("+backend")], ROUTED_TOLERANCE if CASES[name].model == "qwen3_moe" else 0
+        ours = prepared[variant]
+        error = distance(ours.sample, ours.expected or theirs.sample)
+        tolerance = TOLERANCES[variant.removesuffix("+backend")]
+        yield Speed(
+            name,
+            variant,
+            original,
+            statistics.median(measured),
+            ours.layer_bytes / theirs.layer_bytes,
+            ours.compile_seconds / theirs.compile_seconds,
+            error,
+            error <= max(tolerance, ROUTED_TOLERANCE if CASES[name].model == "qwen3_moe" else 0),
+            theirs.exact and [distance(each.sample, theirs.exact) for each in (theirs, ours)],
         )
-        print(
-            f"{name:20}{variant:21}original {original:8.1f} us  ours {ours:8.1f} us  x{original / ours:.3f}  weights "
-            f"{share:6.2%}  error {error:.3f}  {verdict if error <= tolerance else 'WRONG'}",
-            flush=True,
-        )
+
+
+def line_of(speed: Speed) -> str:
+    case = CASES[speed.case]
+    bar = case.bars.get(speed.variant)
+    verdict = "" if bar is None else f"{'holds' if speed.speed_up >= bar else 'SHORT'} (bar {bar})"
+    if speed.variant == "backend":
+        verdict += f"  warm compile x{speed.warm_compile:.2f}"
+    if speed.wider_errors:
+        verdict += "  from {0}: {2:.2e}, and the original {1:.2e}".format(case.wider, *speed.wider_errors)
+    return (
+        f"{speed.case:20}{speed.variant:21}original {speed.original_us:8.1f} us  ours {speed.ours_us:8.1f} us  "
+        f"x{speed.speed_up:.3f}  weights {speed.weight_share:6.2%}  error {speed.error:.3f}  "
+        f"{verdict if speed.is_right else 'WRONG'}"
+    )
 
 
 def profile(workers: dict[str, ProcessPoolExecutor]) -> None:
@@ -180,7 +191,7 @@ def profile(workers: dict[str, ProcessPoolExecutor]) -> None:
         print(name, worker.submit(Contender.kernels).result(), sep="\n", flush=True)
 
 
-def race(variants: dict[str, list[str]], profiles: bool) -> None:
+def race(variants: dict[str, list[str]], profiles: bool) -> Iterator[Speed]:
     with ExitStack() as pools:
         workers = {
             name: {each: pools.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for each in own}
@@ -195,36 +206,44 @@ def race(variants: dict[str, list[str]], profiles: bool) -> None:
         for name, own in pending.items():
             prepared = {each: future.result() for each, future in own.items() if not future.exception()}
             if all(each in prepared for each in CASES[name].originals):
-                report(name, {each: workers[name][each] for each in prepared}, prepared)
+                yield from report(name, {each: workers[name][each] for each in prepared}, prepared)
         if failures:
             raise failures[0]
         if profiles:
             profile({f"{name} {each}": worker for name in workers for each, worker in workers[name].items()})
 
 
+def in_batches(variants: dict[str, list[str]]) -> Iterator[dict[str, list[str]]]:
+    batch: dict[str, list[str]] = {}
+    for name, own in variants.items():
+        if batch and sum(map(len, batch.values())) + len(own) > MOST_AT_ONCE:
+            yield batch
+            batch = {}
+        batch[name] = own
+    yield batch
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
-    parser.add_argument("--variants", nargs="+", choices=[*TOLERANCES, *BOTH], help="instead of those that have a bar")
-    parser.add_argument("--low-bit", action="store_true", help="Llama in int4_weight and int4_fp8 alone")
+    parser.add_argument("--variants", nargs="+", choices=[*TOLERANCES, *BOTH], help="instead of each case's own")
     parser.add_argument("--backend", action="store_true", help="the unconverted models under our back end alone")
     parser.add_argument("--profile", action="store_true", help="list each contender's kernels")
+    parser.add_argument("--out", type=Path, help="write the results here, as docs/model_speeds.json has them")
     args = parser.parse_args()
-    if args.low_bit:
-        args.cases, args.variants = LOW_BIT_RUN
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(sorted(unknown))}")
 
     variants = {name: [*CASES[name].originals, *(args.variants or CASES[name].bars)] for name in args.cases}
     if args.backend:
         variants = {name: ["original", "backend"] for name, case in CASES.items() if "backend" in case.bars}
-    batch: dict[str, list[str]] = {}
-    for name, own in variants.items():
-        if batch and sum(map(len, batch.values())) + len(own) > MOST_AT_ONCE:
-            race(batch, args.profile)
-            batch = {}
-        batch[name] = own
-    race(batch, args.profile)
+    speeds = []
+    for batch in in_batches(variants):
+        for speed in race(batch, args.profile):
+            print(line_of(speed), flush=True)
+            speeds.append(speed)
+            if args.out:
+                write_speeds(args.out, speeds)
 
 
 if __name__ == "__main__":

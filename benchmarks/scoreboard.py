@@ -1,26 +1,35 @@
 """Run the suite, and write the results file, the tables and the plots that the docs show."""
 
 import argparse
+import json
 from pathlib import Path
 
 from benchmarks.harness.cases import HERE
 from benchmarks.measure import Field
+from benchmarks.report.models import model_tables, read_speeds
 from benchmarks.report.plots import draw_plots
 from benchmarks.report.results import Run, merged
-from benchmarks.report.tables import INVARIANT_GROUPS, with_tables
+from benchmarks.report.tables import INVARIANT_GROUPS, suite_tables, with_tables
 from benchmarks.speed import add_arguments, chosen_cases, measure_all
 
 DOCS = HERE.parent / "docs"
-RESULTS = DOCS / "results.json"
-PAGES = [HERE.parent / "README.md", DOCS / "performance.md"]
+RESULTS, SPEEDS, PERPLEXITIES = (DOCS / f"{name}.json" for name in ("results", "model_speeds", "perplexities"))
+PAGES = [HERE.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+def redrawn(page: Path, run: Run) -> str:
+    of_models = model_tables(read_speeds(SPEEDS), json.loads(PERPLEXITIES.read_text()))
+    return with_tables(page.read_text(encoding="utf-8"), suite_tables(run.results) | of_models)
 
 
 def publish(run: Run) -> None:
-    if wrong := [str(result) for result in run.results if not result.is_complete]:
+    wrong = [str(result) for result in run.results if not result.is_complete]
+    wrong += [str(speed) for speed in read_speeds(SPEEDS) if not speed.is_right]
+    if wrong:
         raise SystemExit("\n".join(["The docs are left as they were, because of:", *wrong]))
     run.write(RESULTS)
     for page in PAGES:
-        page.write_text(with_tables(page.read_text(encoding="utf-8"), run.results), encoding="utf-8")
+        page.write_text(redrawn(page, run), encoding="utf-8")
     draw_plots(DOCS, run)
 
 

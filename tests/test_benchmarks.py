@@ -14,7 +14,7 @@ from benchmarks.harness.isolation import Crash, Worker, suspect
 from benchmarks.harness.work import on_sets, product, tidied
 from benchmarks.planner.draw import draw
 from benchmarks.report.results import OURS, Result, Run, merged, verdicts
-from benchmarks.report.tables import TABLES, with_tables
+from benchmarks.report.tables import suite_tables, with_tables
 from benchmarks.speed import surviving
 from benchmarks.workloads import layers, tails
 from benchmarks.workloads.kinds import KINDS
@@ -100,8 +100,8 @@ def test_runs_merge_in_the_suite_s_order_and_the_last_counts(tmp_path):
         merged([first, Run("H200", "2.11", [])])
 
 
-@each("table", TABLES)
+@each("table", suite_tables([]))
 def test_each_table_has_rows_for_the_whole_suite(table):
-    page = with_tables(f"<!-- table: {table} --><!-- end -->", [result_of(case) for case in CASES])
+    page = with_tables(f"<!-- table: {table} --><!-- end -->", suite_tables([result_of(case) for case in CASES]))
     head, _, *rows = page.splitlines()[1:-1]
     assert {row.count("|") for row in rows} == {head.count("|")}

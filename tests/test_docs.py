@@ -5,7 +5,6 @@ import pytest
 
 from benchmarks import scoreboard
 from benchmarks.report.results import Run
-from benchmarks.report.tables import with_tables
 from tests.support import each, finish, start_python
 
 ROOT = Path(__file__).parents[1]
@@ -49,10 +48,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace("`", "").replace(" ", "-") for heading in headings]
 
 
-@each("page", ["README.md", "docs/performance.md"])
-def test_the_tables_show_the_results_file(page):
+@each("page", ["README.md", *(f"docs/{name}.md" for name in ("performance", "model_results", "compile", "float32"))])
+def test_the_tables_show_the_results_files(page):
     assert "<!-- table" in PAGES[page]
-    assert with_tables(PAGES[page], Run.read(scoreboard.RESULTS).results) == PAGES[page]
+    assert scoreboard.redrawn(ROOT / page, Run.read(scoreboard.RESULTS)) == PAGES[page]
 
 
 def test_the_plots_can_be_drawn(tmp_path):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from benchmarks.harness.cases import BARS
 from benchmarks.report.results import Result, by_group, cost_of_invariance, mean_and_worst
@@ -171,14 +171,14 @@ def cases(raced: Groups) -> Rows:
             ]
 
 
-TABLES: dict[str, Callable[[Groups], Rows]] = {
-    table.__name__: table for table in (headlines, groups, low_bit, variants, families, invariance, cases)
-}
+def suite_tables(results: list[Result]) -> dict[str, Rows]:
+    tables = headlines, groups, low_bit, variants, families, invariance, cases
+    return {table.__name__: table(by_group(results)) for table in tables}
 
 
-def with_tables(page: str, results: list[Result]) -> str:
+def with_tables(page: str, tables: dict[str, Rows]) -> str:
     def filled(place: re.Match[str]) -> str:
-        head, *body = TABLES[place[1]](by_group(results))
+        head, *body = tables[place[1]]
         lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body)]
         return "\n".join([f"<!-- table: {place[1]} -->", *lines, "<!-- end -->"])
 

@@ -1,6 +1,6 @@
 """Models with random weights, a step of each, and the bars of their variants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from benchmarks.report.models import ADVICE
 
 LLAMA_3_8B: dict[str, Any] = {
     "hidden_size": 4096,
@@ -35,15 +37,16 @@ transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
 
 @dataclass(frozen=True)
 class Case:
-    """A variant is a precision for `convert`, "bfloat16" for none, or "backend" for the unconverted model.
+    """A variant is a precision for `convert`, "unquantised" for none, or "backend" for the unconverted model.
 
-    A precision with "+backend" is the converted model under the back end.
+    A precision with "+backend" is the converted model under the back end, and with "+calibrated" it has fixed scales.
     """
 
     model: str
     batch: int
     tokens: int
-    bars: dict[str, float]
+    # Of each variant, if it has one.
+    bars: Mapping[str, float | None]
     cached: int = 0
     attention: str = "sdpa"
     # Whether the call has the `attention_mask` that a tokenizer gives.
@@ -55,22 +58,23 @@ class Case:
     wider: torch.dtype | None = None
 
 
-DECODE, PREFILL = {"bfloat16": 1.04, "fp8": 1.4}, {"bfloat16": 1.0, "fp8": 1.4}
+DECODE, PREFILL = {"unquantised": 1.04, "fp8": 1.4}, {"unquantised": 1.0, "fp8": 1.4}
 BACKEND, EITHER = {"backend": 1.0}, ("original", "batched_mm")
-ONE_TOKEN = DECODE | {"fp12_weight": 1.3, "int4_weight": 2.2}
-BOTH = {"bfloat16+backend": 1.16, "fp8+backend": 1.85, "int4_weight+backend": 2.8}
+ADVISED: dict[str, float | None] = dict.fromkeys(ADVICE)
+ONE_TOKEN = ADVISED | DECODE | {"fp12_weight": 1.3, "int4_weight": 2.2}
+BOTH = {"unquantised+backend": 1.16, "fp8+backend": 1.85, "int4_weight+backend": 2.8}
 FLOAT32: dict[str, Any] = {"dtype": torch.float32, "wider": torch.float64}
 CASES = {
     "decode_1": Case("llama", 1, 1, ONE_TOKEN | BACKEND | BOTH, cached=127, wider=torch.float32),
-    "decode_16": Case("llama", 16, 1, DECODE | {"int4_weight": 1.9}, cached=127),
-    "prefill": Case("llama", 1, 4096, PREFILL | {"int4_weight": 0.95, "int4_fp8": 1.15}),
-    "encoder": Case("bert", 128, 128, {"int8": 1.25} | BACKEND, padding_mask=True),
+    "decode_16": Case("llama", 16, 1, ADVISED | DECODE | {"int4_weight": 1.9}, cached=127),
+    "prefill": Case("llama", 1, 4096, ADVISED | PREFILL | {"int4_weight": 0.95, "int4_fp8": 1.15}),
+    "encoder": Case("bert", 128, 128, {"int8+calibrated": 1.25} | BACKEND, padding_mask=True),
     # The mask that transformers then makes sends SDPA to its float32 fallback.
-    "encoder_ids_only": Case("bert", 128, 128, {"int8": 1.25}),
+    "encoder_ids_only": Case("bert", 128, 128, {"int8+calibrated": 1.25}),
     "prefill_unmasked": Case("llama", 1, 4096, PREFILL, attention="unmasked"),
-    "experts_1": Case("qwen3_moe", 1, 1, {"bfloat16": 1.2}, cached=127, originals=EITHER),
+    "experts_1": Case("qwen3_moe", 1, 1, {"unquantised": 1.2}, cached=127, originals=EITHER),
     "experts_32": Case("qwen3_moe", 32, 1, {"int4_weight": 1.8}, cached=127, originals=EITHER),
-    "experts_4096": Case("qwen3_moe", 1, 4096, {"bfloat16": 1.2}, attention="unmasked"),
+    "experts_4096": Case("qwen3_moe", 1, 4096, {"unquantised": 1.2}, attention="unmasked"),
     "vit": Case("vit", 64, 197, BACKEND, attention="unmasked"),
     "whisper": Case("whisper", 4, 3000, BACKEND, attention="unmasked"),
     "flux": Case("flux", 1, 4608, BACKEND),

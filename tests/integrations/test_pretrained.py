@@ -25,8 +25,8 @@ def test_perplexity_stays_near_the_originals(name):
 @each("name", accuracy.LANGUAGE_MODELS)
 def test_int4_is_no_worse_than_llmcompressor_s_plain_rounding(name):
     pytest.importorskip("llmcompressor")
-    results = accuracy.perplexities(name, 2, ("int4_weight 128", "llmcompressor 128"), dtype="float32")
-    assert results["original"] < results["int4_weight 128"] <= results["llmcompressor 128"]
+    results = accuracy.perplexities(name, 2, ("int4_weight", "llmcompressor 128"), dtype="float32")
+    assert results["original"] < results["int4_weight"] <= results["llmcompressor 128"]
 
 
 def test_llmcompressor_s_checkpoint_has_that_package_s_perplexity(tmp_path):
