@@ -29,7 +29,7 @@ class LowBit(Format):
     ) -> None:
         """A format that prescribes its `scale_dtype` prescribes its groups' size too."""
         super().__init__(precision)
-        self.element, self.b_format, self._per_byte = element, element.b_format, element.per_byte
+        self.element, self.b_format = element, element.b_format
         self.default_group_size, self.scale_dtype = default_group_size, scale_dtype
 
     def rows_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -70,7 +70,7 @@ class LowBit(Format):
         return values if weight.input_order is None else values[:, weight.input_order.argsort()]
 
     def inputs_of(self, weight: Weight) -> int:
-        return weight.values.shape[-1] * self._per_byte
+        return weight.values.shape[-1] * self.element.per_byte
 
     def fit(self, weight: Weight, dtype: torch.dtype, gated: bool) -> Weight:
         """Groups' scales take a faster type only if that changes none of them."""

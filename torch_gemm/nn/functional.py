@@ -18,7 +18,7 @@ from torch_gemm.ops.calls import SCALE_BLOCK, Arguments, gemm, gemm_quant, quant
 Activation = str | Callable[..., Any]
 
 _ops = torch.ops.tgemm
-_linear, _linear_quant = _ops._linear.default.op, _ops._linear_quant.default.op
+_linear, _linear_quant = _ops._linear.default.op, _ops._linear_quant.default.op  # saves a frame of Python
 
 
 class Projection(NamedTuple):
