@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.harness.cases import SUITE, Case, Shape, read_cases
+from benchmarks.harness.stacks import top_k_of
 from benchmarks.planner.samples import Sample
 from benchmarks.workloads import experts, layers, tails
 
@@ -16,11 +17,16 @@ MULTISTAGE = {("fp32", "simt"): 3, ("fp64", None): 2, ("bf16", "sm80"): 3, ("int
 MULTISTAGE |= {("int4_weight", "sm80"): 6}
 LOW_BIT = {"int4_weight": 12, "mxfp4_weight": 2, "int8_weight": 2, "fp8_weight": 1, "int4_fp8": 3}
 LOW_BIT |= {"fp12_weight": 5, "mxfp4_fp8": 3}
+EXPERTS = {"bf16": 5, "fp8_block": 3, "fp8": 1, "int8": 1, "int4_weight": 4, "mxfp4_weight": 2, "nvfp4_weight": 1}
+EXPERTS |= {"fp12_weight": 1, "int8_weight": 1, "int4_fp8": 1, "mxfp4_fp8": 1}
 
 # The hidden size and the MLP's, of open models from 0.5 to 72 billion parameters
 MODELS = [(896, 4864), (1536, 8960), (2048, 8192), (2048, 5632), (2304, 9216), (2560, 9728), (3072, 8192)]
 MODELS += [(3584, 18944), (4096, 11008), (4096, 12288), (4096, 14336), (5120, 13824), (5120, 17408), (5120, 27648)]
 MODELS += [(5376, 21504), (6144, 16384), (7168, 18432), (7168, 2048), (8192, 28672), (8192, 29568)]
+# The same for models with experts, after how many of them one GPU has
+MIXTURES = [(128, 2048, 768), (64, 2048, 1024), (64, 2048, 1408), (32, 2880, 2880), (32, 4096, 1536), (16, 7168, 2048)]
+MIXTURES += [(64, 4096, 768), (256, 2048, 512), (8, 4096, 7168), (16, 4096, 3200), (32, 4096, 2048), (32, 1536, 512)]
 
 
 class Draw(random.Random):
@@ -62,6 +68,16 @@ class Draw(random.Random):
     def low_bit(self) -> Sample:
         (kind,) = self.choices(list(LOW_BIT), list(LOW_BIT.values()))
         return Sample(kind, self.layer_shape())
+
+    def grouped(self) -> Sample:
+        """A layer of experts runs fewer rows than these without ordering them."""
+        (precision,) = self.choices(list(EXPERTS), list(EXPERTS.values()))
+        takes_any_k = precision in ("bf16", "mxfp4_weight", "nvfp4_weight")
+        experts, hidden, inner = self.choice([each for each in MIXTURES if takes_any_k or each[1] % 128 == 0])
+        top_k = top_k_of(experts)
+        rows = top_k * self.size(max(2, experts // top_k // 8 + 1), 8192)
+        product, n, k = self.choice([("gate_up", 2 * inner, hidden), ("down", hidden, inner)])
+        return Sample(f"{product}_{precision}", Shape(experts, rows, n, k))
 
     def multistage(self) -> Sample:
         ((kind, family),) = self.choices(list(MULTISTAGE), list(MULTISTAGE.values()))

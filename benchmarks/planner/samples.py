@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.harness.cases import HERE, Shape
+from benchmarks.planner.groups import PRODUCTS
 from benchmarks.workloads.kinds import KINDS
 from torch_gemm.ops.calls import Arguments
 
@@ -47,6 +48,8 @@ class Sample:
 
     @cached_property
     def _arguments(self) -> Arguments:
+        if self.kind in PRODUCTS:
+            return PRODUCTS[self.kind](self.shape) | {"arch": "sm_90"}
         work = KINDS[self.kind](self.shape)
         return work.arguments(*work.inputs("meta")) | {"arch": "sm_90"}
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness.work import rand
+from benchmarks.planner.groups import routing
 from torch_gemm.tuning.timing import ROTATE_BYTES, input_sets, race
 
 ROUNDS = 5  # after one that uploads the graphs
@@ -45,6 +46,18 @@ class Heat(NamedTuple):
     tf32: bool
     plans: list[str]
     expected_microseconds: float
+
+    def call(self, plan: str, **tensors: Tensor) -> Any:
+        options, ops = dict(self.options), torch.ops.tgemm
+        grouped = ops._grouped_gemm_quant if options.pop("block_quantized", False) else ops.grouped_gemm
+        return (grouped if "offsets" in tensors else ops.gemm).default(**tensors, **options, plan=plan)
+
+    def indices(self) -> dict[str, Tensor]:
+        """The tensors that cannot be random values."""
+        if "offsets" not in self.tensors:
+            return {}
+        (experts,), (rows, *_) = self.tensors["offsets"].size, self.tensors.get("a_rows", self.tensors["a"]).size
+        return {name: tensor for name, tensor in routing(experts, rows).items() if name in self.tensors}
 
 
 class Pool:
@@ -86,16 +99,19 @@ class Stopwatch:
         graph.capture_end()
         return graph
 
+    def inputs(self, heat: Heat, indices: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: indices[name] if name in indices else self.pool(layout.dtype).take(layout)
+            for name, layout in heat.tensors.items()
+        }
+
     def enqueue(self, heat: Heat) -> Callable[[], dict[str, float]]:
         """Gives the function that reads the times, once the GPU is done."""
         torch.backends.cuda.matmul.allow_tf32 = heat.tf32
         count = max(1, min(MOST_CALLS, round(GRAPH_MICROSECONDS / heat.expected_microseconds)))
-
-        def call(plan: str) -> Callable[[], Tensor]:
-            tensors = {name: self.pool(layout.dtype).take(layout) for name, layout in heat.tensors.items()}
-            return partial(torch.ops.tgemm.gemm.default, **tensors, **heat.options, plan=plan)
-
-        graphs = {plan: self.capture([call(plan) for _ in range(count)]) for plan in heat.plans}
+        routings = [heat.indices() for _ in range(count)]
+        calls = {plan: [partial(heat.call, plan, **self.inputs(heat, each)) for each in routings] for plan in heat.plans}
+        graphs = {plan: self.capture(own) for plan, own in calls.items()}
         # The blank graph is too short to hide a launch, so it runs where the queue is longest.
         order = [plan for turn in range(ROUNDS + 1) for plan in heat.plans[:: 1 if turn % 2 else -1]] + [""] * ROUNDS
         events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
@@ -117,9 +133,9 @@ class Stopwatch:
         torch.backends.cuda.matmul.allow_tf32 = heat.tf32
 
         def call(plan: str, *tensors: Tensor) -> object:
-            return torch.ops.tgemm.gemm(**dict(zip(heat.tensors, tensors, strict=True)), **heat.options, plan=plan)
+            return heat.call(plan, **dict(zip(heat.tensors, tensors, strict=True)))
 
-        sets = input_sets(lambda: tuple(self.pool(layout.dtype).take(layout) for layout in heat.tensors.values()))
+        sets = input_sets(lambda: tuple(self.inputs(heat, heat.indices()).values()))
         return race({plan: partial(call, plan) for plan in heat.plans}, sets, SUSTAINED_ROUNDS, SUSTAINED_MICROSECONDS)
 
 
