@@ -1,7 +1,7 @@
 """The shapes on which each kernel kind's candidates are timed. Sizes are uniform in their logarithm."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +19,8 @@ LOW_BIT = {"int4_weight": 12, "mxfp4_weight": 2, "int8_weight": 2, "fp8_weight":
 LOW_BIT |= {"fp12_weight": 5, "mxfp4_fp8": 3}
 EXPERTS = {"bf16": 5, "fp8_block": 3, "fp8": 1, "int8": 1, "int4_weight": 4, "mxfp4_weight": 2, "nvfp4_weight": 1}
 EXPERTS |= {"fp12_weight": 1, "int8_weight": 1, "int4_fp8": 1, "mxfp4_fp8": 1}
+SUITE_EXPERTS = {"bf16": "bf16", "block": "fp8_block", "int4": "int4_weight"}
+SUITE_EXPERTS |= {"mxfp4": "mxfp4_weight", "mxfp4_fp8": "mxfp4_fp8"}
 
 # The hidden size and the MLP's, of open models from 0.5 to 72 billion parameters
 MODELS = [(896, 4864), (1536, 8960), (2048, 8192), (2048, 5632), (2304, 9216), (2560, 9728), (3072, 8192)]
@@ -107,6 +109,7 @@ class Draw(random.Random):
 DRAWS: dict[str, tuple[Callable[[Draw], Sample], int]] = {
     "sm90": (Draw.dense, 750),
     "sm90_swapped": (Draw.low_bit, 500),
+    "sm90_grouped": (Draw.grouped, 1200),
     "sm90_terms": (Draw.terms, 300),
     "multistage": (Draw.multistage, 250),
     "thin": (Draw.thin, 600),
@@ -125,7 +128,18 @@ def products_in(*suites: Path) -> list[Case]:
     return [case for case in read_cases(*suites) if case.kind not in chains]
 
 
+def grouped_products_in(suite: Path) -> Iterator[tuple[str, Shape]]:
+    """Those of the layers of experts that order their rows, and those that are cases themselves."""
+    for case in read_cases(suite):
+        (count, m, n, k), precision = case.shape, SUITE_EXPERTS.get(case.kind.partition("_")[2])
+        if case.kind.startswith("grouped_"):
+            yield f"down_{precision}", case.shape
+        elif case.kind.startswith("moe_") and m > 1:
+            yield f"gate_up_{precision}", Shape(count, m * top_k_of(count), 2 * n, k)
+            yield f"down_{precision}", Shape(count, m * top_k_of(count), k, n)
+
+
 @cache
 def listed() -> list[tuple[str, Shape]]:
     """The suite's cases, which are mostly layers of real models."""
-    return list(dict.fromkeys((case.kind, case.shape) for case in products_in(SUITE)))
+    return list(dict.fromkeys([*((case.kind, case.shape) for case in products_in(SUITE)), *grouped_products_in(SUITE)]))

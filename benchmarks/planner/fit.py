@@ -15,7 +15,7 @@ from torch import Tensor
 from benchmarks.planner.draw import listed
 from benchmarks.planner.samples import Regret, Sample, choices
 
-CONSTANT = re.compile(r"^(\s*double \w+ = )([\d.e+-]+);", re.MULTILINE)
+CONSTANT = re.compile(r"^(\s*(?:double |\.)\w+ = )([\d.e+-]+)(?=[;,])", re.MULTILINE)
 
 REGRET_WEIGHT = 8  # a bad choice counts this many times as much as a bad estimate
 MEAN_REGRET_WEIGHT = 12  # the square alone would neglect the many choices that are slightly bad
@@ -122,4 +122,4 @@ def fit(kernel_kind: str, stored: list[Sample], header: Path, rounds: int) -> No
     made = choices(samples, list(map(float, rounded)))
     print(*sorted(made, key=lambda choice: choice.regret)[-3:], f"After, on all: {Regret.of(made)}", sep="\n")
     values = iter(rounded)
-    header.write_text(CONSTANT.sub(lambda match: f"{match[1]}{next(values)};", text))
+    header.write_text(CONSTANT.sub(lambda match: f"{match[1]}{next(values)}", text))

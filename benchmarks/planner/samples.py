@@ -24,6 +24,7 @@ SAMPLES = HERE / "planner" / "timings"
 COSTS = {
     "sm90": HERE.parent / "csrc/kernels/sm90/plain/costs.h",
     "sm90_swapped": HERE.parent / "csrc/kernels/sm90/swapped/costs.h",
+    "sm90_grouped": HERE.parent / "csrc/kernels/sm90/swapped/grouped_costs.h",
     "sm90_terms": HERE.parent / "csrc/kernels/sm90/terms/costs.h",
     "multistage": HERE.parent / "csrc/kernels/multistage/costs.h",
     "thin": HERE.parent / "csrc/kernels/thin/costs.h",
@@ -61,6 +62,8 @@ class Sample:
     @property
     def kernel_kind(self) -> str:
         """Whose model its candidates judge: that of the first."""
+        if self.kind in PRODUCTS:
+            return "sm90_grouped"
         first = next(iter(self.modelled()))
         family = first.partition(":")[0]
         if family == "sm90" and self.kind.startswith("fp32"):

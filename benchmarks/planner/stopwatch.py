@@ -6,7 +6,7 @@ GPU works through the queue. A full queue also hides each launch, so that a shor
 """
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -88,7 +88,7 @@ class Stopwatch:
             # It has what every graph has besides its calls. It also holds the memory that they all share.
             self.blank = self.capture([partial(torch.empty, RESERVED_BYTES, dtype=torch.uint8, device="cuda")], False)
 
-    def capture(self, calls: list[Callable[[], Tensor]], spaced: bool = True) -> torch.cuda.CUDAGraph:
+    def capture(self, calls: Sequence[Callable[[], Tensor]], spaced: bool = True) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self.graph_memory)
         for call in calls:
@@ -110,7 +110,9 @@ class Stopwatch:
         torch.backends.cuda.matmul.allow_tf32 = heat.tf32
         count = max(1, min(MOST_CALLS, round(GRAPH_MICROSECONDS / heat.expected_microseconds)))
         routings = [heat.indices() for _ in range(count)]
-        calls = {plan: [partial(heat.call, plan, **self.inputs(heat, each)) for each in routings] for plan in heat.plans}
+        calls = {
+            plan: [partial(heat.call, plan, **self.inputs(heat, each)) for each in routings] for plan in heat.plans
+        }
         graphs = {plan: self.capture(own) for plan, own in calls.items()}
         # The blank graph is too short to hide a launch, so it runs where the queue is longest.
         order = [plan for turn in range(ROUNDS + 1) for plan in heat.plans[:: 1 if turn % 2 else -1]] + [""] * ROUNDS

@@ -34,9 +34,8 @@ inline double loaded_microseconds(double cycles, const DeviceFacts& device) {
 
 // A kind's own constants, unless `values` has others.
 template <class Costs>
-Costs costs_from(std::span<const double> values) {
+Costs costs_from(std::span<const double> values, Costs costs = {}) {
   constexpr size_t kCount = sizeof(Costs) / sizeof(double);
-  Costs costs;
   if (values.empty()) return costs;
   if (values.size() != kCount) fail("costs has ", values.size(), " values, expected ", kCount);
   std::memcpy(static_cast<void*>(&costs), values.data(), sizeof(Costs));
@@ -46,13 +45,14 @@ Costs costs_from(std::span<const double> values) {
 template <class Costs>
 class CostModel {
  public:
-  CostModel(const Problem& problem, const Plan& plan, const DeviceFacts& device, std::span<const double> costs)
+  CostModel(const Problem& problem, const Plan& plan, const DeviceFacts& device, std::span<const double> costs,
+            const Costs& own = {})
       : problem_(problem),
         plan_(plan),
         kernel_(plan.kernel),
         tile_(plan.tile()),
         device_(device),
-        costs_(costs_from<Costs>(costs)) {
+        costs_(costs_from(costs, own)) {
     const TileCounts tiles = count_tiles(plan, problem);
     waves_ = waves_of(plan, tiles, device);
     ctas_ = real(tiles.units(plan.cluster, plan.splits)) * plan.cluster.ctas();

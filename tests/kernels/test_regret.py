@@ -6,21 +6,27 @@ from itertools import pairwise
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_gemm
 from benchmarks.harness.cases import EXTRAS, SUITE, Shape
+from benchmarks.harness.stacks import route
 from benchmarks.planner.draw import DENSE, draw, products_in
 from benchmarks.planner.fit import CONSTANT, fit
 from benchmarks.planner.sampler import MOST_CANDIDATES, worth_timing
 from benchmarks.planner.samples import COSTS, Regret, Sample, SampleFile, choices
 from benchmarks.planner.stopwatch import Layout, Pool
 from tests.support import each, tf32
+from torch_gemm.formats import FORMATS
+from torch_gemm.nn.functional import products_in_steps
+from torch_gemm.ops.calls import arguments_by_name
 
 # How far the choice may be behind the best candidate, in the mean and at worst, and the share of shapes on which it
 # may be a plan that was never timed
 BOUNDS = {
     "sm90": (0.012, 0.30, 0.05),
     "sm90_swapped": (0.008, 0.15, 0.05),
+    "sm90_grouped": (0.015, 0.30, 0.05),
     "sm90_terms": (0.015, 0.30, 0.05),
     "multistage": (0.015, 0.30, 0.05),
     "thin": (0.05, 0.80, 0.05),
@@ -62,6 +68,30 @@ def test_a_shallow_product_with_a_residual_takes_a_tile_of_whole_cache_lines(sha
 def test_large_groups_with_block_scales_take_a_tile_of_whole_blocks(weight):
     plan = torch_gemm.explain(**Sample("grouped_block", Shape(32, 16384, *weight)).arguments())
     assert plan.tile[1] % 128 == 0, plan
+
+
+@each(("kind", "weight"), [("gate_up_bf16", (1536, 2048)), ("down_bf16", (2048, 768))])
+def test_many_large_groups_of_dense_weights_are_not_swapped(kind, weight):
+    assert "swap" not in str(torch_gemm.explain(**Sample(kind, Shape(128, 32768, *weight)).arguments()))
+
+
+@each("precision", FORMATS)
+def test_the_sampled_products_are_those_of_a_layer_of_experts(precision):
+    gate_up, down = (torch.zeros(8, *sizes, dtype=torch.bfloat16) for sizes in ((512, 384), (384, 256)))
+    layer, problems = torch_gemm.nn.Experts.from_float(gate_up, down, precision), []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "grouped_gemm" in op.name():
+                arguments = arguments_by_name(op, args, kwargs) | {"block_quantized": "quant" in op.name()}
+                problems.append(torch.ops.tgemm._candidates(**arguments, arch="sm_90"))
+            return op(*args, **kwargs or {})
+
+    with products_in_steps(), Noting():
+        layer(torch.zeros(40, 384, dtype=torch.bfloat16), *route(40, 8))
+    shapes = {"gate_up": Shape(8, 80, 512, 384), "down": Shape(8, 80, 384, 256)}
+    samples = [Sample(f"{product}_{precision or 'bf16'}", shape) for product, shape in shapes.items()]
+    assert problems == [torch.ops.tgemm._candidates(**sample.arguments()) for sample in samples]
 
 
 def test_regret_is_among_the_timed_plans_that_are_still_candidates():

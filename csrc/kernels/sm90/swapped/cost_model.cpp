@@ -2,7 +2,7 @@
 #include "core/cost_model.h"
 
 #include "kernels/sm90/host.h"
-#include "kernels/sm90/swapped/costs.h"
+#include "kernels/sm90/swapped/grouped_costs.h"
 
 namespace tgemm::sm90 {
 namespace {
@@ -86,7 +86,9 @@ class Model : CostModel<SwappedCosts> {
 
 double swapped_microseconds(const Problem& problem, const Plan& plan, const DeviceFacts& device,
                             std::span<const double> costs) {
-  return Model(problem, plan, device, costs).microseconds();
+  // Where each row is a group, the product is like a dense one of few rows.
+  const bool in_runs = problem.grouped && !problem.by_row;
+  return Model(problem, plan, device, costs, in_runs ? kGroupedCosts : SwappedCosts{}).microseconds();
 }
 
 }  // namespace tgemm::sm90
