@@ -8,22 +8,24 @@ from benchmarks.harness.cases import HERE
 from benchmarks.measure import Field
 from benchmarks.report.models import model_tables, read_speeds
 from benchmarks.report.plots import draw_plots
-from benchmarks.report.results import Run, merged
-from benchmarks.report.tables import INVARIANT_GROUPS, suite_tables, with_tables
+from benchmarks.report.results import Run, by_group, merged
+from benchmarks.report.tables import INVARIANT_GROUPS, ratios_alone, suite_tables, with_tables
 from benchmarks.speed import add_arguments, chosen_cases, measure_all
 
 DOCS = HERE.parent / "docs"
-RESULTS, SPEEDS, PERPLEXITIES = (DOCS / f"{name}.json" for name in ("results", "model_speeds", "perplexities"))
+RESULTS, ON_H200 = DOCS / "results.json", DOCS / "results_h200.json"
+SPEEDS, PERPLEXITIES = DOCS / "model_speeds.json", DOCS / "perplexities.json"
 PAGES = [HERE.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
 def redrawn(page: Path, run: Run) -> str:
     of_models = model_tables(read_speeds(SPEEDS), json.loads(PERPLEXITIES.read_text()))
-    return with_tables(page.read_text(encoding="utf-8"), suite_tables(run.results) | of_models)
+    on_h200 = {"h200": ratios_alone(by_group(Run.read(ON_H200).results))}
+    return with_tables(page.read_text(encoding="utf-8"), suite_tables(run.results) | on_h200 | of_models)
 
 
 def publish(run: Run) -> None:
-    wrong = [str(result) for result in run.results if not result.is_complete]
+    wrong = [str(result) for result in run.results + Run.read(ON_H200).results if not result.is_complete]
     wrong += [str(speed) for speed in read_speeds(SPEEDS) if not speed.is_right]
     if wrong:
         raise SystemExit("\n".join(["The docs are left as they were, because of:", *wrong]))

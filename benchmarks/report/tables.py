@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 from benchmarks.harness.cases import BARS
 from benchmarks.report.results import Result, by_group, cost_of_invariance, mean_and_worst
@@ -117,6 +118,12 @@ def groups(raced: Groups) -> Rows:
                 *(f"{ratio:.3f}" for ratio in ratios),
                 strongest_in(results),
             ]
+
+
+def ratios_alone(raced: Groups) -> Rows:
+    yield ["Group", "Against PyTorch", "Against the best", "Worst case", "Strongest contender"]
+    for group, _, _, *figures in islice(groups(raced), 1, None):
+        yield [group, *figures]
 
 
 def low_bit(raced: Groups) -> Rows:
