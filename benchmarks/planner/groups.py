@@ -9,6 +9,7 @@ from benchmarks.harness.cases import Shape
 from benchmarks.harness.stacks import BLOCK, route, top_k_of
 from benchmarks.harness.work import BF16
 from torch_gemm.formats import FORMATS
+from torch_gemm.formats.base import ceil_div
 from torch_gemm.formats.stacks import quantized_stack
 from torch_gemm.nn.functional import operands
 from torch_gemm.ops.calls import Arguments
@@ -33,7 +34,7 @@ def _arguments(is_first: bool, precision: str | None, shape: Shape) -> Arguments
     if format.granularity:
         by_block = format.granularity == "block" or not is_first
         arguments["a"] = a.to(format.input_type)
-        arguments["scale_a"] = _empty(len(a), -(-k // BLOCK) if by_block else 1)
+        arguments["scale_a"] = _empty(len(a), ceil_div(k, BLOCK) if by_block else 1)
         arguments["scale_block"] = arguments["scale_block"] or (BLOCK if by_block else 0)
         arguments |= {"block_quantized": is_first, "out_dtype": format.input_type if is_first else BF16}
     return arguments
